@@ -1,0 +1,221 @@
+// Package control is the daemon's API: versioned JSON over HTTP on a unix socket.
+package control
+
+import "context"
+
+// Service is what the daemon does for its callers. It is safe for concurrent use.
+type Service interface {
+	Status(ctx context.Context) (Status, error)
+	Login(ctx context.Context, req LoginRequest) (LoginResult, error)
+	Logout(ctx context.Context, req LogoutRequest) (LogoutResult, error)
+	// Rescan returns once every session that is up has examined its LUNs again.
+	Rescan(ctx context.Context, req RescanRequest) (Status, error)
+	Reload(ctx context.Context) (ReloadResult, error)
+	SetPath(ctx context.Context, req PathRequest) (Status, error)
+}
+
+// A Code classifies an Error for programs.
+type Code string
+
+// The kinds of failure.
+const (
+	CodeInvalid  Code = "invalid"   // The request or the config file is wrong.
+	CodeNotFound Code = "not-found" // No such target, path or device.
+	CodeBusy     Code = "busy"      // A device is mounted or open.
+	CodeFailed   Code = "failed"    // The target or this host would not do it.
+)
+
+// An Error is a failed call. A Service's other errors count as CodeFailed.
+type Error struct {
+	Code    Code   `json:"code"`
+	Message string `json:"message"`
+}
+
+func (e *Error) Error() string { return e.Message }
+
+// Status is everything the daemon knows. Its lists are never null.
+type Status struct {
+	Version    string          `json:"version"`
+	Targets    []Target        `json:"targets"`
+	Devices    []Device        `json:"devices"`
+	Discovered []Discovered    `json:"discovered"`
+	Discovery  []DiscoveryPort `json:"discovery"`
+}
+
+// An Origin says why the daemon holds a target.
+type Origin string
+
+// The origins of a target.
+const (
+	OriginLogin     Origin = "login"
+	OriginConfig    Origin = "config"
+	OriginDiscovery Origin = "discovery"
+)
+
+// A TargetState sums up a target's paths.
+type TargetState string
+
+// The states of a target.
+const (
+	TargetUp       TargetState = "up"
+	TargetDegraded TargetState = "degraded" // Some of its paths are up.
+	TargetNoLUNs   TargetState = "no-luns"  // Logged in, but offered no disk.
+	TargetDown     TargetState = "down"
+)
+
+// A Target is a named group of paths.
+type Target struct {
+	Name   string      `json:"name"`
+	Origin Origin      `json:"origin"`
+	Export string      `json:"export"` // "device" or "socket".
+	State  TargetState `json:"state"`
+	Hint   string      `json:"hint,omitempty"` // The likely cause of no-luns.
+	Paths  []Path      `json:"paths"`
+}
+
+// A Path is one session with a target.
+type Path struct {
+	Name        string    `json:"name"`
+	Spec        string    `json:"spec"`    // As an add_target string.
+	Address     string    `json:"address"` // The far end.
+	Port        string    `json:"port,omitempty"`
+	State       string    `json:"state"` // An initiator.SessionState.
+	LastError   string    `json:"last_error,omitempty"`
+	TargetID    string    `json:"target_id"`
+	InitiatorID string    `json:"initiator_id,omitempty"`
+	Credits     int       `json:"credits"`
+	InFlight    int       `json:"in_flight"`
+	Reconnects  uint64    `json:"reconnects"`
+	LUNs        []PathLUN `json:"luns"`
+}
+
+// A PathLUN is one LUN as one path sees it.
+type PathLUN struct {
+	Target      string  `json:"target"`
+	Path        string  `json:"path"`
+	LUN         uint64  `json:"lun"`
+	Device      string  `json:"device,omitempty"` // A Device.ID.
+	State       string  `json:"state"`            // An initiator.PathState.
+	ALUA        string  `json:"alua,omitempty"`   // An initiator.Access.
+	Reason      string  `json:"reason,omitempty"`
+	InFlight    int     `json:"in_flight"`
+	Fences      uint64  `json:"fences"`
+	Requests    uint64  `json:"requests"`
+	Bytes       uint64  `json:"bytes"`
+	BusySeconds float64 `json:"busy_seconds"`
+}
+
+// A DeviceState says what happens to a device's I/O.
+type DeviceState string
+
+// The states of a device.
+const (
+	DeviceUp       DeviceState = "up"
+	DeviceDegraded DeviceState = "degraded" // Serving, with a path lost.
+	DeviceHolding  DeviceState = "holding"
+	DeviceFailing  DeviceState = "failing"
+)
+
+// A Device is one disk, over all its paths.
+type Device struct {
+	ID string `json:"id"`
+	// Path is "/dev/nbd0" or an nbd+unix URI. It is empty until the disk is exported.
+	Path           string      `json:"path"`
+	Export         string      `json:"export"`
+	State          DeviceState `json:"state"`
+	Reason         string      `json:"reason,omitempty"`
+	SizeBytes      int64       `json:"size_bytes"`
+	BlockBytes     int         `json:"block_bytes"`
+	ReadOnly       bool        `json:"read_only"`
+	WriteCache     bool        `json:"write_cache"`
+	WWID           string      `json:"wwid"`
+	Vendor         string      `json:"vendor"`
+	Model          string      `json:"model"`
+	Serial         string      `json:"serial"`
+	Mounts         []string    `json:"mounts"`
+	Paths          []PathLUN   `json:"paths"`
+	UnflushedBytes int64       `json:"unflushed_bytes"`
+	BufferBytes    int64       `json:"buffer_bytes"`
+	Replays        uint64      `json:"replays"`
+	// IO has the keys "read", "write", "flush", "trim" and "zero".
+	IO map[string]IO `json:"io"`
+}
+
+// IO counts finished requests of one kind.
+type IO struct {
+	Requests uint64  `json:"requests"`
+	Bytes    uint64  `json:"bytes"`
+	Errors   uint64  `json:"errors"`
+	Seconds  float64 `json:"seconds"`
+	// Latency counts requests by the classes of initiator.LatencyBound; it is not cumulative.
+	Latency []uint64 `json:"latency"`
+}
+
+// Discovered is a target seen on the subnet.
+type Discovered struct {
+	Name        string `json:"name"`
+	Spec        string `json:"spec"`
+	Port        string `json:"port"`
+	Description string `json:"description"`
+	LoggedIn    bool   `json:"logged_in"`
+}
+
+// A DiscoveryPort says how discovery fares on one local InfiniBand port.
+type DiscoveryPort struct {
+	Port        string  `json:"port"`
+	Targets     int     `json:"targets"`
+	SilentPorts int     `json:"silent_ports"`
+	Scans       uint64  `json:"scans"`
+	ScanSeconds float64 `json:"scan_seconds"` // Of the latest scan.
+	Traps       bool    `json:"traps"`        // Whether it is subscribed to them.
+	LastError   string  `json:"last_error,omitempty"`
+}
+
+// A LoginRequest names a target by add_target string, or by configured or discovered name.
+type LoginRequest struct {
+	Target   string `json:"target"`
+	Name     string `json:"name,omitempty"`   // What to call it; an existing name gains a path.
+	Export   string `json:"export,omitempty"` // Empty means the configured default.
+	ReadOnly bool   `json:"read_only,omitempty"`
+}
+
+// A LoginResult lists the target's devices in LUN order.
+type LoginResult struct {
+	Target  Target   `json:"target"`
+	Devices []Device `json:"devices"`
+	Notes   []string `json:"notes"`
+}
+
+// A LogoutRequest names a target (as in a login), one of its paths, or a device (by path or ID).
+type LogoutRequest struct {
+	Target string `json:"target"`
+	Force  bool   `json:"force,omitempty"`
+}
+
+// A LogoutResult says what was removed.
+type LogoutResult struct {
+	Targets []string `json:"targets"`
+	Paths   []string `json:"paths"`
+	Devices []string `json:"devices"`
+	Notes   []string `json:"notes"`
+}
+
+// A RescanRequest names a target or a device; empty means all of them, and the subnet.
+type RescanRequest struct {
+	Target string `json:"target,omitempty"`
+}
+
+// A ReloadResult names the configured targets that a reload touched.
+type ReloadResult struct {
+	Added   []string `json:"added"`
+	Changed []string `json:"changed"`
+	Removed []string `json:"removed"`
+	Notes   []string `json:"notes"`
+}
+
+// A PathRequest takes a path, by name or add_target string, down for maintenance or back up.
+type PathRequest struct {
+	Path    string `json:"path"`
+	Enabled bool   `json:"enabled"`
+	Force   bool   `json:"force,omitempty"` // Take down even a device's last working path.
+}

@@ -1,0 +1,109 @@
+// Package verbs implements package transport with librdmacm and libibverbs.
+//
+// Making and destroying a connection block in the kernel, so each runs on a goroutine of its own.
+// In between, the connection belongs to the event loop.
+package verbs
+
+/*
+#cgo LDFLAGS: -lrdmacm -libverbs
+#include "glue.h"
+*/
+import "C"
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"srpd/reactor"
+	"srpd/transport"
+	"srpd/transport/ports"
+)
+
+// A Dialer makes connections that run on one loop.
+type Dialer struct {
+	loop     *reactor.Loop
+	sysfs    ports.Sysfs
+	adapters map[*C.struct_ibv_context]*adapter
+}
+
+// NewDialer returns a dialer that looks local ports up in sysfs.
+func NewDialer(loop *reactor.Loop, sysfs ports.Sysfs) *Dialer {
+	return &Dialer{loop: loop, sysfs: sysfs, adapters: map[*C.struct_ibv_context]*adapter{}}
+}
+
+// Dial implements transport.Dialer.
+func (d *Dialer) Dial(req transport.DialRequest, h transport.Handler) transport.Conn {
+	ctx, cancel := context.WithCancel(context.Background())
+	c := &conn{dialer: d, handler: h, cancel: cancel, dialled: make(chan struct{})}
+	go func() {
+		defer close(c.dialled)
+		reply, err := c.connect(ctx, req)
+		d.loop.Post(func() { c.start(reply, err) })
+	}()
+	return c
+}
+
+// An adapter follows the events of one RDMA device while it has connections. A queue pair's own
+// faults need no event, since they flush its posted receives.
+type adapter struct {
+	loop    *reactor.Loop
+	context *C.struct_ibv_context
+	conns   []*conn
+}
+
+func (d *Dialer) attach(c *conn) error {
+	a := d.adapters[c.id.verbs]
+	if a == nil {
+		a = &adapter{loop: d.loop, context: c.id.verbs}
+		if err := watch(d.loop, a.context.async_fd, a.takeEvent); err != nil {
+			return err
+		}
+		d.adapters[a.context] = a
+	}
+	a.conns = append(a.conns, c)
+	return nil
+}
+
+func (d *Dialer) detach(c *conn) {
+	a := d.adapters[c.id.verbs]
+	if a == nil {
+		return
+	}
+	if a.conns = slices.DeleteFunc(a.conns, func(o *conn) bool { return o == c }); len(a.conns) == 0 {
+		d.loop.Forget(int(a.context.async_fd))
+		delete(d.adapters, a.context)
+	}
+}
+
+var errAdapterGone = errors.New("the RDMA adapter failed or was removed")
+
+func (a *adapter) takeEvent(reactor.Events) {
+	var port C.int
+	event, errno := C.srpd_take_async_event(a.context, &port)
+	gone := event == C.IBV_EVENT_DEVICE_FATAL || event < 0 && !transient(errno)
+	// The event may be older than the connections, so ask how the port is now.
+	down := event == C.IBV_EVENT_PORT_ERR && C.srpd_port_is_down(a.context, port) != 0
+	for _, c := range slices.Clone(a.conns) {
+		switch {
+		case gone:
+			c.fail(errAdapterGone)
+		case down && c.local.Port.Number == int(port):
+			c.fail(fmt.Errorf("local port %s went down", c.local.Port))
+		}
+	}
+}
+
+func transient(errno error) bool {
+	return errors.Is(errno, unix.EAGAIN) || errors.Is(errno, unix.EINTR)
+}
+
+func watch(loop *reactor.Loop, fd C.int, handler func(reactor.Events)) error {
+	if err := unix.SetNonblock(int(fd), true); err != nil {
+		return fmt.Errorf("watch RDMA events: %w", err)
+	}
+	return loop.Watch(int(fd), reactor.Readable, handler)
+}

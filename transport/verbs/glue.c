@@ -1,0 +1,94 @@
+#include "glue.h"
+
+// Without this, libibverbs keeps the objects of an adapter that has been removed.
+__attribute__((constructor)) static void free_objects_of_removed_adapters(void)
+{
+	setenv("RDMAV_ALLOW_DISASSOC_DESTROY", "1", 0);
+}
+
+// The two post functions chain n requests, and return how many were posted.
+int srpd_post_send(struct ibv_qp *qp, struct ibv_send_wr *wrs, struct ibv_sge *sges, int n, int *err)
+{
+	struct ibv_send_wr *bad = wrs;
+
+	for (int i = 0; i < n; i++) {
+		wrs[i].next = i + 1 < n ? &wrs[i + 1] : NULL;
+		wrs[i].sg_list = &sges[i];
+		wrs[i].num_sge = 1;
+		wrs[i].opcode = IBV_WR_SEND;
+	}
+	*err = ibv_post_send(qp, wrs, &bad);
+	// Soft-RoCE queues everything and may then fail to ring the doorbell, naming no request.
+	return *err && bad ? bad - wrs : n;
+}
+
+int srpd_post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wrs, struct ibv_sge *sges, int n, int *err)
+{
+	struct ibv_recv_wr *bad = wrs;
+
+	for (int i = 0; i < n; i++) {
+		wrs[i].next = i + 1 < n ? &wrs[i + 1] : NULL;
+		wrs[i].sg_list = &sges[i];
+		wrs[i].num_sge = 1;
+	}
+	*err = ibv_post_recv(qp, wrs, &bad);
+	return *err && bad ? bad - wrs : n;
+}
+
+int srpd_poll(struct ibv_cq *cq, int n, struct ibv_wc *wcs) { return ibv_poll_cq(cq, n, wcs); }
+
+int srpd_arm(struct ibv_cq *cq) { return ibv_req_notify_cq(cq, 0); }
+
+int srpd_take_cq_event(struct ibv_comp_channel *channel)
+{
+	struct ibv_cq *cq;
+	void *context;
+
+	if (ibv_get_cq_event(channel, &cq, &context))
+		return -1;
+	ibv_ack_cq_events(cq, 1);
+	return 0;
+}
+
+struct ibv_mr *srpd_reg_mr(struct ibv_pd *pd, void *addr, size_t length, int access)
+{
+	return ibv_reg_mr(pd, addr, length, access);
+}
+
+int srpd_port_is_down(struct ibv_context *context, int port)
+{
+	struct ibv_port_attr attr;
+
+	return ibv_query_port(context, port, &attr) || attr.state != IBV_PORT_ACTIVE;
+}
+
+// Returns the event's type, or -1.
+int srpd_take_async_event(struct ibv_context *context, int *port)
+{
+	struct ibv_async_event event;
+
+	if (ibv_get_async_event(context, &event))
+		return -1;
+	*port = event.element.port_num;
+	ibv_ack_async_event(&event);
+	return event.event_type;
+}
+
+struct rdma_conn_param *srpd_event_param(struct rdma_cm_event *event) { return &event->param.conn; }
+
+struct sockaddr *srpd_local_addr(struct rdma_cm_id *id) { return rdma_get_local_addr(id); }
+
+int srpd_connect(struct rdma_cm_id *id, void *data, int length, int retries)
+{
+	struct rdma_conn_param param = {
+		.private_data = data,
+		.private_data_len = length,
+		// With none, the target could not fetch the data of a write.
+		.responder_resources = 4,
+		.flow_control = 1,
+		.retry_count = retries,
+		.rnr_retry_count = 7,
+	};
+
+	return rdma_connect(id, &param);
+}

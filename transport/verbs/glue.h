@@ -1,0 +1,17 @@
+// What Go cannot call directly: macros, inline functions, unions and linked work requests.
+#include <infiniband/ib.h>
+#include <infiniband/verbs.h>
+#include <rdma/rdma_cma.h>
+#include <stdlib.h>
+
+int srpd_post_send(struct ibv_qp *qp, struct ibv_send_wr *wrs, struct ibv_sge *sges, int n, int *err);
+int srpd_post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wrs, struct ibv_sge *sges, int n, int *err);
+int srpd_poll(struct ibv_cq *cq, int n, struct ibv_wc *wcs);
+int srpd_arm(struct ibv_cq *cq);
+int srpd_take_cq_event(struct ibv_comp_channel *channel);
+struct ibv_mr *srpd_reg_mr(struct ibv_pd *pd, void *addr, size_t length, int access);
+int srpd_port_is_down(struct ibv_context *context, int port);
+int srpd_take_async_event(struct ibv_context *context, int *port);
+struct rdma_conn_param *srpd_event_param(struct rdma_cm_event *event);
+struct sockaddr *srpd_local_addr(struct rdma_cm_id *id);
+int srpd_connect(struct rdma_cm_id *id, void *data, int length, int retries);

@@ -1,0 +1,315 @@
+package config
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/pelletier/go-toml/v2/unstable"
+
+	"srpd/initiator"
+)
+
+// The keys of each table.
+var (
+	topKeys       = []string{"metrics_listen", "socket_group", "buffer_bytes", "log_level", "defaults", "discovery", "target"}
+	discoveryKeys = []string{"auto_login", "rules", "rules_file", "interval"}
+	optionKeys    = []string{
+		"hold", "command_timeout", "path_timeout", "fence", "unflushed_writes", "path_policy",
+		"read_only", "resume_unidentified", "luns", "export",
+	}
+	targetTableKeys = append([]string{"name", "paths"}, optionKeys...)
+)
+
+const maxMistakes = 20
+
+// A decoder fills a Config from a tree. It carries on after a mistake, to report them together.
+type decoder struct {
+	file     string
+	config   *Config
+	mistakes []*lineError
+
+	// Where each name and path was first seen.
+	names map[string]int
+	paths map[initiator.Target]int
+}
+
+func decode(file string, data []byte) (*Config, error) {
+	d := decoder{file: file, config: Default(), names: map[string]int{}, paths: map[initiator.Target]int{}}
+	data = bytes.TrimPrefix(data, []byte(byteOrderMark))
+	root, mistake := parseTree(data)
+	if mistake == nil {
+		if d.top(root); len(d.mistakes) == 0 {
+			mistake = checkTOML(data)
+		}
+	}
+	if mistake != nil {
+		d.mistakes = append(d.mistakes, mistake)
+	}
+	if len(d.mistakes) == 0 {
+		return d.config, nil
+	}
+	slices.SortStableFunc(d.mistakes, func(a, b *lineError) int { return cmp.Compare(a.line, b.line) })
+	var errs []error
+	for _, m := range d.mistakes[:min(len(d.mistakes), maxMistakes)] {
+		errs = append(errs, fmt.Errorf("%s:%w", file, m))
+	}
+	if len(d.mistakes) > maxMistakes {
+		errs = append(errs, fmt.Errorf("%s: and more mistakes", file))
+	}
+	return nil, errors.Join(errs...)
+}
+
+func (d *decoder) fail(n *node, format string, args ...any) {
+	if len(d.mistakes) <= maxMistakes {
+		d.mistakes = append(d.mistakes, &lineError{n.line, fmt.Sprintf(format, args...)})
+	}
+}
+
+// check records an error as text only, so that a missing rules file is not taken for a missing
+// config file.
+func (d *decoder) check(n *node, err error) bool {
+	if err != nil {
+		d.fail(n, "%s: %v", n.key, err)
+	}
+	return err == nil
+}
+
+func (d *decoder) note(n *node, note string) {
+	d.config.Notes = append(d.config.Notes, fmt.Sprintf("%s:%d: %s", d.file, n.line, note))
+}
+
+// unknown explains a key that is misplaced or misspelt.
+func (d *decoder) unknown(n *node, valid []string) {
+	var advice string
+	switch key := n.key; {
+	case slices.Contains(topKeys, key):
+		advice = "belongs at the top of the file, before any [table]"
+	case slices.Contains(optionKeys, key):
+		advice = "belongs under [defaults] or [[target]]"
+	case slices.Contains(targetTableKeys, key):
+		advice = "belongs under [[target]]"
+	case slices.Contains(discoveryKeys, key):
+		advice = "belongs under [discovery]"
+	case slices.Contains(targetKeys, key):
+		advice = fmt.Sprintf(`belongs inside a target string: under [[target]], write paths = [%s]`, quote(key+"="+n.text+",..."))
+	default:
+		d.fail(n, "unknown key %s; the nearest valid key is %s", quote(key), nearest(key, valid))
+		return
+	}
+	d.fail(n, "%s %s", n.key, advice)
+}
+
+// entries returns what a [table] holds.
+func (d *decoder) entries(n *node) []*node {
+	if n.kind != unstable.Table {
+		d.fail(n, "%s: want a table that starts with the line [%s]", n.key, n.key)
+		return nil
+	}
+	return n.items
+}
+
+func (d *decoder) top(root *node) {
+	c := d.config
+	for _, n := range root.items {
+		var err error
+		switch n.key {
+		case "metrics_listen":
+			c.MetricsListen, err = n.listenAddress()
+		case "socket_group":
+			c.SocketGroup, err = n.str()
+		case "buffer_bytes":
+			c.BufferBytes, err = n.bufferBytes()
+		case "log_level":
+			levels := []string{"debug", "info", "warn", "error"}
+			var i int
+			i, err = n.choice(levels...)
+			c.LogLevel = levels[i]
+		case "defaults":
+			for _, e := range d.entries(n) {
+				d.option(&c.Defaults, e, optionKeys)
+			}
+		case "discovery":
+			d.discovery(n)
+		case "target": // Below, since [defaults] may come after it.
+		default:
+			d.unknown(n, topKeys)
+		}
+		d.check(n, err)
+	}
+	if n := root.entry("target"); n != nil {
+		d.targets(n)
+	}
+}
+
+func (d *decoder) option(o *Options, n *node, valid []string) {
+	var (
+		i   int
+		err error
+	)
+	switch n.key {
+	case "hold":
+		o.Hold, err = n.hold()
+	case "command_timeout":
+		o.CommandTimeout, err = n.duration()
+	case "path_timeout":
+		o.PathTimeout, err = n.duration()
+	case "fence":
+		i, err = n.choice("lun-reset", "none")
+		o.Fence = []initiator.Fence{initiator.FenceLUNReset, initiator.FenceNone}[i]
+	case "unflushed_writes":
+		i, err = n.choice("replay", "fua", "trust")
+		o.Unflushed = []initiator.Unflushed{initiator.UnflushedReplay, initiator.UnflushedFUA, initiator.UnflushedTrust}[i]
+	case "path_policy":
+		i, err = n.choice("least-busy", "failover")
+		o.PathPolicy = []initiator.PathPolicy{initiator.LeastBusy, initiator.Failover}[i]
+	case "read_only":
+		o.ReadOnly, err = n.boolean()
+	case "resume_unidentified":
+		o.ResumeUnidentified, err = n.boolean()
+	case "luns":
+		o.LUNs, err = n.luns()
+	case "export":
+		i, err = n.choice(string(ExportDevice), string(ExportSocket))
+		o.Export = []Export{ExportDevice, ExportSocket}[i]
+	default:
+		d.unknown(n, valid)
+	}
+	d.check(n, err)
+}
+
+func (d *decoder) targets(n *node) {
+	switch {
+	case n.kind != unstable.Array:
+		d.fail(n, "target: start each target with the line [[target]], in double brackets")
+	case len(n.items) > MaxTargets:
+		d.fail(n.items[MaxTargets], "target: more than %d targets", MaxTargets)
+	default:
+		for _, table := range n.items {
+			d.target(table)
+		}
+	}
+}
+
+func (d *decoder) target(table *node) {
+	t := Target{Options: d.config.Defaults}
+	t.Options.LUNs = slices.Clone(t.Options.LUNs)
+	before := len(d.mistakes)
+	for _, n := range table.items {
+		switch n.key {
+		case "name":
+			t.Name = d.name(n)
+		case "paths":
+			t.Paths = d.targetPaths(n)
+		default:
+			d.option(&t.Options, n, targetTableKeys)
+		}
+	}
+	switch {
+	case len(d.mistakes) > before: // What seems missing is most likely misspelt.
+	case t.Name == "":
+		d.fail(table, `name is missing: add a line such as name = "array1" to this [[target]]`)
+	case len(t.Paths) == 0:
+		d.fail(table, `paths is missing or empty: add paths = ["%s"] to this [[target]]`, targetExample)
+	}
+	d.config.Targets = append(d.config.Targets, t)
+}
+
+func (d *decoder) name(n *node) string {
+	name, err := n.str()
+	if !d.check(n, err) || !d.check(n, CheckName(name)) {
+		return ""
+	}
+	if line, taken := d.names[name]; taken {
+		d.fail(n, "name: %s is already used on line %d; to give a target several paths, list them all in its paths", quote(name), line)
+	}
+	d.names[name] = n.line
+	return name
+}
+
+func (d *decoder) targetPaths(list *node) []initiator.Target {
+	if len(list.list()) > MaxPaths {
+		d.fail(list, "paths: more than %d paths for one target", MaxPaths)
+		return nil
+	}
+	var paths []initiator.Target
+	for _, n := range list.list() {
+		if n.kind != unstable.String {
+			d.fail(n, `paths: want target strings in quotes, such as "%s", not %s`, targetExample, n.describe())
+			continue
+		}
+		path, notes, err := ParseTarget(n.text)
+		if !d.check(n, err) {
+			continue
+		}
+		for _, note := range notes {
+			d.note(n, note)
+		}
+		if line, taken := d.paths[withoutLimits(path)]; taken {
+			d.fail(n, "paths: this path is already on line %d, and the two logins would evict each other", line)
+		}
+		d.paths[withoutLimits(path)] = n.line
+		paths = append(paths, path)
+	}
+	return paths
+}
+
+// withoutLimits leaves what makes two paths the same path.
+func withoutLimits(t initiator.Target) initiator.Target {
+	t.MaxIUBytes, t.QueueSize, t.MaxPerLUN, t.MaxTransferBytes, t.Address.RetryCount = 0, 0, 0, 0, 0
+	return t
+}
+
+func (d *decoder) discovery(table *node) {
+	c := &d.config.Discovery
+	var fromFile Rules
+	for _, n := range d.entries(table) {
+		var err error
+		switch n.key {
+		case "auto_login":
+			c.AutoLogin, err = n.boolean()
+		case "interval":
+			c.Interval, err = n.duration()
+		case "rules":
+			c.Rules = d.inlineRules(n)
+		case "rules_file":
+			fromFile, err = d.rulesFile(n)
+		default:
+			d.unknown(n, discoveryKeys)
+		}
+		d.check(n, err)
+	}
+	c.Rules = append(c.Rules, fromFile...)
+	if len(c.Rules) > 0 && table.entry("auto_login") == nil {
+		d.note(table, "the rules have no effect until auto_login = true")
+	}
+}
+
+func (d *decoder) inlineRules(list *node) Rules {
+	var rules Rules
+	for _, n := range list.list() {
+		line, err := n.str()
+		if !d.check(n, err) {
+			continue
+		}
+		if rule, err := ParseRule(line); d.check(n, err) {
+			rules = append(rules, rule)
+		}
+	}
+	return rules
+}
+
+func (d *decoder) rulesFile(n *node) (Rules, error) {
+	path, err := n.str()
+	if err != nil || strings.TrimSpace(path) == "" {
+		return nil, err
+	}
+	if !filepath.IsAbs(path) {
+		path = filepath.Join(filepath.Dir(d.file), path)
+	}
+	return LoadRules(path)
+}

@@ -1,0 +1,50 @@
+package main
+
+import (
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"srpd/internal/doctor"
+)
+
+func newDoctorCommand(g *globals) *cobra.Command {
+	var file string
+	cmd := &cobra.Command{
+		Use:   "doctor",
+		Short: "Check this host, and say how to fix what is wrong",
+		Long: `Check privileges, the memlock limit, kernel modules, RDMA ports, the subnet manager,
+clashes with the kernel's ib_srp, the config file and the daemon's targets and devices.
+It changes nothing and needs no daemon. It exits 1 if a check fails; warnings do not count.`,
+		Example: `  sudo srpd doctor
+  srpd doctor --json | jq '.findings[] | select(.level != "ok")'`,
+		Args:              cobra.NoArgs,
+		ValidArgsFunction: cobra.NoFileCompletions,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			host := doctor.ThisHost(g.sysfs)
+			host.Version, host.ConfigFile = buildVersion(), file
+			host.Config, host.ConfigErr = loadConfigOrDefault(file)
+			host.Status, host.StatusErr = g.status(cmd.Context())
+			report := host.Examine()
+			var rows []pageRow
+			failures := 0
+			for _, f := range report.Findings {
+				row := pageRow{cells: []string{string(f.Level), f.Check, f.Detail}}
+				if f.Fix != "" {
+					row.remarks = []string{"fix: " + f.Fix}
+				}
+				if f.Level == doctor.Fail {
+					failures++
+				}
+				rows = append(rows, row)
+			}
+			err := showResult(cmd, g, report, func(p *page) { p.table([]string{"STATE", "CHECK", "FINDING"}, rows) })
+			if err == nil && !report.Healthy {
+				err = fmt.Errorf("%s failed", counted(failures, "check"))
+			}
+			return err
+		},
+	}
+	addConfigFlag(cmd, &file)
+	return cmd
+}

@@ -1,0 +1,153 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"srpd/initiator"
+	"srpd/internal/control"
+)
+
+func newListCommand(g *globals) *cobra.Command {
+	return &cobra.Command{
+		Use:     "list",
+		Aliases: []string{"ls", "status"},
+		Short:   "Show devices, targets and paths with their state",
+		Long: `Show devices, targets and paths with their state, and the targets seen on the subnet.
+It exits 0 whenever the daemon answers; "srpd doctor" exits 1 on a fault.`,
+		Example: `  srpd list
+  srpd list --json | jq -r '.devices[] | select(.state != "up") | .path'`,
+		Args:              cobra.NoArgs,
+		ValidArgsFunction: cobra.NoFileCompletions,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			status, err := g.status(cmd.Context())
+			if err != nil {
+				return err
+			}
+			return showStatus(cmd, g, status)
+		},
+	}
+}
+
+func showStatus(cmd *cobra.Command, g *globals, status control.Status) error {
+	if len(status.Targets) == 0 && !g.json {
+		showNotes(cmd, `no target is logged in; add one with "srpd login"`)
+	}
+	return showResult(cmd, g, status, func(p *page) {
+		renderDevices(p, status.Devices)
+		renderTargets(p, status.Targets)
+		renderSubnet(p, status)
+	})
+}
+
+// deviceLabel is what a user calls a device, even one that is not exported yet.
+func deviceLabel(d control.Device) string { return cmp.Or(d.Path, d.ID) }
+
+func renderDevices(p *page, devices []control.Device) {
+	if len(devices) == 0 {
+		return
+	}
+	var rows []pageRow
+	for _, d := range devices {
+		var row pageRow
+		if d.Reason != "" {
+			row.remarks = append(row.remarks, d.Reason)
+		}
+		up := 0
+		for _, l := range d.Paths {
+			if l.State == string(initiator.PathUp) {
+				up++
+			}
+			row.remarks = append(row.remarks, l.Path+" "+describeLUN(l))
+		}
+		mode := "rw"
+		if d.ReadOnly {
+			mode = "ro"
+		}
+		row.cells = []string{
+			deviceLabel(d), binarySize(float64(d.SizeBytes)), strconv.Itoa(d.BlockBytes), mode, string(d.State),
+			fmt.Sprintf("%d/%d", up, len(d.Paths)), d.WWID, strings.Join(d.Mounts, ", "),
+		}
+		rows = append(rows, row)
+	}
+	p.gap()
+	p.table([]string{"DEVICE", "SIZE", "BLOCK", "MODE", "STATE", "PATHS", "WWID", "MOUNTED"}, rows)
+}
+
+func describeLUN(l control.PathLUN) string {
+	s := fmt.Sprintf("LUN %d: %s", l.LUN, l.State)
+	if l.ALUA != "" {
+		s += ", " + l.ALUA
+	}
+	if l.Reason != "" {
+		s += " (" + l.Reason + ")"
+	}
+	return s
+}
+
+func noLUNsRemark(t control.Target) string {
+	return "logged in, but no LUNs: " + cmp.Or(t.Hint, `check the target's LUN mapping against "srpd identity"`)
+}
+
+func renderTargets(p *page, targets []control.Target) {
+	if len(targets) == 0 {
+		return
+	}
+	var targetRows, pathRows []pageRow
+	for _, t := range targets {
+		up := 0
+		for _, path := range t.Paths {
+			if path.State == string(initiator.SessionUp) {
+				up++
+			}
+			pathRows = append(pathRows, pathRow(t, path))
+		}
+		row := pageRow{cells: []string{t.Name, string(t.Origin), t.Export, string(t.State), fmt.Sprintf("%d/%d", up, len(t.Paths))}}
+		if t.State == control.TargetNoLUNs {
+			row.remarks = []string{noLUNsRemark(t)}
+		}
+		targetRows = append(targetRows, row)
+	}
+	p.gap()
+	p.table([]string{"TARGET", "ORIGIN", "EXPORT", "STATE", "PATHS"}, targetRows)
+	p.gap()
+	p.table([]string{"PATH", "TARGET", "ADDRESS", "PORT", "STATE", "RECONNECTS"}, pathRows)
+}
+
+func pathRow(t control.Target, path control.Path) pageRow {
+	row := pageRow{cells: []string{path.Name, t.Name, path.Address, path.Port, path.State, strconv.FormatUint(path.Reconnects, 10)}}
+	if path.LastError != "" {
+		row.remarks = append(row.remarks, "last error: "+path.LastError)
+	}
+	for _, l := range path.LUNs {
+		if l.Device == "" { // The rest are shown under their devices.
+			row.remarks = append(row.remarks, describeLUN(l))
+		}
+	}
+	return row
+}
+
+func renderSubnet(p *page, status control.Status) {
+	var rows []pageRow
+	for _, d := range status.Discovered {
+		loggedIn := "no"
+		if d.LoggedIn {
+			loggedIn = "yes"
+		}
+		rows = append(rows, pageRow{cells: []string{d.Name, d.Port, loggedIn, d.Description}})
+	}
+	if len(rows) > 0 {
+		p.gap()
+		p.table([]string{"DISCOVERED", "PORT", "LOGGED IN", "DESCRIPTION"}, rows)
+	}
+	for _, port := range status.Discovery {
+		if port.LastError != "" {
+			p.gap()
+			p.linef("Discovery on %s: %s", port.Port, port.LastError)
+		}
+	}
+}

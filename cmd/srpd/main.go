@@ -1,0 +1,95 @@
+// Command srpd serves the LUNs of SRP targets as local block devices, and controls the daemon that
+// does so.
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"runtime/debug"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"srpd/internal/control"
+	"srpd/internal/text"
+)
+
+// version is set by the linker in a release.
+var version string
+
+func buildVersion() string {
+	if version != "" {
+		return version
+	}
+	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" && info.Main.Version != "(devel)" {
+		return info.Main.Version
+	}
+	return "devel"
+}
+
+// Exit codes. Scripts depend on them.
+const (
+	exitFailed      = 1
+	exitInvalid     = 2
+	exitNoDaemon    = 3
+	exitNoPrivilege = 4
+	exitNotFound    = 5
+	exitBusy        = 6
+)
+
+const exitCodeHelp = `Exit codes:
+  0  success
+  1  the operation failed, or doctor found a fault
+  2  the command line, target string or config file is wrong
+  3  the daemon is not running
+  4  the caller may not use the control socket
+  5  no such target, path or device
+  6  a device is in use`
+
+func main() {
+	root := newRootCommand()
+	started := false
+	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
+		err := errors.Join(cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups())
+		started = err == nil
+		return err
+	}
+	cmd, err := root.ExecuteC()
+	if err == nil {
+		return
+	}
+	// Cobra indents its suggestions with tabs.
+	message := strings.ReplaceAll(strings.TrimSpace(err.Error()), "\t", "  ")
+	fmt.Fprintln(os.Stderr, "srpd:", text.CleanLines(message))
+	if !started {
+		fmt.Fprintf(os.Stderr, "See \"%s --help\".\n", cmd.CommandPath())
+		os.Exit(exitInvalid)
+	}
+	os.Exit(exitCode(err))
+}
+
+func exitCode(err error) int {
+	if failure, ok := errors.AsType[*control.Error](err); ok {
+		switch failure.Code {
+		case control.CodeInvalid:
+			return exitInvalid
+		case control.CodeNotFound:
+			return exitNotFound
+		case control.CodeBusy:
+			return exitBusy
+		}
+	}
+	switch {
+	case errors.Is(err, control.ErrNoDaemon):
+		return exitNoDaemon
+	case errors.Is(err, control.ErrNoPrivilege):
+		return exitNoPrivilege
+	}
+	return exitFailed
+}
+
+// invalidInput marks an error as the user's own mistake.
+func invalidInput(err error) error {
+	return &control.Error{Code: control.CodeInvalid, Message: err.Error()}
+}

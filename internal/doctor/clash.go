@@ -1,0 +1,68 @@
+package doctor
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"srpd/config"
+	"srpd/initiator"
+	"srpd/internal/discovery"
+)
+
+// A login is one of srpd's paths, and its local port if that is known.
+type login struct {
+	target initiator.Target
+	port   string
+}
+
+// logins lists the daemon's paths or, if it cannot be asked, those it would start with.
+func (e *exam) logins() (all []login) {
+	for _, t := range e.Status.Targets {
+		for _, p := range t.Paths {
+			if target, _, err := config.ParseTarget(p.Spec); err == nil {
+				all = append(all, login{target, p.Port})
+			}
+		}
+	}
+	if e.StatusErr != nil && e.ConfigErr == nil {
+		for _, t := range e.Config.Targets {
+			for _, target := range t.Paths {
+				l := login{target: target}
+				if target.Address.Port.Device != "" {
+					l.port = target.Address.Port.String()
+				}
+				all = append(all, l)
+			}
+		}
+	}
+	return all
+}
+
+func (e *exam) clashes() {
+	sessions := discovery.KernelSessions(e.Sysfs)
+	if len(sessions) == 0 {
+		e.ok("ib_srp", "the kernel's initiator has no sessions")
+		return
+	}
+	var clashing []string
+	for _, l := range e.logins() {
+		for _, p := range e.ports {
+			if l.port != "" && l.port != p.Port.String() {
+				continue
+			}
+			if host, held := discovery.KernelHolds(e.Sysfs, l.target, p.Endpoint); held {
+				clashing = append(clashing, host)
+			}
+		}
+	}
+	for _, s := range sessions {
+		level, risk := Warn, "; srpd must not use the same LUNs meanwhile"
+		if slices.Contains(clashing, s.Host) {
+			level, risk = Fail, " under the same IDs as srpd; each login would evict the other"
+		}
+		e.add(level, "ib_srp", fmt.Sprintf("the kernel's %s is logged in to %s from %s%s", s.Host, s.IOCGUID, s.Port, risk),
+			fmt.Sprintf(`to move it to srpd, unmount its disks, stop srp_daemon, then "echo 1 >/sys/class/srp_remote_ports/port-%s:1/delete"`,
+				strings.TrimPrefix(s.Host, "host")))
+	}
+}

@@ -1,0 +1,148 @@
+package metrics
+
+import (
+	"slices"
+	"strconv"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"srpd/initiator"
+	"srpd/internal/control"
+	"srpd/internal/text"
+	"srpd/transport/ports"
+)
+
+const prefix = "srpd_"
+
+// A snapshot collects one status. It describes nothing beforehand, which registries allow.
+type snapshot struct {
+	status control.Status
+	sysfs  ports.Sysfs
+}
+
+func (snapshot) Describe(chan<- *prometheus.Desc) {}
+
+func (s snapshot) Collect(out chan<- prometheus.Metric) {
+	all := series{out: out, descs: map[string]*prometheus.Desc{}}
+	all.with("version", s.status.Version).gauge("build_info", "The daemon's version.", 1)
+	for _, d := range s.status.Devices {
+		collectDevice(all.with("device", d.ID), d)
+	}
+	for _, t := range s.status.Targets {
+		collectTarget(all.with("target", t.Name), t)
+	}
+	for _, p := range s.status.Discovery {
+		collectDiscovery(all.with("port", p.Port), p)
+	}
+	for _, p := range s.sysfs.List() {
+		m := all.with("port", p.Port.String())
+		m.gauge("port_active", "Whether the local RDMA port can carry traffic.", truth(p.Active()))
+		for name, n := range s.sysfs.Counters(p.Port) {
+			if name != "lifespan" { // A setting that lives among the counters.
+				m.with("counter", name).counter("port_counter_total", "The port's counters, as sysfs names and counts them.", float64(n))
+			}
+		}
+	}
+}
+
+func collectDevice(m series, d control.Device) {
+	m.with("name", d.Path).with("export", d.Export).with("wwid", d.WWID).with("vendor", d.Vendor).with("model", d.Model).
+		gauge("device_info", "What the device is, and where it is exported.", 1)
+	states(m, "device_state", "1 for the device's present state.", d.State,
+		control.DeviceUp, control.DeviceDegraded, control.DeviceHolding, control.DeviceFailing)
+	m.gauge("device_size_bytes", "The device's size.", float64(d.SizeBytes))
+	m.gauge("device_read_only", "Whether the device refuses writes.", truth(d.ReadOnly))
+	m.gauge("device_unflushed_bytes", "Acknowledged writes that are kept for replay.", float64(d.UnflushedBytes))
+	m.gauge("device_buffer_bytes", "Buffer memory that the device has borrowed.", float64(d.BufferBytes))
+	m.counter("device_replays_total", "Replays of unflushed writes after a fault.", float64(d.Replays))
+	for op, io := range d.IO {
+		m := m.with("op", op)
+		m.counter("device_requests_total", "Finished requests.", float64(io.Requests))
+		m.counter("device_bytes_total", "Bytes that finished requests covered.", float64(io.Bytes))
+		m.counter("device_errors_total", "Requests that failed.", float64(io.Errors))
+		m.latency("device_request_duration_seconds", "Time that requests took inside srpd.", io)
+	}
+}
+
+func collectTarget(m series, t control.Target) {
+	states(m, "target_state", "1 for the target's present state.", t.State,
+		control.TargetUp, control.TargetDegraded, control.TargetNoLUNs, control.TargetDown)
+	for _, p := range t.Paths {
+		m := m.with("path", p.Name)
+		m.with("address", p.Address).with("port", p.Port).gauge("path_info", "The two ends of the path.", 1)
+		states(m, "path_state", "1 for the path's present state.", initiator.SessionState(p.State),
+			initiator.SessionConnecting, initiator.SessionUp, initiator.SessionReconnecting, initiator.SessionDisabled)
+		m.gauge("path_credits", "Commands that the target would accept now.", float64(p.Credits))
+		m.gauge("path_commands_in_flight", "Commands sent and not yet answered.", float64(p.InFlight))
+		m.counter("path_reconnects_total", "Logins after a lost connection.", float64(p.Reconnects))
+		for _, l := range p.LUNs {
+			m := m.with("lun", strconv.FormatUint(l.LUN, 10)).with("device", l.Device)
+			m.gauge("path_lun_up", "Whether the path can carry this LUN's I/O.", truth(l.State == string(initiator.PathUp)))
+			m.counter("path_fences_total", "LUN resets sent to fence writes of unknown outcome.", float64(l.Fences))
+			m.counter("path_requests_total", "Finished read and write commands.", float64(l.Requests))
+			m.counter("path_bytes_total", "Bytes read and written.", float64(l.Bytes))
+			m.counter("path_busy_seconds_total", "Time that read and write commands took, summed.", l.BusySeconds)
+		}
+	}
+}
+
+func collectDiscovery(m series, p control.DiscoveryPort) {
+	m.gauge("discovery_targets", "Targets seen from the port.", float64(p.Targets))
+	m.gauge("discovery_silent_ports", "Ports that did not answer the latest scan.", float64(p.SilentPorts))
+	m.counter("discovery_scans_total", "Scans of the subnet.", float64(p.Scans))
+	m.gauge("discovery_scan_duration_seconds", "How long the latest scan took.", p.ScanSeconds)
+	m.gauge("discovery_traps_subscribed", "Whether the subnet manager reports changes to this port.", truth(p.Traps))
+	m.gauge("discovery_failing", "Whether discovery reports an error on this port.", truth(p.LastError != ""))
+}
+
+// A series sends metrics that share some labels.
+type series struct {
+	out            chan<- prometheus.Metric
+	descs          map[string]*prometheus.Desc
+	labels, values []string
+}
+
+func (s series) with(label, value string) series {
+	s.labels, s.values = append(slices.Clip(s.labels), label), append(slices.Clip(s.values), text.Clean(value))
+	return s
+}
+
+func (s series) desc(name, help string) *prometheus.Desc {
+	if s.descs[name] == nil {
+		s.descs[name] = prometheus.NewDesc(prefix+name, help, s.labels, nil)
+	}
+	return s.descs[name]
+}
+
+func (s series) gauge(name, help string, value float64) {
+	s.out <- prometheus.MustNewConstMetric(s.desc(name, help), prometheus.GaugeValue, value, s.values...)
+}
+
+func (s series) counter(name, help string, value float64) {
+	s.out <- prometheus.MustNewConstMetric(s.desc(name, help), prometheus.CounterValue, value, s.values...)
+}
+
+func (s series) latency(name, help string, io control.IO) {
+	buckets := make(map[float64]uint64, initiator.LatencyBuckets)
+	var count uint64
+	for i, n := range io.Latency {
+		if count += n; i < initiator.LatencyBuckets {
+			buckets[initiator.LatencyBound(i).Seconds()] = count
+		}
+	}
+	s.out <- prometheus.MustNewConstHistogram(s.desc(name, help), count, io.Seconds, buckets, s.values...)
+}
+
+// states sends a series for every state, so that none appears or vanishes with a change.
+func states[State ~string](s series, name, help string, present State, all ...State) {
+	for _, state := range all {
+		s.with("state", string(state)).gauge(name, help, truth(state == present))
+	}
+}
+
+func truth(b bool) float64 {
+	if b {
+		return 1
+	}
+	return 0
+}

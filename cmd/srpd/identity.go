@@ -54,14 +54,10 @@ Some depend on the target: give it as for "srpd login" to see them in full.
 It needs no daemon, except to look up a name.`,
 		Example: `  srpd identity
   srpd identity array1
-  srpd identity -q --dest 192.0.2.1:5555 --ioc-guid 0200c0ffee000010`,
+  srpd identity -q --port rxe0:1`,
 		ValidArgsFunction: completeFromStatus(g, loginNames, pathNames),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			target, err := targetFromCommandLine(cmd, args)
-			if err != nil {
-				return invalidInput(err)
-			}
-			identities, err := findIdentities(cmd.Context(), g, target)
+			identities, err := identitiesFromCommandLine(cmd, g, args)
 			if err != nil {
 				return err
 			}
@@ -74,6 +70,25 @@ It needs no daemon, except to look up a name.`,
 	cmd.Flags().BoolVarP(&quiet, "quiet", "q", false, "print only the initiator port IDs, as LIO wants them")
 	addTargetFlags(cmd.Flags())
 	return cmd
+}
+
+func identitiesFromCommandLine(cmd *cobra.Command, g *globals, args []string) ([]portIdentity, error) {
+	// Here --port picks among the results, so that it also works alone and for a login by IP.
+	flag := cmd.Flags().Lookup("port")
+	onePort, port := flag.Changed, strings.Replace(flag.Value.String(), "/", ":", 1)
+	flag.Changed = false
+	target, err := targetFromCommandLine(cmd, args)
+	if err != nil {
+		return nil, invalidInput(err)
+	}
+	identities, err := findIdentities(cmd.Context(), g, target)
+	if err != nil || !onePort {
+		return identities, err
+	}
+	if identities = slices.DeleteFunc(identities, func(id portIdentity) bool { return id.Port != port }); len(identities) == 0 {
+		return nil, &control.Error{Code: control.CodeNotFound, Message: fmt.Sprintf(`no local port %.80q fits; "srpd identity" lists them all`, port)}
+	}
+	return identities, nil
 }
 
 func findIdentities(ctx context.Context, g *globals, target string) ([]portIdentity, error) {

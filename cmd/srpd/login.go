@@ -101,7 +101,7 @@ var targetFlags = []struct{ name, usage string }{
 	{"dgid", "the target port's `GID`, for a native InfiniBand login"},
 	{"pkey", "the partition `KEY` (default ffff)"},
 	{"service-id", "the InfiniBand service `ID`"},
-	{"port", "the local InfiniBand port, as `DEVICE:N`"},
+	{"port", "the local port, as `DEVICE:N`; a login by IP follows its route instead"},
 	{"initiator-ext", "the initiator ID extension: a `GUID`, or \"reversed\""},
 }
 

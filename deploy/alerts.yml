@@ -1,0 +1,73 @@
+# Prometheus alert rules for srpd. They expect its scrape job to be named "srpd".
+groups:
+  - name: srpd
+    rules:
+      - alert: SrpdDown
+        expr: up{job="srpd"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "srpd on {{ $labels.instance }} does not answer; I/O on its devices may be waiting."
+
+      - alert: SrpdDeviceHolding
+        expr: srpd_device_state{state="holding"} == 1
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "I/O on {{ $labels.device }} is waiting for its target, and will fail when the hold time ends."
+
+      - alert: SrpdDeviceFailing
+        expr: srpd_device_state{state="failing"} == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.device }} has been unreachable past its hold time and fails I/O."
+
+      - alert: SrpdDeviceErrors
+        expr: sum without (op) (increase(srpd_device_errors_total[5m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Requests to {{ $labels.device }} have failed."
+
+      - alert: SrpdDeviceDegraded
+        expr: srpd_device_state{state="degraded"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.device }} has lost a path."
+
+      - alert: SrpdDeviceSlow
+        expr: |
+          histogram_quantile(0.99, sum without (op) (rate(srpd_device_request_duration_seconds_bucket{op=~"read|write"}[5m]))) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 1% of reads and writes on {{ $labels.device }} take more than a second."
+
+      - alert: SrpdPathDown
+        # Summed, so that a change from one state to the other does not restart the wait.
+        expr: sum without (state) (srpd_path_state{state=~"connecting|reconnecting"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Path {{ $labels.path }} cannot log in; srpd list shows why."
+
+      - alert: SrpdPathFlapping
+        expr: increase(srpd_path_reconnects_total[15m]) > 5
+        labels: {severity: warning}
+        annotations:
+          summary: "Path {{ $labels.path }} keeps losing its connection."
+
+      - alert: SrpdTargetHasNoLUNs
+        expr: srpd_target_state{state="no-luns"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Target {{ $labels.target }} admits this host but offers it no LUN."
+
+      - alert: SrpdDiscoveryFailing
+        # A spare port with no cable is not a fault.
+        expr: srpd_discovery_failing == 1 and srpd_port_active == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Discovery fails on {{ $labels.port }}; srpd list shows why."

@@ -34,6 +34,7 @@ type Send[R Request] struct {
 	pool       *Pool[R]
 	index      int
 	listed     bool
+	place      uint64 // Of a reply: the connection's count of posts, with this one.
 	prev, next *Send[R]
 }
 
@@ -77,7 +78,7 @@ func (s *Send[R]) length(immediateOffset int) int {
 }
 
 // PostReply sends a CRED_RSP or an AER_RSP. No response follows, so it bypasses the sent list and
-// is always signalled: the descriptor is free when its completion arrives.
+// is always signalled: the descriptor is free once it is Delivered.
 func (s *Send[R]) PostReply() error {
 	c := s.pool.conn
 	if c.state != connected {
@@ -86,8 +87,12 @@ func (s *Send[R]) PostReply() error {
 	s.Work.Length, s.Work.Signalled = replyBytes, true
 	c.batch = append(c.batch[:0], s.Work)
 	_, err := c.postBatch()
+	s.place = c.posted
 	return err
 }
+
+// Delivered reports whether a reply's send has completed.
+func (s *Send[R]) Delivered() bool { return s.pool.conn.retired >= s.place }
 
 // A Pool is a connection's send descriptors. The zero value is ready for SetUp.
 type Pool[R Request] struct {

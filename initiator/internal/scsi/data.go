@@ -161,8 +161,11 @@ func ParseCapacity10(b []byte) (Capacity, error) {
 	return capacity(uint64(be.Uint32(b)), be.Uint32(b[4:]), false)
 }
 
+// ValidBlockSize reports whether a block device can have blocks of n bytes.
+func ValidBlockSize(n int) bool { return n >= 512 && n <= 4096 && n&(n-1) == 0 }
+
 func capacity(last uint64, block uint32, thin bool) (Capacity, error) {
-	if block < 512 || block > 4096 || block&(block-1) != 0 {
+	if !ValidBlockSize(int(block)) {
 		return Capacity{}, fmt.Errorf("its block size is %d bytes; only 512, 1024, 2048 and 4096 work", block)
 	}
 	if last >= math.MaxInt64/uint64(block) {

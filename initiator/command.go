@@ -1,0 +1,411 @@
+package initiator
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"time"
+
+	"srpd/initiator/internal/scsi"
+	"srpd/initiator/internal/srp"
+	"srpd/transport"
+)
+
+const (
+	// maxTries bounds the retries of a command that the target fails or lets time out.
+	maxTries = 5
+	// A LUN may stay busy for this many command timeouts.
+	busyTimeouts = 4
+	// maxQuarantined is how many buffers of one disk may wait for a channel's death.
+	maxQuarantined = 16
+
+	// These keep one command well inside its timeout. The first is also LIO's limit for a file,
+	// which it does not always state.
+	unstatedWriteSameBlocks = 4096
+	maxWriteSameBytes       = 32 << 20
+	maxUnmapBytes           = 256 << 20
+)
+
+// A form is the SCSI command that carries a round.
+type form uint8
+
+const (
+	formNone form = iota
+	formRead
+	formWrite
+	formWriteFUA
+	formWriteSame
+	formUnmap
+	formUnmapBit // WRITE SAME with the UNMAP bit.
+	formSync
+)
+
+// A command is part of a request, a replayed write or the disk's flush. It goes in as many rounds
+// as the limits of the paths that it meets require.
+type command struct {
+	task
+	disk           *Disk
+	request        *Request // Nil for a replay or a flush.
+	op             Op
+	offset, length int64
+	buf            buffer
+
+	done  int64
+	round int64
+	form  form
+	keep  bool // The round must be kept until a flush.
+
+	tries      int
+	attentions int
+	busySince  time.Duration
+	rechecked  bool
+}
+
+func (p *path) mayCache() bool { return p.facts.mode.WriteCache || !p.facts.mode.CacheKnown }
+
+// blocks turns a limit in blocks, of which zero is none, into bytes.
+func (p *path) blocks(limit uint32, mostBytes int64) int64 {
+	if limit == 0 {
+		return mostBytes
+	}
+	return min(int64(limit)*int64(p.facts.capacity.BlockBytes), mostBytes)
+}
+
+func (p *path) transferBytes() int64 {
+	block := int64(p.facts.capacity.BlockBytes)
+	asked := cmp.Or(int64(p.s.target.MaxTransferBytes), chunkBytes)
+	return p.blocks(p.facts.limits.Transfer, max(min(asked, chunkBytes)&^(block-1), block))
+}
+
+func (p *path) trimForm() form {
+	f := &p.facts
+	switch {
+	case !f.capacity.Thin:
+		return formNone
+	case !p.noUnmap && f.limits.Unmap > 0 && (f.provisioning.Unmap || !f.provisioning.Known):
+		return formUnmap
+	case !p.noUnmapBit && (f.provisioning.WriteSame || !f.provisioning.Known):
+		return formUnmapBit
+	}
+	return formNone
+}
+
+// plan chooses the next round's form and length, and returns its CDB and data.
+func (c *command) plan(p *path) (cdb scsi.CDB, data buffer) {
+	d, block := c.disk, int64(c.disk.info.BlockBytes)
+	lba, left := scsi.LBA((c.offset+c.done)/block), c.length-c.done
+	sameBytes := p.blocks(cmp.Or(p.writeSameBlocks, p.facts.limits.WriteSame, unstatedWriteSameBlocks), maxWriteSameBytes)
+	durable := c.request != nil && c.request.durable
+
+	switch {
+	case c.op == OpFlush:
+		c.form = formSync
+		return scsi.SynchronizeCache(), buffer{}
+	case c.op == OpRead:
+		c.form, c.round = formRead, min(left, p.transferBytes())
+		return scsi.Read(lba, uint32(c.round/block)), c.buf.slice(c.done, c.round)
+	case c.op == OpTrim && p.trimForm() == formUnmap:
+		c.form, c.round = formUnmap, min(left, p.blocks(p.facts.limits.Unmap, maxUnmapBytes))
+		data = c.buf.slice(0, scsi.UnmapBytes)
+		cdb = scsi.Unmap(data.bytes(), lba, uint32(c.round/block))
+	case c.op == OpTrim:
+		c.form, c.round = formUnmapBit, min(left, sameBytes)
+		cdb, data = scsi.WriteSame(lba, uint32(c.round/block), true), c.buf.slice(0, block)
+		clear(data.bytes()) // A target may write it instead, and an earlier round may have used it.
+	case c.op == OpZero && !p.noWriteSame:
+		c.form, c.round = formWriteSame, min(left, sameBytes)
+		cdb, data = scsi.WriteSame(lba, uint32(c.round/block), false), c.buf.slice(0, block)
+	default:
+		c.form, c.round = formWrite, min(left, p.transferBytes(), int64(c.buf.length))
+		if data = c.buf.slice(0, c.round); c.op == OpWrite {
+			data = c.buf.slice(c.done, c.round)
+		}
+		// LIO refuses the FUA bit unless its cache is on.
+		if durable && p.mayCache() && p.facts.mode.FUA && !p.noFUA {
+			c.form = formWriteFUA
+		}
+		cdb = scsi.Write(lba, uint32(c.round/block), c.form == formWriteFUA)
+	}
+	cached := d.info.WriteCache && c.form != formWriteFUA
+	if durable && cached {
+		c.request.needsFlush = true
+	}
+	c.keep = cached && c.op != OpTrim && c.request != nil && (durable || d.settings.Unflushed == UnflushedReplay)
+	return cdb, data
+}
+
+func (c *command) send(p *path) {
+	d, ch := c.disk, p.s.ch
+	if c.op == OpTrim && p.trimForm() == formNone {
+		c.finish(nil) // It was only a hint.
+		return
+	}
+	cdb, data := c.plan(p)
+	out := c.op != OpRead
+	immediate := out && data.chunk != nil && int(data.length) <= ch.immediateBytes
+	var region transport.Region
+	if data.chunk != nil && !immediate {
+		var err error
+		if region, err = data.chunk.region(ch); err != nil {
+			ch.fail(err)
+			c.retry(err)
+			return
+		}
+	}
+	timeout := p.s.settings.CommandTimeout
+	if c.op == OpFlush {
+		timeout *= 2
+	} else if out {
+		d.writing = append(d.writing, extent{c.offset + c.done, c.offset + c.done + c.round, c})
+	}
+	c.path, c.lun = p, p.wire
+	p.commands++
+	iu := ch.begin(&c.task, timeout)
+	srp.PutCommand(iu, c.tag, c.lun, &cdb)
+	if immediate {
+		srp.PutImmediate(iu, data.bytes())
+	} else if data.chunk != nil {
+		srp.PutDirect(iu, out, region.Addr+uint64(data.offset), region.RKey, int(data.length))
+	}
+}
+
+// landed undoes send's bookkeeping.
+func (c *command) landed() {
+	d := c.disk
+	c.path.commands--
+	d.work.soon()
+	if c.op == OpRead || c.op == OpFlush {
+		return
+	}
+	for i := range d.writing {
+		if d.writing[i].command == c {
+			last := len(d.writing) - 1
+			d.writing[i], d.writing = d.writing[last], d.writing[:last]
+			return
+		}
+	}
+}
+
+func (c *command) answered(_ *channel, m *srp.Message) {
+	c.landed()
+	p, r := c.path, result(m)
+	if r.Status != scsi.Good {
+		p.notice(r.Sense)
+	}
+	switch r.Action() {
+	case scsi.Done:
+		c.succeeded(m)
+	case scsi.Retry:
+		c.retry(r)
+	case scsi.RetryLater:
+		c.retryLater(r)
+	case scsi.Attend:
+		p.doubt()
+		if c.attentions++; c.attentions > maxAttentions {
+			c.retryLater(r)
+		} else {
+			c.requeue()
+		}
+	case scsi.Unreachable:
+		p.doubt()
+		p.pausedUntil = p.s.in.now() + retrySoon
+		c.requeue()
+	case scsi.Unsupported, scsi.Fail:
+		c.refused(r)
+	}
+}
+
+func (c *command) succeeded(m *srp.Message) {
+	d, p := c.disk, c.path
+	p.confirmedAt, p.pausedUntil = max(p.confirmedAt, c.sentAt), 0
+	if c.op == OpFlush {
+		c.finish(nil)
+		return
+	}
+	moved := c.round
+	if m.Overflow || m.ResidualBytes > 0 {
+		// Bytes inside a residual are junk, or some earlier request's.
+		moved = 0
+		if !m.Overflow && c.form <= formWriteFUA {
+			moved = max(c.round-int64(m.ResidualBytes), 0) &^ int64(d.info.BlockBytes-1)
+		}
+		if moved == 0 {
+			c.retry(errShort)
+			return
+		}
+	}
+	if c.op <= OpWrite {
+		p.requests++
+		p.bytes += uint64(moved)
+		p.busy += d.in.now() - c.sentAt
+	}
+	if c.op != OpRead && c.request != nil {
+		d.record(c, moved)
+	}
+	if c.done += moved; c.done == c.length {
+		c.finish(nil)
+		return
+	}
+	c.tries, c.attentions, c.busySince = 0, 0, 0
+	c.requeue()
+}
+
+var (
+	errShort   = errors.New("the target moved less data than it was asked to")
+	errTimeout = errors.New("the command timed out")
+)
+
+// refused handles a definite error. It is believed only from a LUN that has been examined since:
+// LIO puts a write-protected stand-in at LUN 0, for one, when the real disk is unmapped.
+func (c *command) refused(r scsi.Result) {
+	p := c.path
+	if !c.rechecked {
+		c.rechecked = true
+		p.doubt()
+		c.requeue()
+		return
+	}
+	if r.Action() == scsi.Unsupported {
+		if c.form == formSync && !p.facts.mode.WriteCache {
+			c.finish(nil) // It claims no cache, and has no way to flush one.
+			return
+		}
+		if c.fallBack(r) {
+			c.requeue()
+			return
+		}
+	}
+	var err error = r
+	switch {
+	case r.Sense.Code == scsi.OutOfSpace:
+		err = fmt.Errorf("%w: %w", ErrNoSpace, r)
+	case r.Sense.Key == scsi.DataProtect:
+		err = fmt.Errorf("%w: %w", ErrReadOnly, r)
+	}
+	c.giveUp(err)
+}
+
+// fallBack notes that the path does not take this form, if there is another way.
+func (c *command) fallBack(r scsi.Result) bool {
+	p := c.path
+	blocks := uint32(c.round / int64(c.disk.info.BlockBytes))
+	switch c.form {
+	case formWriteFUA:
+		p.noFUA = true
+	case formUnmap:
+		p.noUnmap = true
+	case formUnmapBit:
+		p.noUnmapBit = true
+	case formWriteSame:
+		if r.Sense.Code == scsi.InvalidField && int64(c.buf.length) < c.round/2 {
+			p.writeSameBlocks = blocks / 2 // It may have a limit that it does not state.
+		} else {
+			p.noWriteSame = true
+		}
+	default:
+		return false
+	}
+	return true
+}
+
+func (c *command) unanswered(ch *channel, fenced bool) {
+	c.landed()
+	if c.op != OpRead && c.op != OpFlush && !fenced {
+		c.disk.oweFence()
+	}
+	if c.aborting {
+		c.retry(errTimeout)
+	} else {
+		c.requeue()
+	}
+}
+
+func (c *command) overdue(ch *channel) { ch.escalate(&c.task) }
+
+// quarantine leaves a write its buffer, whose bytes do not change, and gives a read a fresh one.
+func (c *command) quarantine(ch *channel) bool {
+	d, old := c.disk, c.buf
+	if old.chunk == nil {
+		return true
+	}
+	if d.quarantined >= maxQuarantined || old.inReserve() || d.closed {
+		return false
+	}
+	if c.op == OpRead || c.op == OpTrim {
+		fresh, ok := d.memory.take(int64(old.length))
+		if !ok {
+			return false
+		}
+		if c.buf = fresh; c.op == OpRead {
+			copy(fresh.bytes(), old.bytes()[:c.done])
+		}
+	} else {
+		old.retain()
+	}
+	d.quarantined++
+	ch.quarantined = append(ch.quarantined, quarantined{d, old})
+	return true
+}
+
+func (c *command) retry(cause error) {
+	if c.tries++; c.tries > maxTries {
+		c.giveUp(cause)
+		return
+	}
+	c.requeue()
+}
+
+func (c *command) retryLater(cause error) {
+	now := c.disk.in.now()
+	c.busySince = cmp.Or(c.busySince, now)
+	if now-c.busySince >= busyTimeouts*c.disk.settings.CommandTimeout {
+		c.giveUp(cause)
+		return
+	}
+	// The pause ends early if another command succeeds.
+	c.path.pausedUntil = now + min(max((now-c.busySince)/4, time.Millisecond), retryLate)
+	c.requeue()
+}
+
+func (c *command) requeue() {
+	d := c.disk
+	d.work.soon()
+	switch {
+	case c.op == OpFlush:
+		d.flushAgain()
+	case c.request == nil && (d.phase != replaying || d.closed):
+		c.finish(nil) // The next replay is planned afresh.
+	case c.request == nil:
+		d.replay.pushFront(c)
+	case d.in.now()-c.request.began >= d.settings.Hold:
+		c.finish(ErrHoldOver)
+	default:
+		d.queue.pushFront(c)
+	}
+}
+
+var opNames = [...]string{OpRead: "read", OpWrite: "write", OpFlush: "flush", OpTrim: "trim", OpZero: "zeroing"}
+
+func (c *command) giveUp(cause error) {
+	d := c.disk
+	err := fmt.Errorf("%s at byte %d: %w", opNames[c.op], c.offset+c.done, cause)
+	if now := d.in.now(); now >= d.quietUntil {
+		d.quietUntil = now + time.Second
+		d.in.logf(LevelWarn, nil, d, "%v", err)
+	}
+	c.finish(err)
+}
+
+func (c *command) finish(err error) {
+	switch {
+	case c.op == OpFlush:
+		c.disk.flushEnded(err)
+	case c.request != nil:
+		c.request.commandEnded(err)
+	default:
+		if err != nil {
+			c.disk.lose()
+		}
+		c.buf.release()
+	}
+}

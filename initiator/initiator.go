@@ -1,0 +1,198 @@
+// Package initiator is an SRP initiator that rides out faults.
+//
+// A Session logs in to one Target and keeps doing so; each login makes a channel, which is thrown
+// away at the first fault. Each LUN that a session finds is a path, and the paths that prove the
+// same identity form a Disk. The disk owns the requests and their buffers, so it loses nothing
+// with a channel.
+//
+// All of it is step functions on one reactor.Scheduler, with no goroutine, lock or clock of its
+// own. Every method must be called on that loop, except Initiator.Open and a disk's ReadAt,
+// WriteAt, Size and Sync, which must not be.
+package initiator
+
+import (
+	"cmp"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"srpd/descriptors"
+	"srpd/reactor"
+	"srpd/transport"
+)
+
+// tickEvery is the resolution of every deadline.
+const tickEvery = 50 * time.Millisecond
+
+// A Level says how much an Event matters.
+type Level uint8
+
+// The levels.
+const (
+	LevelInfo Level = iota
+	LevelWarn
+)
+
+// An Event is something worth a line in a log. Session and Disk may each be nil.
+type Event struct {
+	Level   Level
+	Session *Session
+	Disk    *Disk
+	Message string
+}
+
+// Options are common to all sessions. The zero value works.
+type Options struct {
+	PoolBytes int64  // Buffer memory that all disks share; 0 means 1 GiB.
+	DiskBytes int64  // The most that one disk borrows; 0 means 96 MiB.
+	Seed      uint64 // Seeds the jitter of back-offs.
+
+	// Log must not block.
+	Log func(Event)
+	// Changed is called, once a turn at most, when a session, a path or a disk has changed state.
+	Changed func()
+	// Admit may veto a login once its local port is known. It is called from any goroutine.
+	Admit func(Target, transport.Endpoint) error
+}
+
+// An Initiator holds sessions and the disks that they find.
+type Initiator struct {
+	sched  reactor.Scheduler
+	dialer transport.Dialer
+	opts   Options
+	random *rand.Rand
+	pool   pool
+
+	sessions []*Session
+	disks    []*Disk
+	byID     map[DiskID]*Disk
+	// byFingerprint holds more than one disk only where LUNs of one target share an identity.
+	byFingerprint map[string][]*Disk
+	// unfenced names disks that were closed with a write of unknown outcome.
+	unfenced map[DiskID]bool
+
+	lastTag  descriptors.Tag
+	stopTick func()
+	changed  step
+}
+
+// New returns an initiator with no sessions. It may be called from any goroutine.
+func New(sched reactor.Scheduler, dialer transport.Dialer, opts Options) *Initiator {
+	opts.PoolBytes = cmp.Or(opts.PoolBytes, 1<<30)
+	opts.DiskBytes = min(cmp.Or(opts.DiskBytes, 96<<20), opts.PoolBytes)
+	in := &Initiator{
+		sched: sched, dialer: dialer, opts: opts,
+		random:        rand.New(rand.NewPCG(opts.Seed, 0)),
+		pool:          pool{limit: int(opts.PoolBytes / chunkBytes)},
+		byID:          map[DiskID]*Disk{},
+		byFingerprint: map[string][]*Disk{},
+		unfenced:      map[DiskID]bool{},
+	}
+	in.changed.bind(sched, func() {
+		if opts.Changed != nil {
+			opts.Changed()
+		}
+	})
+	return in
+}
+
+// Connect starts a session, which logs in and reconnects until it is closed. Disks appear as its
+// LUNs are found.
+func (in *Initiator) Connect(t Target, settings Settings) *Session {
+	s := &Session{in: in, target: t, settings: settings.withDefaults()}
+	in.sessions = append(in.sessions, s)
+	in.keepTicking()
+	// Deferred, so that the caller can first disable the session or adopt disks into it.
+	in.sched.Defer(s.tick)
+	return s
+}
+
+// Disks lists the open disks, oldest first.
+func (in *Initiator) Disks() []*Disk { return slices.Clone(in.disks) }
+
+// Close ends every session and disk at once, without a flush. Requests fail with ErrClosed.
+func (in *Initiator) Close(done func()) {
+	for _, d := range in.Disks() {
+		d.Close()
+	}
+	left := len(in.sessions) + 1
+	one := func() {
+		if left--; left == 0 {
+			in.sched.Defer(done)
+		}
+	}
+	for _, s := range slices.Clone(in.sessions) {
+		s.Close(one)
+		if s.ch != nil {
+			s.ch.fail(nil)
+		}
+	}
+	one()
+}
+
+// Outstanding counts what has not come home: buffer pages in use, and bytes borrowed from the pool.
+func (in *Initiator) Outstanding() (pages int, poolBytes int64) {
+	return in.pool.pagesInUse, int64(in.pool.lent) * chunkBytes
+}
+
+func (in *Initiator) keepTicking() {
+	if in.stopTick == nil {
+		in.stopTick = in.sched.Every(tickEvery, in.tick)
+	}
+}
+
+// tick ranges over slices that are replaced, never edited, when something leaves them.
+func (in *Initiator) tick() {
+	for _, s := range in.sessions {
+		s.tick()
+	}
+	if in.pool.short {
+		in.pool.short = false
+		for _, d := range in.disks {
+			d.memory.shrink(0)
+		}
+		// Whoever asks first gets what was freed, so take turns.
+		for i, first := 0, in.random.IntN(max(len(in.disks), 1)); i < len(in.disks); i++ {
+			in.disks[(first+i)%len(in.disks)].work.soon()
+		}
+	}
+	for _, d := range in.disks {
+		d.tick()
+	}
+	if len(in.sessions)+len(in.disks) == 0 {
+		in.stopTick()
+		in.stopTick = nil
+	}
+}
+
+func (in *Initiator) now() time.Duration { return in.sched.Now() }
+
+func (in *Initiator) logf(level Level, s *Session, d *Disk, format string, args ...any) {
+	if in.opts.Log != nil {
+		in.opts.Log(Event{level, s, d, fmt.Sprintf(format, args...)})
+	}
+}
+
+// A step is a function that runs later in the turn, once, however often it is asked for.
+type step struct {
+	sched reactor.Scheduler
+	run   func()
+	due   bool
+}
+
+func (s *step) bind(sched reactor.Scheduler, f func()) {
+	s.sched, s.run = sched, func() { s.due = false; f() }
+}
+
+func (s *step) soon() {
+	if !s.due {
+		s.due = true
+		s.sched.Defer(s.run)
+	}
+}
+
+// without copies, because a caller further up may be ranging over the original.
+func without[T comparable](all []T, one T) []T {
+	return slices.DeleteFunc(slices.Clone(all), func(t T) bool { return t == one })
+}

@@ -1,0 +1,266 @@
+package initiator
+
+import (
+	"errors"
+	"math/bits"
+	"slices"
+	"time"
+)
+
+// An Op is what a request does.
+type Op uint8
+
+// The operations.
+const (
+	OpRead Op = iota
+	OpWrite
+	OpFlush // Makes every write that has been answered durable.
+	OpTrim  // A hint; afterwards the blocks may read as anything they have held, or zeroes.
+	OpZero
+)
+
+const (
+	// MaxRequestBytes is the longest read or write.
+	MaxRequestBytes = 32 << 20
+	// zeroBytes is the buffer of an OpZero, for a LUN that has to be sent its zeroes.
+	zeroBytes = 128 << 10
+)
+
+// Why a request fails, when the target has not said so itself.
+var (
+	ErrInvalid  = errors.New("request is misaligned, too large or past the end")
+	ErrReadOnly = errors.New("disk is read-only")
+	ErrNoSpace  = errors.New("target is out of space")
+	ErrHoldOver = errors.New("disk was unreachable for longer than the hold time")
+	ErrLost     = errors.New("acknowledged writes may have been lost")
+	ErrClosed   = errors.New("disk is closed")
+)
+
+// A Waiter hears about one request, never from inside a call on that request.
+type Waiter interface {
+	// Ready says that the buffers which Begin could not lend at once are there.
+	Ready()
+	// Done ends the request. It comes with an error in place of Ready if the wait was in vain.
+	Done(err error)
+}
+
+type stage uint8
+
+const (
+	idle stage = iota
+	awaitingBuffers
+	lent
+	started
+	ended
+)
+
+// A Request is asynchronous I/O on the disk's own buffers, and is meant to be reused:
+// Begin, (Ready), fill Buffers for a write, Start, Done, read Buffers for a read, Release.
+type Request struct {
+	disk   *Disk
+	waiter Waiter
+	stage  stage
+
+	op             Op
+	offset, length int64
+	durable        bool // It may not be answered from a cache.
+	began          time.Duration
+	drops          uint64 // The disk's count when it began.
+
+	commands   []command
+	buffers    [][]byte
+	pending    int
+	needsFlush bool
+	err        error
+}
+
+// NewRequest returns an idle request. It needs no closing.
+func (d *Disk) NewRequest(w Waiter) *Request { return &Request{disk: d, waiter: w} }
+
+// Begin describes the request and asks for its buffers. Offset and length are whole blocks, and
+// ignored for a flush. After an error the request is idle.
+func (r *Request) Begin(op Op, offset, length int64, fua bool) (ready bool, err error) {
+	if r.stage != idle {
+		panic("initiator: Begin of a request that is in use")
+	}
+	d := r.disk
+	if op == OpFlush {
+		offset, length = 0, 0
+	}
+	if err := d.check(op, offset, length); err != nil {
+		if op <= OpZero {
+			d.ops[op].Requests++
+			d.ops[op].Errors++
+		}
+		return false, err
+	}
+	r.op, r.offset, r.length, r.began, r.drops = op, offset, length, d.in.now(), d.drops
+	r.durable = op != OpRead && (fua || d.settings.Unflushed == UnflushedFUA && op != OpTrim)
+	r.needsFlush, r.err = op == OpFlush, nil
+	if op == OpFlush || d.waiting.n == 0 && r.borrow() {
+		r.stage = lent
+		return true, nil
+	}
+	r.stage = awaitingBuffers
+	d.waiting.pushBack(r)
+	d.work.soon()
+	return false, nil
+}
+
+func (d *Disk) check(op Op, offset, length int64) error {
+	switch {
+	case d.closed:
+		return ErrClosed
+	case op > OpZero, op != OpFlush && length <= 0, offset < 0, offset > d.info.SizeBytes-length,
+		(offset|length)&int64(d.info.BlockBytes-1) != 0,
+		op <= OpWrite && length > min(MaxRequestBytes, max(d.in.opts.DiskBytes&^(chunkBytes-1), chunkBytes)):
+		return ErrInvalid
+	case d.info.ReadOnly && op != OpRead && op != OpFlush:
+		return ErrReadOnly
+	case d.failing:
+		return ErrHoldOver
+	}
+	return nil
+}
+
+// lend serves the requests that wait for buffers.
+func (d *Disk) lend() {
+	for !d.closed && d.waiting.n > 0 && d.waiting.front().borrow() {
+		r := d.waiting.pop()
+		r.stage = lent
+		r.waiter.Ready()
+	}
+	if d.waiting.n > 0 && d.kept.bytes > 0 && !d.syncing {
+		d.wantFlush = true
+	}
+}
+
+// borrow gets all the request's buffers, or none.
+func (r *Request) borrow() bool {
+	if r.split(false) {
+		return true
+	}
+	if (r.op > OpWrite || r.length <= chunkBytes) && r.split(true) {
+		// A kept write would stay in the reserve after its request.
+		r.durable = r.op == OpWrite || r.op == OpZero || r.durable
+		return true
+	}
+	return false
+}
+
+// split makes one command for each segment. A trim or zeroing is one command of many rounds.
+func (r *Request) split(fromReserve bool) bool {
+	d := r.disk
+	for at := int64(0); at < r.length; {
+		length := min(r.length-at, d.segmentBytes)
+		size := length
+		switch r.op {
+		case OpTrim:
+			length, size = r.length, pageBytes
+		case OpZero:
+			length, size = r.length, min(r.length, zeroBytes)
+		}
+		var buf buffer
+		var ok bool
+		if fromReserve {
+			buf, ok = d.memory.takeReserve(size)
+		} else {
+			buf, ok = d.memory.take(size)
+		}
+		if !ok {
+			// Nothing is freed that was not free before, so this wakes nobody.
+			for i := range r.commands {
+				r.commands[i].buf.drop()
+			}
+			r.commands = r.commands[:0]
+			return false
+		}
+		if r.op > OpWrite {
+			clear(buf.bytes())
+		}
+		r.commands = append(r.commands, command{disk: d, request: r, op: r.op, offset: r.offset + at, length: length, buf: buf})
+		at += length
+	}
+	return true
+}
+
+// Buffers returns the memory of a read or a write, in order. A read's may move before Done.
+// The caller may change the slice of slices, and may keep the memory until Release.
+func (r *Request) Buffers() [][]byte {
+	r.buffers = r.buffers[:0]
+	if r.op <= OpWrite {
+		for i := range r.commands {
+			r.buffers = append(r.buffers, r.commands[i].buf.bytes())
+		}
+	}
+	return r.buffers
+}
+
+// Start hands the buffers to the disk until Done.
+func (r *Request) Start() {
+	if r.stage != lent {
+		panic("initiator: Start of a request that has no buffers")
+	}
+	d := r.disk
+	r.stage, r.pending = started, len(r.commands)
+	if r.op == OpFlush {
+		d.flushers.pushBack(r)
+	}
+	for i := range r.commands {
+		c := &r.commands[i]
+		c.owner = c
+		d.queue.pushBack(c)
+	}
+	d.work.soon()
+}
+
+func (r *Request) commandEnded(err error) {
+	if r.err == nil {
+		r.err = err
+	}
+	if r.pending--; r.pending > 0 {
+		return
+	}
+	if r.err == nil && r.needsFlush {
+		r.disk.flushers.pushBack(r)
+		r.disk.work.soon()
+		return
+	}
+	r.finish(r.err)
+}
+
+func (r *Request) finish(err error) {
+	d := r.disk
+	if err == nil && r.needsFlush && r.drops != d.drops {
+		err = ErrLost
+	}
+	took := d.in.now() - r.began
+	st := &d.ops[r.op]
+	st.Requests++
+	st.Time += took
+	st.Latency[min(bits.Len64(uint64(max(took-1, 0)/LatencyBound(0))), LatencyBuckets)]++
+	if err == nil {
+		st.Bytes += uint64(r.length)
+	} else {
+		st.Errors++
+	}
+	r.stage = ended
+	r.waiter.Done(err)
+}
+
+// Release gives the buffers back and makes the request idle. It may come at any time but between
+// Start and Done.
+func (r *Request) Release() {
+	switch r.stage {
+	case started:
+		panic("initiator: Release of a request that is in flight")
+	case awaitingBuffers:
+		r.disk.waiting.remove(r)
+		r.disk.work.soon()
+	case idle, lent, ended:
+	}
+	for i := range r.commands {
+		r.commands[i].buf.release()
+	}
+	r.commands, r.stage = slices.Delete(r.commands, 0, len(r.commands)), idle
+}

@@ -1,0 +1,257 @@
+package initiator
+
+// A session lists and surveys its LUNs at every login and every few seconds after, because LIO
+// gives no notice of growth. LUNs that belong to no disk yet are admitted together, in LUN order,
+// so that the outcome does not depend on which answered first.
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"time"
+
+	"srpd/descriptors"
+	"srpd/initiator/internal/scsi"
+)
+
+const (
+	scanEvery = 5 * time.Second
+	// lunsPerPeriod slows the scans of a large target down, to keep their cost level.
+	lunsPerPeriod = 64
+)
+
+type scanState struct {
+	listing bool
+	again   bool // The list under way may be out of date.
+	listed  bool
+	done    bool
+	due     time.Duration
+	// acceptSwaps lets a LUN that has replaced another become a new disk.
+	acceptSwaps bool
+	tooMany     bool
+	concluding  bool
+}
+
+// Rescan examines every LUN again, and accepts one that has replaced another as a new disk.
+// AwaitLogin tells when it has finished.
+func (s *Session) Rescan() {
+	if !s.up() {
+		s.retryAt = 0
+		return
+	}
+	s.scan.listed, s.scan.done, s.scan.acceptSwaps = false, false, true
+	for _, p := range s.paths {
+		if p.survey != nil {
+			p.examine(thorough)
+		}
+	}
+	s.listLUNs()
+}
+
+func (s *Session) pollLUNs(now time.Duration) {
+	if s.up() && now >= s.scan.due && !s.scan.listing {
+		s.listLUNs()
+	}
+	for _, p := range s.paths {
+		if p.surveyAt != 0 && now >= p.surveyAt {
+			p.surveyAt = 0
+			p.examine(thorough)
+		}
+	}
+}
+
+func (s *Session) listLUNs() {
+	if s.scan.listing {
+		s.scan.again = true
+		return
+	}
+	s.scan.listing = true
+	s.scan.due = s.in.now() + scanEvery*time.Duration(1+len(s.paths)/lunsPerPeriod)
+	s.ch.ask(nil, scsi.ReportLUNs(lunListBytes), lunListBytes, s.listed)
+}
+
+func (s *Session) listed(data []byte, r scsi.Result) {
+	s.scan.listing = false
+	if s.scan.again {
+		s.scan.again = false
+		s.listLUNs()
+		return
+	}
+	if r.Action() == scsi.Attend || r.Action() == scsi.RetryLater {
+		// REPORT LUNS went to LUN 0, and may have eaten its unit attention.
+		s.asyncEvent(0, r.Sense)
+		s.scan.due = s.in.now() + retrySoon
+		return
+	}
+	s.scan.listed = true
+	luns, count, err := scsi.ParseLUNs(data)
+	whole := r.Action() == scsi.Done && err == nil && count == len(luns)
+	if r.Action() != scsi.Done || err != nil {
+		luns = []uint64{0} // Every target has to answer there.
+	} else if count > MaxLUNs && !s.scan.tooMany {
+		s.scan.tooMany = true
+		s.in.logf(LevelWarn, s, nil, "the target has %d LUNs; only the first %d are used", count, MaxLUNs)
+	}
+	offered := make(map[LUN]bool, len(luns))
+	for _, wire := range luns {
+		offered[LUN(scsi.SwapLUN(wire))] = true
+	}
+	for _, p := range s.paths {
+		if whole && !offered[p.lun] && p.survey == nil || p.disk == nil && !s.settings.wants(p.lun) {
+			p.vanish()
+		}
+	}
+	for _, wire := range luns {
+		if lun := LUN(scsi.SwapLUN(wire)); s.settings.wants(lun) && len(s.paths) < MaxLUNs {
+			s.pathAt(lun)
+		}
+	}
+	for _, p := range s.paths {
+		if p.survey == nil && (offered[p.lun] || !whole) {
+			p.examine(thorough)
+		}
+	}
+	s.surveyEnded()
+}
+
+func (s *Session) find(lun LUN) (int, bool) {
+	return slices.BinarySearchFunc(s.paths, lun, func(p *path, lun LUN) int { return cmp.Compare(p.lun, lun) })
+}
+
+func (s *Session) pathAt(lun LUN) *path {
+	i, ok := s.find(lun)
+	if !ok {
+		p := &path{s: s, lun: lun, wire: descriptors.LUN(scsi.SwapLUN(uint64(lun))), state: PathDown, joining: true}
+		if s.up() {
+			p.state = PathChecking
+		}
+		s.paths = slices.Insert(s.paths, i, p)
+	}
+	return s.paths[i]
+}
+
+// asyncEvent handles sense data that came with no command of that LUN.
+func (s *Session) asyncEvent(wire descriptors.LUN, sense scsi.Sense) {
+	if sense.Key == scsi.NoSense {
+		return
+	}
+	if i, ok := s.find(LUN(scsi.SwapLUN(uint64(wire)))); ok {
+		p := s.paths[i]
+		p.notice(sense)
+		p.doubt()
+	} else if sense.Code == scsi.LUNsChanged {
+		for _, p := range s.paths {
+			p.doubt()
+		}
+		s.scan.due = 0
+	}
+}
+
+func (s *Session) surveyEnded() {
+	if !s.scan.concluding {
+		s.scan.concluding = true
+		s.in.sched.Defer(s.conclude)
+	}
+}
+
+// conclude admits the candidates once all are known, and notes the end of a scan.
+func (s *Session) conclude() {
+	s.scan.concluding = false
+	if !s.up() || s.stopping() || s.scan.listing ||
+		slices.ContainsFunc(s.paths, func(p *path) bool { return p.survey != nil && p.disk == nil }) {
+		return
+	}
+	for _, p := range s.paths {
+		if p.candidate && p.inFlight == 0 {
+			s.admit(p)
+		}
+	}
+	if !s.scan.done && s.scan.listed && !slices.ContainsFunc(s.paths, func(p *path) bool { return p.survey != nil }) {
+		s.scan.done, s.scan.acceptSwaps = true, false
+		s.in.changed.soon()
+		s.reportLogin()
+	}
+}
+
+// admit gives a LUN to the disk that it proves to be, or else makes a new disk of it.
+func (s *Session) admit(p *path) {
+	d, undecided := s.diskFor(p)
+	fit := p.facts.unfit() == ""
+	switch {
+	case undecided || p.disk == nil && !s.settings.wants(p.lun):
+		return
+	case d == nil && (!fit || p.disk != nil && !s.scan.acceptSwaps):
+		return
+	case d == nil:
+		p.unbind()
+		d = s.in.newDisk(Info{Identity: s.in.newIdentity(p), SizeBytes: p.facts.capacity.Bytes})
+		p.unbroken = true
+		s.in.logf(LevelInfo, s, d, "found LUN %v: %d bytes in blocks of %d", p.lun, d.info.SizeBytes, d.info.BlockBytes)
+	case fit && d.objection(p) != "":
+		p.setState(PathRefused, d.objection(p))
+		d.examineAll(nil) // It may have grown since they last looked.
+		return
+	default:
+		p.unbind()
+		// The disk has moved to this LUN from the one that it leaves.
+		if old := d.pathOn(s); old != nil {
+			old.unbind()
+		}
+	}
+	p.bind(d)
+	p.judge()
+}
+
+// diskFor finds the known disk that p is a path to. Two LUNs of one session are never merged:
+// a target that gives two disks one name is likelier than one that maps a disk twice.
+func (s *Session) diskFor(p *path) (d *Disk, undecided bool) {
+	if p.fingerprint == "" {
+		return nil, false
+	}
+	known := s.in.byFingerprint[p.fingerprint]
+	twins := len(known) > 1 || slices.ContainsFunc(s.paths, func(o *path) bool {
+		return o != p && o.candidate && o.fingerprint == p.fingerprint
+	})
+	for _, d := range known {
+		if old := d.pathOn(s); old != nil {
+			if old.state == PathChecking || old.inFlight > 0 && old.state != PathUp {
+				return nil, true
+			}
+			if old.state != PathMissing && !old.candidate {
+				continue
+			}
+		}
+		// Only the LUN number can tell twins apart.
+		if !twins || slices.ContainsFunc(d.paths, func(o *path) bool { return o.lun == p.lun }) {
+			return d, false
+		}
+	}
+	return nil, false
+}
+
+func (d *Disk) pathOn(s *Session) *path {
+	if i := slices.IndexFunc(d.paths, func(p *path) bool { return p.s == s }); i >= 0 {
+		return d.paths[i]
+	}
+	return nil
+}
+
+// objection says why a new path may not join the disk, or "" if it may.
+func (d *Disk) objection(p *path) string {
+	c := p.facts.capacity
+	for _, o := range d.paths {
+		if o.state == PathUp && o.facts.capacity.Bytes != c.Bytes && d.disagreement(c) == "" {
+			return fmt.Sprintf("the LUN has %d bytes here, but %d on another path", c.Bytes, o.facts.capacity.Bytes)
+		}
+	}
+	return d.disagreement(c)
+}
+
+// examineAll takes a fresh look on every path but one, without stopping I/O.
+func (d *Disk) examineAll(except *path) {
+	for _, p := range d.paths {
+		if p != except && p.survey == nil && p.state != PathMissing {
+			p.surveyAt = cmp.Or(p.surveyAt, d.in.now())
+		}
+	}
+}

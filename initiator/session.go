@@ -1,0 +1,224 @@
+package initiator
+
+import (
+	"errors"
+	"slices"
+	"time"
+
+	"srpd/transport"
+)
+
+const (
+	firstBackOff = 50 * time.Millisecond
+	maxBackOff   = 800 * time.Millisecond
+	// maxIdleBackOff applies while no disk waits for the session.
+	maxIdleBackOff = 3 * time.Second
+	// drainTimeout is how long a session that is told to stop waits for its commands.
+	drainTimeout = 5 * time.Second
+	// A connection that dies younger than stableAge is a flap, and younger than briefAge a failure.
+	stableAge = time.Minute
+	briefAge  = time.Second
+	// repeatLogEvery keeps a long outage from flooding the log.
+	repeatLogEvery = time.Minute
+)
+
+// A Session keeps one Target logged in.
+type Session struct {
+	in       *Initiator
+	target   Target
+	settings Settings
+
+	// ch is the only channel, from its dial until its queue pair is dead.
+	ch    *channel
+	paths []*path // In LUN order.
+	login loginState
+	scan  scanState
+
+	disabled, closing, closed bool
+	drainBy                   time.Duration
+	whenClosed                []func()
+
+	retryAt  time.Duration
+	failures int
+	setbacks int // Failed logins and brief connections in a row.
+	flaps    int
+	// trustedAt is when a session that has been flapping may carry I/O beside a steady one.
+	trustedAt time.Duration
+	logins    uint64
+
+	local    transport.Endpoint
+	err      error
+	loggedAt time.Duration
+}
+
+// Target returns what the session logs in to.
+func (s *Session) Target() Target { return s.target }
+
+// Configure replaces the settings. A LUN that is in use stays so, whatever the new filter says.
+func (s *Session) Configure(settings Settings) {
+	s.settings = settings.withDefaults()
+	for _, p := range s.paths {
+		if p.disk != nil {
+			p.disk.refresh()
+		}
+	}
+	s.scan.due = 0
+}
+
+// SetEnabled takes the session down for maintenance, once its commands have ended, or back up.
+func (s *Session) SetEnabled(on bool) {
+	s.disabled = !on
+	s.retryAt, s.setbacks, s.flaps = 0, 0, 0
+	s.roleChanged()
+}
+
+// Close lets the session's commands end, disconnects, and takes its paths from their disks.
+func (s *Session) Close(done func()) {
+	if s.closed {
+		s.in.sched.Defer(done)
+		return
+	}
+	s.closing, s.whenClosed = true, append(s.whenClosed, done)
+	s.roleChanged()
+}
+
+func (s *Session) roleChanged() {
+	s.drainBy = s.in.now() + drainTimeout
+	for _, p := range s.paths {
+		p.wakeDisk()
+	}
+	s.in.changed.soon()
+	s.in.sched.Defer(s.tick)
+}
+
+func (s *Session) stopping() bool { return s.disabled || s.closing }
+func (s *Session) up() bool       { return s.ch != nil && s.ch.up }
+
+func (s *Session) tick() {
+	now := s.in.now()
+	switch {
+	case s.closed:
+	case s.ch == nil && s.closing:
+		s.finish()
+	case s.ch == nil:
+		if !s.disabled && now >= s.retryAt {
+			s.dial()
+		}
+	case s.stopping():
+		busy := slices.ContainsFunc(s.paths, func(p *path) bool { return p.inFlight > 0 })
+		if !busy || now >= s.drainBy {
+			s.ch.fail(nil)
+		}
+	case s.ch.up:
+		s.ch.watch(now)
+		s.pollLUNs(now)
+	}
+	s.reportLogin()
+}
+
+// connected runs when a channel has come up.
+func (s *Session) connected() {
+	s.logins++
+	s.failures, s.loggedAt, s.trustedAt = 0, 0, 0
+	if s.flaps > 1 {
+		s.trustedAt = s.in.now() + time.Second<<min(s.flaps-1, 6)
+	}
+	s.in.logf(LevelInfo, s, nil, "logged in from %s", s.local.Port)
+	s.scan = scanState{acceptSwaps: s.scan.acceptSwaps}
+	for _, p := range s.paths {
+		p.setState(PathChecking, "")
+		p.examine(thorough)
+	}
+	s.listLUNs()
+	s.in.changed.soon()
+}
+
+// lost runs the moment that a channel which was up fails. err is nil if we ended it.
+func (s *Session) lost(age time.Duration, err error) {
+	for _, p := range s.paths {
+		p.channelLost()
+	}
+	s.scan = scanState{acceptSwaps: s.scan.acceptSwaps}
+	s.in.changed.soon()
+	if err == nil {
+		return
+	}
+	s.err = err
+	s.in.logf(LevelWarn, s, nil, "connection lost: %v", err)
+	if s.flaps++; age >= stableAge {
+		s.flaps = 1
+	}
+	if age >= briefAge {
+		s.setbacks = 0
+	}
+	s.backOff()
+}
+
+// attemptFailed runs when a login has failed for a reason that negotiation cannot mend.
+func (s *Session) attemptFailed(err error) {
+	now := s.in.now()
+	news := s.err == nil || s.err.Error() != err.Error()
+	if s.failures == 0 || news && now-s.loggedAt >= repeatLogEvery {
+		s.loggedAt = now
+		s.in.logf(LevelWarn, s, nil, "cannot log in: %v", err)
+	}
+	s.err = err
+	s.failures++
+	s.backOff()
+	s.reportLogin()
+}
+
+// backOff lets the first retry go at once.
+func (s *Session) backOff() {
+	s.retryAt = 0
+	if s.setbacks++; s.setbacks > 1 {
+		limit := maxBackOff
+		if len(s.paths) == 0 {
+			limit = maxIdleBackOff
+		}
+		wait := min(firstBackOff<<min(s.setbacks-2, 8), limit)
+		s.retryAt = s.in.now() + wait - time.Duration(s.in.random.Int64N(int64(wait/4)))
+	}
+}
+
+var errSessionClosed = errors.New("the session was closed")
+
+func (s *Session) finish() {
+	s.closed = true
+	for _, p := range s.paths {
+		p.unbind()
+	}
+	s.paths = nil
+	s.in.sessions = without(s.in.sessions, s)
+	s.in.changed.soon()
+	for _, done := range s.whenClosed {
+		done()
+	}
+}
+
+// Status returns a snapshot.
+func (s *Session) Status() SessionStatus {
+	st := SessionStatus{
+		Local: s.local, Err: s.err, Scanned: s.scan.done,
+		Reconnects: max(s.logins, 1) - 1, Failures: s.failures,
+	}
+	switch {
+	case s.closing:
+		st.State = SessionClosed
+	case s.disabled:
+		st.State = SessionDisabled
+	case s.up():
+		st.State = SessionUp
+	case s.logins == 0:
+		st.State = SessionConnecting
+	default:
+		st.State = SessionReconnecting
+	}
+	if s.up() {
+		st.Credits, st.InFlight = s.ch.credits, s.ch.inFlight
+	}
+	for _, p := range s.paths {
+		st.Paths = append(st.Paths, p.status())
+	}
+	return st
+}

@@ -1,0 +1,87 @@
+package initiator
+
+import (
+	"fmt"
+	"slices"
+
+	"srpd/initiator/internal/scsi"
+)
+
+// A Home is where a disk was last seen.
+type Home struct {
+	Session *Session
+	LUN     LUN
+}
+
+// Leftovers is what a process that stops during an outage owes to the next.
+type Leftovers struct {
+	Writes []KeptWrite
+	Lost   bool // The next flush must fail.
+}
+
+// A KeptWrite was acknowledged, and may not be durable.
+type KeptWrite struct {
+	Offset, Length int64
+	Data           []byte // Nil means zeroes.
+}
+
+// Leftovers copies out the unflushed writes. Close the disk in the same turn, so that none can be
+// overwritten afterwards, and give them to Adopt at most once.
+func (d *Disk) Leftovers() Leftovers {
+	left := Leftovers{Lost: d.lost}
+	for _, w := range d.kept.newest() {
+		kept := KeptWrite{Offset: w.offset, Length: w.length}
+		if !w.zero {
+			kept.Data = slices.Clone(w.buf.bytes())
+		}
+		left.Writes = append(left.Writes, kept)
+	}
+	return left
+}
+
+// Adopt takes over a disk of an earlier process. Call it in the turn that made the sessions. The
+// disk holds I/O until a path proves its identity; then it fences, replays and flushes.
+func (in *Initiator) Adopt(info Info, homes []Home, left Leftovers) (*Disk, error) {
+	if in.byID[info.ID] != nil {
+		return nil, fmt.Errorf("adopt disk %s: it is already open", info.ID)
+	}
+	if !scsi.ValidBlockSize(info.BlockBytes) || info.SizeBytes <= 0 || info.SizeBytes%int64(info.BlockBytes) != 0 {
+		return nil, fmt.Errorf("adopt disk %s: %d bytes in blocks of %d is no size", info.ID, info.SizeBytes, info.BlockBytes)
+	}
+	d := in.newDisk(info)
+	for _, h := range homes {
+		if p := h.Session.pathAt(h.LUN); p.disk == nil && d.pathOn(h.Session) == nil {
+			p.bind(d)
+		}
+	}
+	d.lost = left.Lost
+	for _, w := range left.Writes {
+		if !d.restore(w) {
+			d.lose()
+		}
+	}
+	if !info.ReadOnly {
+		d.oweFence()
+		d.wantFlush = true
+	}
+	d.oweReplay()
+	return d, nil
+}
+
+func (d *Disk) restore(w KeptWrite) bool {
+	zero, size := w.Data == nil, int64(len(w.Data))
+	if zero {
+		size = min(w.Length, zeroBytes)
+	}
+	if d.check(OpRead, w.Offset, int64(d.info.BlockBytes)) != nil || w.Length <= 0 || w.Length > d.info.SizeBytes-w.Offset ||
+		w.Length%int64(d.info.BlockBytes) != 0 || !zero && size != w.Length || size > chunkBytes {
+		return false
+	}
+	buf, ok := d.memory.take(size)
+	if ok {
+		clear(buf.bytes()[copy(buf.bytes(), w.Data):])
+		d.kept.writes = append(d.kept.writes, keptWrite{offset: w.Offset, length: w.Length, buf: buf, zero: zero})
+		d.kept.bytes += size
+	}
+	return ok
+}

@@ -5,6 +5,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path/filepath"
+	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -21,9 +23,32 @@ var ErrNoInfiniBand = errors.New("no InfiniBand port")
 const loginByAddress = "RoCE and iWARP have no discovery, so log in by address: " +
 	"srpd login id_ext=GUID,ioc_guid=GUID,dest=ADDRESS:PORT"
 
-// ChoosePorts returns the InfiniBand ports of one device, or with one number, or both. The zero
-// name chooses them all. It never returns none.
-func ChoosePorts(sysfs ports.Sysfs, want transport.PortName) ([]ports.Port, error) {
+// parseDevice reads "mlx5_0", "mlx5_0:1", "mlx5_0/1", or a umad file as ibsrpdm takes it.
+func parseDevice(sysfs ports.Sysfs, device string) (transport.PortName, error) {
+	name, number, numbered := strings.Cut(strings.Replace(device, "/", ":", 1), ":")
+	if umad, ok := strings.CutPrefix(device, "/dev/infiniband/"); ok {
+		dir := filepath.Join(string(sysfs), "class/infiniband_mad", filepath.Base(umad))
+		if name, number = attribute(dir, "ibdev"), attribute(dir, "port"); name == "" {
+			return transport.PortName{}, fmt.Errorf("%q belongs to no port; is ib_umad loaded?", device)
+		}
+	}
+	n, err := strconv.ParseUint(number, 10, 8)
+	if numbered && (err != nil || n == 0 || name == "") {
+		return transport.PortName{}, fmt.Errorf("%q is not a device such as mlx5_0 or mlx5_0:1", device)
+	}
+	return transport.PortName{Device: name, Number: int(n)}, nil
+}
+
+// ChoosePorts returns the InfiniBand ports of a device, or with a number, or both; "" and 0 stand
+// for any. It never returns none.
+func ChoosePorts(sysfs ports.Sysfs, device string, number int) ([]ports.Port, error) {
+	want, err := parseDevice(sysfs, device)
+	if err != nil {
+		return nil, err
+	}
+	if want.Number = cmp.Or(want.Number, number); number != 0 && number != want.Number {
+		return nil, fmt.Errorf("%q is port %d, not port %d", device, want.Number, number)
+	}
 	var chosen []ports.Port
 	var all, ethernet []string
 	for _, p := range sysfs.List() {

@@ -93,7 +93,10 @@ func (r *Rig) plug(n *node) error {
 func (r *Rig) SetPresent(present bool) error {
 	n := r.hub.hosts[0]
 	if present {
-		return r.plug(n)
+		if err := r.plug(n); !errors.Is(err, os.ErrExist) {
+			return err
+		}
+		return nil
 	}
 	err := os.Remove(r.classEntry(n))
 	r.hub.mu.Lock()

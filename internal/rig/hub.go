@@ -161,8 +161,7 @@ func (h *hub) watchForReregister(m mad) {
 	}
 }
 
-// fromSim takes a packet from ibsim, and marks targets' PortInfo as offering device management,
-// which ibsim cannot.
+// fromSim takes a packet from ibsim, and adds to PortInfo the capabilities that ibsim cannot set.
 func (h *hub) fromSim(n *node, p packet) {
 	h.mu.Lock()
 	defer h.mu.Unlock()

@@ -41,7 +41,6 @@ type Rig struct {
 	sim     *exec.Cmd
 	manager *exec.Cmd
 	at      *node // Where the manager runs.
-	preload map[Shim]string
 
 	closers []io.Closer
 	stop    chan struct{}
@@ -53,12 +52,7 @@ func Start(opts Options) (_ *Rig, err error) {
 	if len(opts.Targets) > maxTargets {
 		return nil, fmt.Errorf("the rig holds at most %d targets", maxTargets)
 	}
-	r := &Rig{hub: newHub(opts), preload: map[Shim]string{}, stop: make(chan struct{})}
-	for _, s := range []Shim{shimUMAD, Verbs} {
-		if r.preload[s], err = s.Build(); err != nil {
-			return nil, err
-		}
-	}
+	r := &Rig{hub: newHub(opts), stop: make(chan struct{})}
 	// Not a test's own folder, whose name may be too long for a socket.
 	if r.dir, err = os.MkdirTemp("", "rig"); err != nil {
 		return nil, err
@@ -72,7 +66,7 @@ func Start(opts Options) (_ *Rig, err error) {
 		return nil, err
 	}
 	sockets := fmt.Sprintf("%s.%d", filepath.Base(r.dir), os.Getpid())
-	r.sim = r.command([]string{"IBSIM_SOCKNAME=" + sockets}, "ibsim", "-s", "-N", "4096", "net")
+	r.sim = command([]string{"IBSIM_SOCKNAME=" + sockets}, "ibsim", "-s", "-N", "4096", "net")
 	if r.console, err = r.sim.StdinPipe(); err != nil {
 		return nil, err
 	}
@@ -114,27 +108,32 @@ func kill(c *exec.Cmd) {
 // Sysfs is the host's stand-in for /sys.
 func (r *Rig) Sysfs() string { return filepath.Join(r.dir, hostUnderTest, "sys") }
 
-// Command prepares a program to run on the host, with the given shims under it as well as
+// Env gives the variables that put a program on the host, with the given shims under it as well as
 // libibumad's.
+func (r *Rig) Env(shims ...Shim) ([]string, error) {
+	env, err := r.env(hostUnderTest, shims...)
+	return append(env, "SRPD_SYSFS="+r.Sysfs()), err
+}
+
+// Command prepares a program to run under Env.
 func (r *Rig) Command(shims []Shim, name string, args ...string) (*exec.Cmd, error) {
-	for _, s := range shims {
-		var err error
-		if r.preload[s], err = s.Build(); err != nil {
+	env, err := r.Env(shims...)
+	return command(env, name, args...), err
+}
+
+func (r *Rig) env(host string, shims ...Shim) ([]string, error) {
+	var preload []string
+	for _, s := range append([]Shim{shimUMAD}, shims...) {
+		path, err := s.build()
+		if err != nil {
 			return nil, err
 		}
+		preload = append(preload, path)
 	}
-	return r.command(append(r.env(hostUnderTest, shims...), "SRPD_SYSFS="+r.Sysfs()), name, args...), nil
+	return []string{"SRPD_RIG_HOST=" + filepath.Join(r.dir, host), "LD_PRELOAD=" + strings.Join(preload, ":")}, nil
 }
 
-func (r *Rig) env(host string, shims ...Shim) []string {
-	preload := r.preload[shimUMAD]
-	for _, s := range shims {
-		preload += " " + r.preload[s]
-	}
-	return []string{"SRPD_RIG_HOST=" + filepath.Join(r.dir, host), "LD_PRELOAD=" + preload}
-}
-
-func (r *Rig) command(env []string, name string, args ...string) *exec.Cmd {
+func command(env []string, name string, args ...string) *exec.Cmd {
 	if _, err := exec.LookPath(name); err != nil && !strings.Contains(name, "/") {
 		name = "/usr/sbin/" + name // Not on an ordinary user's path.
 	}
@@ -151,11 +150,15 @@ func (r *Rig) StartManager() error {
 	if err != nil {
 		return err
 	}
+	env, err := r.env(r.at.host)
+	if err != nil {
+		return err
+	}
 	log := filepath.Join(dir, "log")
 	r.hub.mu.Lock()
 	r.hub.manager = r.at
 	r.hub.mu.Unlock()
-	r.manager = r.command(append(r.env(r.at.host), "OSM_CACHE_DIR="+dir, "OSM_TMP_DIR="+dir), "opensm",
+	r.manager = command(append(env, "OSM_CACHE_DIR="+dir, "OSM_TMP_DIR="+dir), "opensm",
 		"-F", filepath.Join(r.dir, "opensm.conf"), "-P", filepath.Join(r.dir, "partitions"),
 		"-f", log, "-d2", "--dump_files_dir", dir)
 	if err := r.manager.Start(); err != nil {

@@ -24,19 +24,17 @@ const (
 	NativeLogin Shim = "native"
 )
 
-// Build compiles the shim, unless an earlier run has, and returns its path.
-func (s Shim) Build() (string, error) {
+// build compiles the shim, unless an earlier run has, and returns its path.
+func (s Shim) build() (string, error) {
 	source, err := shimSources.ReadFile("shim/" + string(s) + ".c")
 	if err != nil {
 		return "", err
 	}
-	dir := os.Getenv("SRPD_RIG_SHIMS")
-	if dir == "" {
-		if dir, err = os.UserCacheDir(); err != nil {
-			return "", err
-		}
-		dir = filepath.Join(dir, "srpd/rig")
+	cache, err := os.UserCacheDir()
+	if err != nil {
+		return "", err
 	}
+	dir := filepath.Join(cache, "srpd/rig")
 	path := filepath.Join(dir, fmt.Sprintf("%s-%.8x.so", s, sha256.Sum256(source)))
 	if _, err := os.Stat(path); err == nil {
 		return path, nil

@@ -6,7 +6,10 @@ import (
 	"time"
 )
 
-const capDeviceManagement = 1 << 19
+const (
+	capDeviceManagement = 1 << 19
+	capClientReregister = 1 << 25
+)
 
 // A Target is a node that offers SRP services. The zero value is an ordinary one.
 type Target struct {
@@ -23,7 +26,9 @@ type Target struct {
 }
 
 func (n *node) capabilities() uint32 {
-	if n.target != nil && !n.target.Stopped {
+	if n.host == hostUnderTest {
+		return n.capMask | capClientReregister
+	} else if n.target != nil && !n.target.Stopped {
 		return n.capMask | capDeviceManagement
 	}
 	return n.capMask

@@ -13,6 +13,9 @@
 #include <infiniband/verbs.h>
 
 #undef ibv_query_port
+#undef ibv_reg_mr
+
+#define NEW(type) ((type *)calloc(1, sizeof(type)))
 
 static struct ibv_device device = { .name = "ibsim0" };
 
@@ -43,6 +46,9 @@ struct ibv_device **ibv_get_device_list(int *n)
 void ibv_free_device_list(struct ibv_device **list) {}
 const char *ibv_get_device_name(struct ibv_device *d) { return d->name; }
 
+static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad) { return 0; }
+static int notify_cq(struct ibv_cq *cq, int solicited) { return 0; }
+
 struct ibv_context *ibv_open_device(struct ibv_device *d)
 {
 	struct sockaddr_un sa = { .sun_family = AF_UNIX };
@@ -50,12 +56,14 @@ struct ibv_context *ibv_open_device(struct ibv_device *d)
 	struct ibv_context *c;
 
 	snprintf(sa.sun_path, sizeof sa.sun_path, "%s/events0", getenv("SRPD_RIG_HOST"));
-	if (connect(fd, (struct sockaddr *)&sa, sizeof sa) || !(c = calloc(1, sizeof *c))) {
+	if (connect(fd, (struct sockaddr *)&sa, sizeof sa) || !(c = NEW(struct ibv_context))) {
 		close(fd);
 		return NULL;
 	}
 	c->device = d;
 	c->async_fd = fd;
+	c->ops.post_recv = post_recv;
+	c->ops.req_notify_cq = notify_cq;
 	return c;
 }
 
@@ -113,3 +121,30 @@ int ibv_get_pkey_index(struct ibv_context *c, uint8_t port, __be16 want)
 			return i;
 	return -1;
 }
+
+/* ibsrpdm sets up a queue pair for traps, and never uses it. */
+struct ibv_cq *ibv_create_cq(struct ibv_context *c, int n, void *arg, struct ibv_comp_channel *channel, int vector)
+{
+	struct ibv_cq *cq = NEW(struct ibv_cq);
+
+	cq->context = c;
+	return cq;
+}
+
+struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr)
+{
+	struct ibv_qp *qp = NEW(struct ibv_qp);
+
+	qp->context = attr->recv_cq->context;
+	return qp;
+}
+
+struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *c) { return NEW(struct ibv_comp_channel); }
+struct ibv_pd *ibv_alloc_pd(struct ibv_context *c) { return NEW(struct ibv_pd); }
+struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t length, int access) { return NEW(struct ibv_mr); }
+int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask) { return 0; }
+int ibv_destroy_qp(struct ibv_qp *p) { free(p); return 0; }
+int ibv_destroy_comp_channel(struct ibv_comp_channel *p) { free(p); return 0; }
+int ibv_destroy_cq(struct ibv_cq *p) { free(p); return 0; }
+int ibv_dealloc_pd(struct ibv_pd *p) { free(p); return 0; }
+int ibv_dereg_mr(struct ibv_mr *p) { free(p); return 0; }

@@ -132,6 +132,7 @@ func TestMistakesGiveLineAndRemedy(t *testing.T) {
 		"metrics_listen = 9477":                "f:1: metrics_listen: want an address and a port.*",
 		"[discovery]\nrules = ['d',\n'x']":     "f:3: rules: .*",
 		"\xff\xfe[\x00":                        "f:1: the file is in UTF-16.*",
+		"[defaults]\rhold = '1s'":              "f:1: .* not CR alone",
 		"\n[defaults":                          "f:2: not valid TOML.*",
 		"defaults = {}\ndefaults.hold = '1s'":  "f:2: toml: .*",
 		"[[target]]\nx = 1\n[defaults]\ny = 1": "f:2: .*\nf:4: .*",

@@ -95,6 +95,8 @@ func (b *treeBuilder) syntaxError(data []byte) *lineError {
 	switch {
 	case bytes.ContainsAny(source, "‘’“”"):
 		message += `; use plain quotes (")`
+	case bytes.ContainsRune(source, '\r'):
+		message += "; end each line with LF or CRLF, not CR alone"
 	case bytes.ContainsRune(source, '\u00a0'):
 		message += "; replace the no-break spaces with plain ones"
 	case bytes.ContainsRune(source, '=') && !bytes.ContainsAny(source, `"'`):

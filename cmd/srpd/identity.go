@@ -78,6 +78,9 @@ func identitiesFromCommandLine(cmd *cobra.Command, g *globals, args []string) ([
 	onePort, port := flag.Changed, strings.Replace(flag.Value.String(), "/", ":", 1)
 	flag.Changed = false
 	target, err := targetFromCommandLine(cmd, args)
+	if err == nil && target == "" && len(args) > 0 {
+		err = errors.New("the target is an empty string")
+	}
 	if err != nil {
 		return nil, invalidInput(err)
 	}

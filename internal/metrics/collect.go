@@ -39,7 +39,7 @@ func (s snapshot) Collect(out chan<- prometheus.Metric) {
 		m.gauge("port_active", "Whether the local RDMA port can carry traffic.", truth(p.Active()))
 		for name, n := range s.sysfs.Counters(p.Port) {
 			if name != "lifespan" { // A setting that lives among the counters.
-				m.with("counter", name).counter("port_counter_total", "The port's counters, as sysfs names and counts them.", float64(n))
+				m.with("name", name).counter("port_statistic_total", "The port's counters, as sysfs names and counts them.", float64(n))
 			}
 		}
 	}

@@ -1,0 +1,127 @@
+package doctor
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"srpd/config"
+	"srpd/internal/control"
+	"srpd/transport/ports"
+)
+
+const spec = "id_ext=10,ioc_guid=10,dgid=fe80::11,service_id=10"
+
+// A patient is a healthy host for a test to spoil.
+type patient struct {
+	Host
+	t *testing.T
+}
+
+func (p *patient) must(err error) {
+	if err != nil {
+		p.t.Fatal(err)
+	}
+}
+
+// write takes pairs of a name and its content.
+func (p *patient) write(dir string, files ...string) {
+	for ; len(files) > 0; files = files[2:] {
+		path := filepath.Join(string(p.Sysfs), dir, files[0])
+		p.must(os.MkdirAll(filepath.Dir(path), 0o755))
+		p.must(os.WriteFile(path, []byte(files[1]+"\n"), 0o644))
+	}
+}
+
+func (p *patient) remove(name string) { p.must(os.RemoveAll(filepath.Join(string(p.Sysfs), name))) }
+
+func (p *patient) port(n int, layer, state, smLID string) {
+	p.write(fmt.Sprint("devices/hca/ports/", n), "link_layer", layer, "state", "0: "+state, "sm_lid", smLID, "gids/0", fmt.Sprint("fe80::2", n))
+}
+
+func (p *patient) kernelSession(id string) {
+	p.write("class/scsi_host/host7", "id_ext", id, "ioc_guid", id, "local_ib_device", "hca", "local_ib_port", "1", "orig_dgid", "fe80::11")
+}
+
+func (p *patient) stopDaemon() { p.Status, p.StatusErr = control.Status{}, control.ErrNoDaemon }
+
+func newPatient(t *testing.T) *patient {
+	p := &patient{t: t, Host: Host{
+		Sysfs: ports.Sysfs(t.TempDir()), SysAdmin: true, IPCLock: true, Providers: 1, Config: config.Default(),
+		Status: control.Status{
+			Targets: []control.Target{{Name: "a", State: control.TargetUp, Paths: []control.Path{{Name: "a/1", Spec: spec, State: "up"}}}},
+			Devices: []control.Device{{Path: "/dev/nbd0", State: control.DeviceUp}},
+		},
+	}}
+	for _, dir := range []string{"module/nbd", "class/infiniband_verbs", "class/misc/rdma_cm", "class/infiniband_mad"} {
+		p.write(dir, "x", "")
+	}
+	p.port(1, "InfiniBand", "ACTIVE", "0x1")
+	p.must(os.Mkdir(filepath.Join(string(p.Sysfs), "class/infiniband"), 0o755))
+	p.must(os.Symlink("../../devices/hca", filepath.Join(string(p.Sysfs), "class/infiniband/hca")))
+	return p
+}
+
+func TestFindings(t *testing.T) {
+	const stopped = "\nwarn daemon: not running.*"
+	for name, c := range map[string]struct {
+		spoil func(*patient)
+		want  string // Every finding that is not OK.
+	}{
+		"healthy":              {func(*patient) {}, ""},
+		"no privilege":         {func(p *patient) { p.SysAdmin = false; p.stopDaemon() }, "fail privileges: .*as root.*" + stopped},
+		"privileged daemon":    {func(p *patient) { p.SysAdmin = false }, "warn privileges: .*"},
+		"low memlock":          {func(p *patient) { p.IPCLock, p.MemlockBytes = false, 64<<10; p.stopDaemon() }, "fail memlock: .* 64 KiB.*ulimit -l.*" + stopped},
+		"memlock for the pool": {func(p *patient) { p.IPCLock, p.MemlockBytes, p.Config.BufferBytes = false, 1<<28, 1<<28 }, ""},
+		"no nbd":               {func(p *patient) { p.remove("module/nbd") }, "fail module: .*modprobe nbd"},
+		"no nbd for sockets":   {func(p *patient) { p.remove("module/nbd"); p.Config.Defaults.Export = config.ExportSocket }, "warn module: .*"},
+		"no umad":              {func(p *patient) { p.remove("class/infiniband_mad") }, "warn module: .*modprobe ib_umad"},
+		"RoCE":                 {func(p *patient) { p.remove("class/infiniband_mad"); p.port(1, "Ethernet", "ACTIVE", "0x0") }, ""},
+		"no providers":         {func(p *patient) { p.Providers = 0 }, "fail libibverbs: .*ibverbs-providers.*"},
+		"only port down":       {func(p *patient) { p.port(1, "InfiniBand", "DOWN", "0x0") }, "fail port: hca:1 is DOWN.*cable.*"},
+		"spare port down":      {func(p *patient) { p.port(2, "InfiniBand", "DOWN", "0x0") }, "warn port: hca:2 is DOWN.*"},
+		"no subnet manager":    {func(p *patient) { p.port(1, "InfiniBand", "INIT", "0x0") }, "fail subnet manager: .*opensm.*"},
+		"ib_srp elsewhere":     {func(p *patient) { p.kernelSession("0x99") }, "warn ib_srp: .*host7.*"},
+		"ib_srp clash":         {func(p *patient) { p.kernelSession("0x10") }, "fail ib_srp: .*evict.*port-7:1/delete.*"},
+		"ib_srp clash to come": {func(p *patient) {
+			p.kernelSession("0x10")
+			p.stopDaemon()
+			path, _, err := config.ParseTarget(spec)
+			p.must(err)
+			p.Config.Targets = make([]config.Target, 1)
+			p.Config.Targets[0].Paths = append(p.Config.Targets[0].Paths, path)
+		}, "fail ib_srp: .*" + stopped},
+		"bad config":   {func(p *patient) { p.Config, p.ConfigErr = nil, errors.New("f:1: a\nf:2: b") }, "fail config: f:1: a => .*"},
+		"stuck daemon": {func(p *patient) { p.StatusErr = errors.New("does not answer") }, "fail daemon: does not answer.*"},
+		"maintenance":  {func(p *patient) { p.Status.Targets[0].Paths[0].State = "disabled" }, "warn path: .*srpd path up a/1"},
+		"swapped LUN": {func(p *patient) {
+			p.Status.Targets[0].Paths[0].LUNs = []control.PathLUN{{LUN: 2, State: "refused", Reason: "another disk"}}
+		}, "fail path: LUN 2 on a/1 is refused: another disk.*"},
+		"held device": {func(p *patient) { p.Status.Devices[0].State = control.DeviceHolding }, "fail device: /dev/nbd0 is holding.*"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			p := newPatient(t)
+			c.spoil(p)
+			report := p.Examine()
+			var lines []string
+			for _, f := range report.Findings {
+				if (f.Fix == "") != (f.Level == OK) {
+					t.Errorf("a fix belongs to every fault, and only to faults: %+v", f)
+				}
+				if f.Level != OK {
+					lines = append(lines, fmt.Sprintf("%s %s: %s => %s", f.Level, f.Check, f.Detail, f.Fix))
+				}
+			}
+			if got := strings.Join(lines, "\n"); !regexp.MustCompile("^" + c.want + "$").MatchString(got) {
+				t.Errorf("got\n%s\nwant\n%s", got, c.want)
+			}
+			if report.Healthy == strings.HasPrefix(c.want, "fail") {
+				t.Errorf("healthy is %v", report.Healthy)
+			}
+		})
+	}
+}

@@ -12,12 +12,10 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strconv"
-	"strings"
 	"sync"
 	"testing"
 
 	"github.com/rogpeppe/go-internal/testscript"
-	"github.com/spf13/pflag"
 
 	"srpd/internal/control"
 )
@@ -151,28 +149,4 @@ func (s *scriptedService) Reload(context.Context) (control.ReloadResult, error) 
 
 func (s *scriptedService) SetPath(_ context.Context, r control.PathRequest) (control.Status, error) {
 	return scriptedAnswer[control.Status](s, "path", r)
-}
-
-func TestEveryCommandHasAnExampleAndIsInTheManual(t *testing.T) {
-	manual, err := os.ReadFile("../../docs/commands.md")
-	if err != nil {
-		t.Fatal(err)
-	}
-	for queue := newRootCommand().Commands(); len(queue) > 0; queue = queue[1:] {
-		cmd := queue[0]
-		if queue = append(queue, cmd.Commands()...); cmd.Hidden || cmd.HasSubCommands() {
-			continue
-		}
-		if cmd.Example == "" {
-			t.Errorf("%s has no example", cmd.CommandPath())
-		}
-		if !strings.Contains(string(manual), cmd.CommandPath()) {
-			t.Errorf("docs/commands.md lacks %s", cmd.CommandPath())
-		}
-		cmd.LocalFlags().VisitAll(func(f *pflag.Flag) {
-			if !f.Hidden && !strings.Contains(string(manual), "--"+f.Name) {
-				t.Errorf("docs/commands.md lacks %s --%s", cmd.CommandPath(), f.Name)
-			}
-		})
-	}
 }

@@ -1,0 +1,225 @@
+//go:build lab
+
+package lab
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"srpd/internal/control"
+)
+
+// resources lists what the daemon holds of the kernel's.
+func (l *Lab) resources() string {
+	l.Helper()
+	fds, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", l.PID()))
+	l.Must(err)
+	return fmt.Sprintf("%d fds; %s", len(fds), l.Sh("rdma resource; grep VmPin /proc/$1/status", l.PID()))
+}
+
+// settledResources waits out closing connections and control clients.
+func (l *Lab) settledResources() (now string) {
+	l.Helper()
+	l.Await("the daemon's resources to settle", Patience, func() bool {
+		before := now
+		time.Sleep(500 * time.Millisecond)
+		now = l.resources()
+		return now == before
+	})
+	return now
+}
+
+func TestTargetRestarts(t *testing.T) {
+	l := Start(t, Local)
+	l.Target("target lun 0 16M")
+	device := l.Login(Spec)[0]
+	load := l.StartLoad(device)
+	restart := func(pause time.Duration) time.Duration {
+		l.Target("target off")
+		time.Sleep(pause)
+		l.Target("target on")
+		return load.AwaitProgress()
+	}
+	slowest := restart(0)
+	time.Sleep(2 * time.Second) // The store of unflushed writes grows to its working size.
+	before := l.settledResources()
+	restarts := Pick(4, 100)
+	for i := range restarts {
+		slowest = max(slowest, restart(time.Duration(i%4)*300*time.Millisecond))
+	}
+	l.Within(fmt.Sprintf("slowest return of I/O in %d restarts", restarts), slowest, 2*time.Second)
+	if after := l.settledResources(); after != before {
+		t.Errorf("leak: before, %s\nafter, %s", before, after)
+	}
+	load.Finish()
+	load.Verify(backingFile(0))
+	if got := l.Status().Targets[0].Paths[0].Reconnects; got <= uint64(restarts) {
+		t.Errorf("only %d reconnects in %d restarts", got, restarts+1)
+	}
+}
+
+func TestLongOutage(t *testing.T) {
+	l := Start(t, Local)
+	l.Target("target lun 0 16M")
+	device := l.Login(Spec)[0]
+	load := l.StartLoad(device)
+	logLines := func() (kernel, own int) {
+		log, err := os.ReadFile(daemonLog)
+		l.Must(err)
+		return strings.Count(Grep(KernelLog(), "nbd"), "\n"), bytes.Count(log, []byte("\n"))
+	}
+
+	outage := Pick(12*time.Second, 5*time.Minute)
+	l.Target("target off")
+	time.Sleep(outage / 2)
+	kernelBefore, ownBefore := logLines()
+	l.AwaitState(device, control.DeviceHolding)
+	time.Sleep(outage / 2)
+	kernel, own := logLines()
+	t.Logf("%v outage: %d lines about nbd in the kernel's log, %d in srpd's", outage, kernel, own)
+	// Unparked, each of the load's requests would log a line a second.
+	if kernel-kernelBefore > loadWorkers || own-ownBefore > 10 {
+		t.Errorf("the second half logged %d kernel lines and %d of srpd's", kernel-kernelBefore, own-ownBefore)
+	}
+	l.Target("target on")
+	l.Within("return of I/O", load.AwaitProgress(), 2*time.Second)
+	load.Finish()
+	load.Verify(backingFile(0))
+}
+
+func TestHoldTimeEndsAndDeviceReturns(t *testing.T) {
+	l := Start(t, Local)
+	l.Config = "[defaults]\nhold = \"2s\"\n"
+	l.Target("target lun 0 16M")
+	device := l.Login(Spec)[0]
+	front, back := l.openBoth(device, 0)
+	buf := l.Buffer(Block)
+	l.Target("target off")
+	if _, err := front.WriteAt(buf, 0); err == nil {
+		t.Fatal("a write succeeded with the target off")
+	}
+	l.AwaitState(device, control.DeviceFailing)
+	l.Target("target on")
+	l.AwaitState(device, control.DeviceUp)
+	l.bothWays(front, back, buf, 0)
+}
+
+func TestForcedLogoutEndsHeldIO(t *testing.T) {
+	l := Start(t, Local)
+	l.Target("target lun 0 16M")
+	device := l.Login(Spec)[0]
+	l.Target("target off")
+	ended := make(chan error, 1)
+	go func() { _, err := Here("blkdiscard -f " + device); ended <- err }()
+	l.Await("the discard to wait", Patience, func() bool { return l.Sh("ls -l /proc/*/fd/ 2>&1 | grep -c $1 || true", device+"$") != "0" })
+	l.Srpd("logout", "--force", device)
+	if l.receive("the discard", ended) == nil {
+		t.Error("a discard succeeded with the target off")
+	}
+	l.Target("target on")
+}
+
+func (l *Lab) receive(what string, from chan error) error {
+	l.Helper()
+	l.Await(what+" to end", Patience, func() bool { return len(from) > 0 })
+	return <-from
+}
+
+func TestStuckWriteNeverLandsOnANewerOne(t *testing.T) {
+	l := Start(t, Local)
+	backend := l.AddBackend(0)
+	front := l.Open(l.Login(Spec)[0], os.O_RDWR)
+	defer front.Close()
+	older, newer := l.Buffer(Block), l.Buffer(Block)
+
+	faults := []struct {
+		name  string
+		cause func()
+	}{
+		{"a reconnect", func() { l.Target("target off; target on") }},
+		{"the daemon's death", func() { l.Stop(syscall.SIGKILL); l.StartDaemon() }},
+	}
+	for i, fault := range faults {
+		offset := int64(i) * Block
+		backend.HoldNextWrite()
+		ended := make(chan error, 1)
+		go func() {
+			_, err := front.WriteAt(Stamp(older, offset, 1), offset)
+			if err == nil {
+				_, err = front.WriteAt(Stamp(newer, offset, 2), offset)
+			}
+			if err == nil {
+				err = front.Sync()
+			}
+			ended <- err
+		}()
+		l.Await("the write to reach the backend", Patience, backend.Holding)
+		fault.cause()
+		if !*useKernel {
+			l.Await("a new login", Patience, func() bool { return l.Status().Targets[0].Paths[0].State == "up" })
+		}
+		time.Sleep(4 * time.Second) // Time for an initiator with no fence to go wrong.
+		backend.Release()
+		l.Must(l.receive("the writes", ended))
+		l.Must(front.Sync())
+		if !bytes.Equal(backend.Durable(offset), newer) {
+			t.Fatalf("WRONG BYTES: after %s the stuck write landed on the newer one", fault.name)
+		}
+		l.expect(front, newer, offset)
+	}
+}
+
+func TestStalledLUNDoesNotStopAnother(t *testing.T) {
+	l := Start(t, Local)
+	l.Config = "[defaults]\ncommand_timeout = \"2s\"\n"
+	backend := l.AddBackend(0)
+	l.Target("target lun 1 16M")
+	devices := l.Login(Spec)
+	stalled, healthy := l.StartLoad(devices[0]), l.StartLoad(devices[1])
+
+	backend.HoldNextWrite()
+	l.Await("a write to reach the backend", Patience, backend.Holding)
+	// Long enough for an abort, a reset and a new connection, none of which frees the write.
+	for end := time.Now().Add(Pick(9*time.Second, 40*time.Second)); time.Now().Before(end); {
+		healthy.AwaitProgress()
+	}
+	l.Within("longest request to the other LUN", healthy.TakeStall(), 5*time.Second)
+	backend.Release()
+	stalled.AwaitProgress()
+	stalled.Finish()
+	healthy.Finish()
+}
+
+func TestSwappedLUNIsNeverWritten(t *testing.T) {
+	l := Start(t, Local)
+	l.Target("target lun 0 16M")
+	device := l.Login(Spec)[0]
+	load := l.StartLoad(device)
+	// LIO gives this serial the same NAA as lab-lun-0.
+	const swap = "target unlun 0; SERIAL=lab-lun-00 FILE=/dev/shm/lun-other target lun 0 16M"
+
+	for _, script := range []string{"target off; " + swap + "; target on", swap} {
+		l.Target(script)
+		time.Sleep(3 * time.Second) // Time for an initiator with no check to go wrong.
+		untouched := func() {
+			if out, err := Here("cmp -n 16M /dev/zero /dev/shm/lun-other"); err != nil {
+				t.Fatalf("WRONG BYTES: the other disk was written after %q: %s", script, out)
+			}
+		}
+		untouched()
+		l.Await("the path to be refused", Patience, func() bool {
+			paths := l.Device(device).Paths
+			return len(paths) == 1 && paths[0].State == "refused" && paths[0].Reason != ""
+		})
+		l.Target("target unlun 0; target lun 0 16M")
+		load.AwaitProgress()
+		untouched()
+	}
+	load.Finish()
+	load.Verify(backingFile(0))
+}

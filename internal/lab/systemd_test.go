@@ -1,0 +1,139 @@
+//go:build lab
+
+package lab
+
+import (
+	"os"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+)
+
+// deb builds a package and returns its path.
+func (l *Lab) deb(version string) string {
+	l.Helper()
+	l.askHost("package " + version)
+	return os.Getenv(workVariable) + "/dist/srpd_" + version + "_amd64.deb"
+}
+
+// bootSystemd boots the peer from its kept root and waits until it has started.
+func (l *Lab) bootSystemd() {
+	l.Helper()
+	l.BootPeer("boot-systemd")
+	l.On(Peer, "timeout 80 systemctl is-system-running --wait || systemctl is-active multi-user.target")
+}
+
+func (l *Lab) shutDownSystemd() {
+	l.Helper()
+	_, _ = Peer("systemctl --no-block reboot") // The agent may go before it can answer.
+	l.askHost("await-shutdown")
+}
+
+func (l *Lab) showJournalOnFailure() {
+	if l.Failed() {
+		journal, _ := Peer("systemctl --no-pager --failed; timeout 10 srpd list || true; journalctl -b --no-pager -n 50")
+		l.Log(journal)
+	}
+}
+
+func TestSystemd(t *testing.T) {
+	l := Start(t, Serving)
+	defer l.showJournalOnFailure()
+	l.Target("target lun 0 64M; target lun 1 64M; target lun 2 32M")
+	older, newer := l.deb("1.0.0"), l.deb("1.0.1")
+	l.askHost("new-disk ext4")
+	started := time.Now()
+	step := func(name, script string, args ...any) string {
+		t.Helper()
+		out := l.On(Peer, script, args...)
+		t.Logf("%s (at %v)", name, time.Since(started).Round(time.Second))
+		return out
+	}
+
+	l.bootSystemd()
+	step("installed", `dpkg -i $1
+		systemctl is-active srpd; systemctl is-enabled srpd
+		test -s /usr/share/man/man8/srpd.8.gz -a -s /usr/share/bash-completion/completions/srpd`, older)
+	// One filesystem by a partition's stable name, one by UUID, and one mounted by hand.
+	step("mounted from fstab", `set -- $(srpd login -q $1)
+		echo , | sfdisk -q $1
+		mkfs.ext4 -q -L first $1p1; mkfs.ext4 -q $2; mkfs.ext4 -q $3
+		udevadm settle
+		link=/dev/disk/by-id/$(</sys/block/${1#/dev/}/backend)
+		test $link -ef $1 -a $link-part1 -ef $1p1 -a /dev/disk/by-label/first -ef $1p1
+		cat >/etc/fstab <<-END
+		$link-part1 /srv/a ext4 _netdev,nofail 0 2
+		UUID=$(blkid -o value -s UUID $2) /srv/b ext4 _netdev,nofail 0 2
+		END
+		systemctl daemon-reload
+		systemctl start srv-a.mount srv-b.mount
+		mount --mkdir $3 /srv/c`, Spec)
+
+	step("upgraded and killed under load", `names() { ls /dev/disk/by-{id,uuid,label}; findmnt -no ID,SOURCE,TARGET -t ext4; }
+		names >/run/before
+		fio `+FioVerify+" "+FioUntilStopped+` --name=a --filename=/srv/a/fio --name=b --filename=/srv/b/fio &>/run/fio.log &
+		until [[ -s /srv/b/fio ]]; do kill -0 $!; sleep 0.3; done
+		written() { head -c 1M /dev/urandom | tee /srv/{a,b,c}/probe >/dev/null; sync /srv/{a,b,c}/probe; }
+		dpkg -i $1
+		written
+		srpd list --json | grep '"version": *"1.0.1"'
+		systemctl kill -s KILL --kill-who=main srpd
+		udevadm trigger --subsystem-match=block --sysname-match='nbd0*' --sysname-match=nbd1
+		written
+		udevadm settle
+		systemctl reload srpd
+		kill -INT $!; wait $! || true
+		cat /run/fio.log
+		test $(grep -c 'err= 0' /run/fio.log) = 2
+		names | diff /run/before -
+		systemctl is-active srpd srv-a.mount srv-b.mount
+		if journalctl -b -u srpd | grep -E 'CAP_|not permitted'; then exit 1; fi`, newer)
+
+	l.Refused(Peer, "dpkg -r srpd", "in use", "/srv/a")
+	step("left dirty data", `systemctl is-active srpd
+		sysctl -q vm.dirty_writeback_centisecs=0
+		head -c 3M /dev/urandom | tee /var/sample /srv/{a,b,c}/sample >/dev/null`)
+	l.shutDownSystemd()
+	l.Target(`cd /dev/shm
+		for image in 'lun0?offset=1048576' lun1 lun2; do
+			e2fsck -fn "$image"
+			if dumpe2fs -h "$image" | grep needs_recovery; then echo "$image was not unmounted"; exit 1; fi
+		done`)
+
+	l.bootSystemd()
+	const awaitMounts = "timeout 60 sh -c 'until mountpoint -q /srv/a && mountpoint -q /srv/b; do sleep 0.5; done'\n"
+	step("came back mounted", awaitMounts+`cmp /var/sample /srv/a/sample; cmp /var/sample /srv/b/sample
+		for disk in /dev/disk/by-id/srpd1-*; do debugfs -R 'cat sample' $disk 2>/dev/null | cmp -s - /var/sample && echo whole; done | grep -c whole | grep -x 3`)
+	l.shutDownSystemd()
+
+	l.Target("target off")
+	l.bootSystemd()
+	step("booted with the target off", "systemctl is-active srpd multi-user.target; if mountpoint /srv/a; then exit 1; fi")
+	l.Target("target on")
+	step("mounted once the target came", "systemctl start srv-a.mount srv-b.mount; cmp /var/sample /srv/a/sample")
+	step("removed", `umount /srv/a /srv/b; udevadm settle
+		dpkg -r srpd
+		udevadm settle
+		if systemctl is-active srpd || ls /sys/block/nbd*/backend || ls /dev/disk/by-id/srpd1-*; then exit 1; fi`)
+	l.KillPeer()
+}
+
+// TestFirstLoginPage types the page's commands into one shell on a machine with nothing set up.
+func TestFirstLoginPage(t *testing.T) {
+	l := Start(t, Bare)
+	page, err := os.ReadFile("docs/first-login.md")
+	l.Must(err)
+	var script strings.Builder
+	for _, block := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllSubmatch(page, -1) {
+		script.Write(block[1])
+	}
+	l.askHost("new-disk")
+	l.BootPeer("boot 2G")
+	defer l.KillPeer()
+	l.On(Peer, "ip address add 192.0.2.1/24 dev eth0; ip link set eth0 up")
+	t.Log(l.On(Peer, `cd /root; bash -ex -c "$1"`, script.String()))
+	l.On(Peer, `point=$(findmnt -rno SOURCE,TARGET | sed -n 's|^/dev/nbd[0-9p]* ||p')
+		echo written >"${point:?no device is mounted}/proof"
+		sync "$point/proof"`)
+}

@@ -7,7 +7,6 @@ import (
 	"encoding/base32"
 	"fmt"
 	"math"
-	"os"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -75,12 +74,6 @@ func ImmediateBytes(sysfs ports.Sysfs) uint32 {
 	}
 	n, _ := strconv.ParseUint(attribute(dir, "max_imm_data"), 10, 32)
 	return uint32(n)
-}
-
-// attribute reads a sysfs file. One that is missing or refuses is empty.
-func attribute(dir, name string) string {
-	b, _ := os.ReadFile(filepath.Join(dir, name))
-	return strings.TrimSpace(string(b))
 }
 
 // nameDigits leaves out the letters that look like digits.

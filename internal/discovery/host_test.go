@@ -119,7 +119,7 @@ func TestWatcherFollowsPortsQuietly(t *testing.T) {
 		expect("no adapter", 0, 0, "")
 		s.setPort("1", "Ethernet", "1: DOWN")
 		expect("an Ethernet port comes", 1, 0, "")
-		s.setPort("1", "Ethernet", "4: ACTIVE")
+		s.write("", map[string]string{"devices/mlx5_0/ports/1/gid_attrs/ndevs/0": "eth0", "class/net/eth0/operstate": "up"})
 		expect("it comes up", 1, 0, "")
 		s.setPort("1", "InfiniBand", "1: DOWN")
 		expect("it turns into InfiniBand", 1, 1, "ib_umad")

@@ -2,7 +2,6 @@ package discovery
 
 import (
 	"math/bits"
-	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -25,11 +24,10 @@ type KernelSession struct {
 // KernelSessions lists ib_srp's sessions.
 func KernelSessions(sysfs ports.Sysfs) []KernelSession {
 	class := filepath.Join(string(sysfs), "class/scsi_host")
-	hosts, _ := os.ReadDir(class) // Without SCSI there is no such folder.
 	var sessions []KernelSession
-	for _, host := range hosts {
-		dir := filepath.Join(class, host.Name())
-		s := KernelSession{Host: host.Name()}
+	for _, host := range names(class) {
+		dir := filepath.Join(class, host)
+		s := KernelSession{Host: host}
 		var err error
 		if s.IDExt, err = config.ParseGUID(attribute(dir, "id_ext")); err != nil {
 			continue // Another driver's host.

@@ -4,6 +4,7 @@ package discovery
 // of their own, so that none waits for another.
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -19,6 +20,8 @@ import (
 const (
 	// maxNotices bounds the traps being followed at once. Any more turn into one scan.
 	maxNotices = 64
+	// maxClaimPause bounds the wait between tries for traps that another program has.
+	maxClaimPause = time.Hour
 	// farewell is how long a link waits to unsubscribe, from a manager that may be gone.
 	farewell = 200 * time.Millisecond
 )
@@ -33,8 +36,10 @@ type link struct {
 	suspect   signal     // A trap could not be followed up, so a scan is due.
 	settled   chan error // The scan is over, but for late ports.
 
-	subscribing sync.Mutex // Guards trapError, and keeps Subscribe to one caller.
+	subscribing sync.Mutex // Guards the rest, and keeps Subscribe to one caller.
 	trapError   string
+	takenSince  time.Time // When another program was first found to have the traps.
+	nextClaim   time.Time
 }
 
 func newLink(pw *portWatcher, client *subnet.Client) *link {
@@ -168,6 +173,9 @@ func (l *link) subscribe(ctx context.Context) {
 		return
 	}
 	defer l.subscribing.Unlock()
+	if time.Now().Before(l.nextClaim) {
+		return
+	}
 	err := l.client.Subscribe(ctx, func(n subnet.Notice) {
 		select {
 		case l.notices <- n:
@@ -176,6 +184,11 @@ func (l *link) subscribe(ctx context.Context) {
 		}
 	})
 	l.setTraps(err == nil)
+	if errors.Is(err, subnet.ErrTrapsTaken) {
+		// The kernel logs each refused claim, so the pause between them doubles.
+		l.takenSince = cmp.Or(l.takenSince, time.Now())
+		l.nextClaim = time.Now().Add(min(time.Since(l.takenSince), maxClaimPause))
+	}
 	switch {
 	case err == nil:
 		l.trapError = ""

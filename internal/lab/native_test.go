@@ -3,7 +3,9 @@
 package lab
 
 import (
+	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -149,7 +151,9 @@ func TestKernelMADDevice(t *testing.T) {
 
 	var events atomic.Int32
 	watching := make(chan error, 1)
-	go func() { watching <- subnet.WatchPort(t.Context(), port.Port, func() { events.Add(1) }) }()
+	ctx, stopWatching := context.WithCancel(t.Context())
+	defer stopWatching()
+	go func() { watching <- subnet.WatchPort(ctx, port.Port, func() { events.Add(1) }) }()
 	l.Await("a port event", Patience, func() bool {
 		l.Sh("ip link set mad0 down; ip link set mad0 up")
 		return events.Load() > 0
@@ -160,26 +164,35 @@ func TestKernelMADDevice(t *testing.T) {
 	default:
 	}
 
-	// Soft-RoCE, unlike hardware, cannot leave while a program has it open.
-	removed := make(chan error, 1)
-	go func() { _, err := Here("rdma link delete rxemad; ip link delete mad0"); removed <- err }()
-	for _, what := range []string{"events", "MADs", "removal"} {
-		var ended <-chan error
-		var failed <-chan struct{}
-		switch what {
-		case "events":
-			ended = watching
-		case "MADs":
-			failed = clients[0].Done()
-		default:
-			ended = removed
-		}
-		select {
-		case err := <-ended:
-			t.Log(what, err)
-		case <-failed:
-		case <-time.After(15*time.Second):
-			t.Fatalf("%s did not end with the adapter", what)
-		}
+	// Soft-RoCE, unlike Mellanox's drivers, cannot leave while a program has its events open.
+	stopWatching()
+	if err := <-watching; !errors.Is(err, context.Canceled) {
+		t.Errorf("watching ended with %v", err)
 	}
+	l.Sh("rdma link delete rxemad; ip link delete mad0")
+	select {
+	case <-clients[0].Done():
+	case <-time.After(Patience):
+		t.Error("the client outlived its adapter")
+	}
+}
+
+// Each read of a Soft-RoCE port's state would put a line in the kernel's log.
+func TestWatchingEthernetIsSilent(t *testing.T) {
+	l := Start(t, Local)
+	var changes atomic.Int32
+	watcher := discovery.Watch(discovery.Options{Sysfs: "/sys", Changed: func() { changes.Add(1) }})
+	defer watcher.Close()
+	l.Must(watcher.Rescan(t.Context()))
+	if said := Grep(KernelLog(), "speed is unknown"); said != "" || changes.Load() != 0 || len(watcher.Ports()) != 0 {
+		t.Errorf("%d changes, the ports %v, and in the kernel's log:\n%s", changes.Load(), watcher.Ports(), said)
+	}
+	l.Sh("ip link add quiet0 type dummy; ip link set quiet0 up; rdma link add rxequiet type rxe netdev quiet0")
+	l.Must(watcher.Rescan(t.Context()))
+	l.Await("the new port", Patience, func() bool { return changes.Load() > 0 })
+	time.Sleep(time.Second / 2) // For a second call, if the port was first seen half made.
+	changes.Store(0)
+	l.Sh("ip link set quiet0 down")
+	l.Await("the port to go down", Patience, func() bool { return changes.Load() > 0 })
+	l.Sh("rdma link delete rxequiet; ip link delete quiet0")
 }

@@ -107,16 +107,23 @@ func TestNewTargetIsSeenWithinTwoSeconds(t *testing.T) {
 	}
 	s := start(t, rig.Options{Targets: targets})
 	d := s.startDaemon(daemonOptions{discovery: neverByTimer})
+	const ordinary = rounds*spacing - rounds
+	d.awaitPort("the first scan", func(p control.DiscoveryPort) bool { return p.Targets == ordinary+rounds/2 })
+	for i := 1; i < rounds; i += 2 {
+		s.SetLink(i*spacing, false)
+	}
+	d.awaitPort("trap 65", func(p control.DiscoveryPort) bool { return p.Targets == ordinary })
+	// opensm may still be waiting for the ports that left during its sweep. This is not srpd's time.
+	s.SetLink(2, false)
+	d.awaitSeen(2, false)
+	s.SetLink(2, true)
+	d.awaitSeen(2, true)
+
 	var slowest time.Duration
 	for i := 0; i < rounds*spacing; i += spacing {
 		if targets[i].Stopped {
-			d.awaitSeen(i+1, true) // The first scan has been past.
-			d.awaitSeen(i, false)
 			s.setStopped(i, false)
 		} else {
-			d.awaitSeen(i, true)
-			s.SetLink(i, false)
-			d.awaitSeen(i, false)
 			s.SetLink(i, true)
 		}
 		slowest = max(slowest, d.awaitSeen(i, true))
@@ -127,7 +134,9 @@ func TestNewTargetIsSeenWithinTwoSeconds(t *testing.T) {
 	}
 	s.setStopped(0, true)
 	d.awaitSeen(0, false)
-	d.awaitPort("the silent ports", func(p control.DiscoveryPort) bool { return p.Traps && p.SilentPorts == 3 && p.Targets == rounds*spacing-1 })
+	d.awaitPort("the silent ports", func(p control.DiscoveryPort) bool {
+		return p.Traps && p.SilentPorts == 3 && p.Targets == rounds*spacing-1
+	})
 }
 
 func TestBurstOfTrapsLosesNoTarget(t *testing.T) {

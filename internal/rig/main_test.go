@@ -4,7 +4,6 @@ package rig_test
 
 import (
 	"bytes"
-	"encoding/binary"
 	"fmt"
 	"os"
 	"os/exec"
@@ -14,8 +13,6 @@ import (
 
 	"srpd/internal/rig"
 )
-
-var be = binary.BigEndian
 
 // srpd is the binary under test.
 var srpd string

@@ -18,12 +18,13 @@ func (l LID) unicast() bool { return l != 0 && l < 0xc000 }
 
 // Causes that callers tell apart.
 var (
-	ErrNoUMAD    = errors.New("the ib_umad module is not loaded (modprobe ib_umad)")
-	ErrLinkDown  = errors.New("the link is down")
-	ErrNoManager = errors.New("no subnet manager")
-	ErrTimeout   = errors.New("no answer")
-	ErrMalformed = errors.New("malformed MAD")
-	ErrNoRecord  = errors.New("the subnet administrator has no such record")
+	ErrNoUMAD     = errors.New("the ib_umad module is not loaded (modprobe ib_umad)")
+	ErrLinkDown   = errors.New("the link is down")
+	ErrNoManager  = errors.New("no subnet manager")
+	ErrTimeout    = errors.New("no answer")
+	ErrMalformed  = errors.New("malformed MAD")
+	ErrTrapsTaken = errors.New("another program receives this port's traps")
+	ErrNoRecord   = errors.New("the subnet administrator has no such record")
 )
 
 const (

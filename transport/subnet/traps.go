@@ -38,12 +38,11 @@ type Notice struct {
 }
 
 // Subscribe asks for traps, and may be repeated in case the administrator has forgotten. notify
-// must not block. It fails while another program receives this port's reports. Do not call it
-// concurrently with itself.
+// must not block. Do not call it concurrently with itself.
 func (c *Client) Subscribe(ctx context.Context, notify func(Notice)) error {
 	if !c.receivesReports() {
 		if _, err := c.wire.register(classSA, true); err != nil {
-			return fmt.Errorf("another program may be receiving this port's traps: %w", err)
+			return fmt.Errorf("%w: %w", ErrTrapsTaken, err)
 		}
 	}
 	c.mu.Lock()

@@ -123,8 +123,9 @@ func (l *LUN) vitalData(code byte, p *Port) []byte {
 			be.PutUint64(page[36:], uint64(c.MaxWriteSame))
 		}
 	case 0xb1:
-		if page = page[:64]; !c.Rotational {
-			page[5] = 1
+		page = page[:64]
+		if page[5] = 1; c.Rotational {
+			be.PutUint16(page[4:], 7200)
 		}
 	case 0xb2:
 		if page = page[:8]; c.Thin && c.NoUnmap {

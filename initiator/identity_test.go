@@ -1,0 +1,196 @@
+package initiator_test
+
+import (
+	"testing"
+	"time"
+
+	"srpd/initiator"
+	"srpd/internal/sim"
+)
+
+func untouched(t *testing.T, lun *sim.LUN) {
+	t.Helper()
+	equal(t, "commands that the stranger carried out", lun.Reads+lun.Writes+lun.Flushes+lun.Resets, 0)
+}
+
+// Field report 19.
+func TestSwappedLUNIsNeverTouched(t *testing.T) {
+	for name, config := range map[string]sim.LUNConfig{
+		"other serial":     {SizeBytes: 4 * mib, Serial: "beef"},
+		"same NAA":         {SizeBytes: 4 * mib, Serial: "lun-10"},
+		"other block size": {SizeBytes: 4 * mib, Serial: "lun-1", BlockBytes: 4096},
+		"smaller":          {SizeBytes: 2 * mib, Serial: "lun-1"},
+		"no identity":      {SizeBytes: 4 * mib, NoIdentity: true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			b := loggedIn(t, setup{lun: sim.LUNConfig{Serial: "lun-1", WriteCache: true}})
+			b.ok(b.write(0, 4*kib, 1))
+			b.failNext(1, sim.Op.IsWrite, sim.Fault{Drop: true})
+			w := b.write(4*kib, 4*kib, 2)
+			b.Run(10 * ms)
+			b.target.Restart()
+			stranger := b.target.AddLUN(0, config)
+			b.held(time.Minute, w)
+			untouched(t, stranger)
+			if p := b.path(0); p.State != initiator.PathRefused || p.Reason == "" || len(b.in.Disks()) != 1 {
+				t.Fatalf("%+v", p)
+			}
+			b.target.Restart()
+			b.target.Map(0, b.lun)
+			b.succeed(2*time.Second, w)
+			b.wantRead(0, 4*kib, 1)
+		})
+	}
+}
+
+func TestLiveSwapIsNoticed(t *testing.T) {
+	for name, inTheGap := range map[string]func(*bed){"idle": func(*bed) {}, "busy": func(b *bed) { b.write(0, 512, 2) }} {
+		t.Run(name, func(t *testing.T) {
+			b := loggedIn(t, setup{})
+			b.ok(b.write(0, 512, 1))
+			b.target.Map(0, nil)
+			inTheGap(b)
+			b.Run(300 * ms)
+			stranger := b.target.AddLUN(0, sim.LUNConfig{SizeBytes: 4 * mib})
+			b.held(time.Minute, b.write(0, 512, 3))
+			untouched(t, stranger)
+		})
+	}
+}
+
+func TestAdoptedDiskRefusesAStranger(t *testing.T) {
+	b := loggedIn(t, setup{})
+	var stranger *sim.LUN
+	left := initiator.Leftovers{Writes: []initiator.KeptWrite{{Length: 512}}}
+	b.takeOver(left, func() { stranger = b.target.AddLUN(0, sim.LUNConfig{SizeBytes: 4 * mib}) })
+	b.held(time.Minute, b.read(0, 512))
+	untouched(t, stranger)
+}
+
+func TestRescanAcceptsASwappedLUNAsANewDisk(t *testing.T) {
+	b := loggedIn(t, setup{})
+	b.target.Restart()
+	stranger := b.target.AddLUN(0, sim.LUNConfig{SizeBytes: 4 * mib})
+	b.awaitPath(0, initiator.PathRefused, time.Second)
+	w := b.write(0, 512, 1)
+	b.sessions[0].Rescan()
+	b.awaitPath(0, initiator.PathUp, time.Second)
+	equal(t, "a new disk", b.path(0).Disk.Info().ID != b.disk.Info().ID, true)
+	b.held(time.Minute, w)
+	equal(t, "writes", stranger.Writes, 0)
+}
+
+func TestTwinsOnOneSessionAreNeverMerged(t *testing.T) {
+	b := loggedIn(t, setup{lun: sim.LUNConfig{Serial: "clone"}})
+	twin := b.target.AddLUN(1, sim.LUNConfig{SizeBytes: 4 * mib, Serial: "clone"})
+	b.Run(10 * time.Second)
+	b.target.Restart()
+	b.Run(time.Second)
+	paths := b.sessions[0].Status().Paths
+	equal(t, "paths", len(paths), 2)
+	equal(t, "merged", paths[1].Disk != nil && paths[1].Disk.Info().ID == b.disk.Info().ID, false)
+	b.ok(b.write(0, 512, 1), b.write(512, 512, 1), b.write(1024, 512, 1))
+	untouched(t, twin)
+}
+
+func TestLUNWithNoIdentity(t *testing.T) {
+	nameless := sim.LUNConfig{NoIdentity: true}
+	t.Run("is never merged", func(t *testing.T) {
+		b := loggedIn(t, setup{target: sim.TargetConfig{Ports: 2}, lun: nameless})
+		equal(t, "fingerprint", b.disk.Info().Fingerprint, "")
+		equal(t, "paths", len(b.disk.Status().Paths), 1)
+	})
+	t.Run("does not resume", func(t *testing.T) {
+		b := loggedIn(t, setup{lun: nameless})
+		b.Run(time.Minute)
+		b.ok(b.write(0, 512, 1))
+		b.port(0).Cut()
+		w := b.write(0, 512, 2)
+		b.held(time.Minute, w)
+		equal(t, "state", b.path(0).State, initiator.PathRefused)
+		b.sessions[0].Configure(initiator.Settings{ResumeUnidentified: true})
+		b.succeed(6*time.Second, w)
+	})
+}
+
+func TestIdentityIsTheSameOnEveryPortAndInEveryRun(t *testing.T) {
+	s := setup{lun: sim.LUNConfig{Serial: "../\x1b[2J1"}}
+	first := loggedIn(t, s).disk.Info().Identity
+	b := newBed(t, setup{target: sim.TargetConfig{Ports: 2, ALUA: true}, lun: s.lun})
+	equal(t, "identity", b.scan(b.connect(1))[0].Disk.Info().Identity, first)
+	equal(t, "serial", first.Serial, "../?[2J1")
+	for _, c := range first.ID {
+		equal(t, "the ID is safe in a file name", c > ' ' && c < 0x7f && c != '/', true)
+	}
+}
+
+func TestLUNChangesAreNoticedUnaided(t *testing.T) {
+	b := loggedIn(t, setup{})
+	b.lun.Change(func(c *sim.LUNConfig) { c.SizeBytes = 8 * mib })
+	b.within(6*time.Second, "the disk grows", func() bool { return b.disk.Info().SizeBytes == 8*mib })
+	b.ok(b.write(8*mib-512, 512, 1))
+
+	for _, readOnly := range []bool{true, false} {
+		b.lun.Change(func(c *sim.LUNConfig) { c.ReadOnly = readOnly })
+		b.within(6*time.Second, "write protection is noticed", func() bool { return b.disk.Info().ReadOnly == readOnly })
+	}
+
+	b.lun.Change(func(c *sim.LUNConfig) { c.SizeBytes = 2 * mib })
+	b.awaitPath(0, initiator.PathRefused, 6*time.Second)
+	equal(t, "size", b.disk.Info().SizeBytes, 8*mib)
+	b.lun.Change(func(c *sim.LUNConfig) { c.SizeBytes = 8 * mib })
+
+	_, added := b.addDisk(0x4100, sim.LUNConfig{SizeBytes: mib})
+	b.target.Map(0x4100, nil)
+	b.within(6*time.Second, "the removal is noticed", func() bool { return added.Status().State == initiator.DiskHolding })
+	equal(t, "state", added.Status().Paths[0].State, initiator.PathMissing)
+	b.wantRead(8*mib-512, 512, 1)
+}
+
+func TestRescanIsImmediate(t *testing.T) {
+	b := loggedIn(t, setup{})
+	b.lun.Change(func(c *sim.LUNConfig) { c.SizeBytes = 8 * mib })
+	b.target.AddLUN(7, sim.LUNConfig{SizeBytes: mib})
+	b.sessions[0].Rescan()
+	began := b.Now()
+	equal(t, "paths", len(b.scan(b.sessions[0])), 2)
+	equal(t, "size", b.disk.Info().SizeBytes, 8*mib)
+	equal(t, "at once", b.Now()-began < 200*ms, true)
+}
+
+func TestOnlyWantedDisksAreServed(t *testing.T) {
+	b := newBed(t, setup{settings: initiator.Settings{LUNs: []initiator.LUN{0, 2, 3, 4}}})
+	b.target.AddLUN(1, sim.LUNConfig{SizeBytes: mib})
+	b.target.AddLUN(2, sim.LUNConfig{SizeBytes: mib, DeviceType: 0x05})
+	b.target.AddLUN(3, sim.LUNConfig{SizeBytes: 520 * 100, BlockBytes: 520})
+	b.target.AddLUN(4, sim.LUNConfig{SizeBytes: mib, Stopped: true, Rotational: true, Unsupported: []sim.Op{sim.OpReadCapacity16}})
+	b.login()
+	b.Run(3 * time.Second)
+	equal(t, "disks", len(b.in.Disks()), 2)
+	for _, p := range b.sessions[0].Status().Paths {
+		if p.LUN == 3 {
+			mentions(t, p.Reason, "block size is 520")
+		} else if p.LUN == 4 {
+			equal(t, "rotational", p.Disk.Info().Rotational, true)
+			b.ok(start(p.Disk, initiator.OpRead, mib-512, 512, 0, false))
+		}
+	}
+}
+
+// Field report 30.
+func Test256LUNsStayWithinABudget(t *testing.T) {
+	b := newBed(t, setup{})
+	for number := range initiator.LUN(256) {
+		b.target.AddLUN(number, sim.LUNConfig{SizeBytes: 4 * kib})
+	}
+	b.login()
+	var all []*io
+	for _, d := range b.in.Disks() {
+		all = append(all, start(d, initiator.OpWrite, 0, 4*kib, 1, false))
+	}
+	b.ok(all...)
+	equal(t, "disks", len(all), 256)
+	if pinned := b.fabric.PinnedBytes(); pinned > 300*mib {
+		t.Errorf("%d MiB are pinned", pinned/mib)
+	}
+}

@@ -176,3 +176,13 @@ func TestLeftoversAreReplayedByTheNextProcess(t *testing.T) {
 	b.takeOver(initiator.Leftovers{Lost: true}, func() {})
 	b.fail(time.Second, b.flush(), initiator.ErrLost)
 }
+
+func TestCommandsBehindThePowerOnAttentionAreNotBelieved(t *testing.T) {
+	b := loggedIn(t, setup{lun: cached})
+	b.ok(b.write(0, 4*kib, 1))
+	b.lun.PowerCycle()
+	first, second, flush := b.read(mib, 512), b.read(0, 4*kib), b.flush()
+	b.ok(first, second, flush)
+	b.wantFill("read", second.data, 1)
+	b.wantMedium(0, 4*kib, 1)
+}

@@ -222,6 +222,10 @@ func (c *command) succeeded(m *srp.Message) {
 		c.finish(nil)
 		return
 	}
+	if c.op == OpRead && d.owesReplay {
+		c.requeue() // It may have missed a write that has yet to be replayed.
+		return
+	}
 	moved := c.round
 	if m.Overflow || m.ResidualBytes > 0 {
 		// Bytes inside a residual are junk, or some earlier request's.

@@ -268,3 +268,19 @@ func TestMalformedMessageCostsOnlyTheConnection(t *testing.T) {
 		})
 	}
 }
+
+// Field report 15.
+func TestCreditsCarriedByAsynchronousEvents(t *testing.T) {
+	b := loggedIn(t, setup{target: sim.TargetConfig{Credits: 16, CreditsIn: sim.InAERReq}})
+	equal(t, "commands at once", b.burst() >= 8, true)
+}
+
+func TestEndlessAsynchronousEventsDoNotMakeASurveySpin(t *testing.T) {
+	b := loggedIn(t, setup{})
+	b.port(0).Latency = 100 * time.Microsecond
+	b.fault = func(sim.Command) sim.Fault { b.port(0).Notify(0, sim.SenseModeChanged); return sim.Fault{} }
+	b.Run(10 * time.Second)
+	equal(t, "it backs off", len(b.seen) < 1000, true)
+	b.fault = nil
+	b.succeed(2*time.Second, b.read(0, 512))
+}

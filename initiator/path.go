@@ -173,7 +173,7 @@ func (p *path) surveyed(v *survey, err error) {
 		p.doubt()
 	case errors.Is(err, errNoLUN):
 		p.vanish()
-	case errors.As(err, &passing):
+	case errors.As(err, &passing), errors.Is(err, errRestless):
 		// A LUN too busy for a routine look is still the disk, for as long as I/O keeps it fresh.
 		if p.candidate = false; p.state != PathUp || !p.fresh() {
 			p.setState(PathNotReady, err.Error())

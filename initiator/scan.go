@@ -18,6 +18,8 @@ const (
 	scanEvery = 5 * time.Second
 	// lunsPerPeriod slows the scans of a large target down, to keep their cost level.
 	lunsPerPeriod = 64
+	// ascEventStatus covers notices, such as a thin LUN's threshold, that change nothing.
+	ascEventStatus = 0x38
 )
 
 type scanState struct {
@@ -132,13 +134,15 @@ func (s *Session) pathAt(lun LUN) *path {
 
 // asyncEvent handles sense data that came with no command of that LUN.
 func (s *Session) asyncEvent(wire descriptors.LUN, sense scsi.Sense) {
-	if sense.Key == scsi.NoSense {
+	// A target may send an event only to return credits, and so with every answer to a survey.
+	if !sense.Deferred && (sense.Key <= scsi.RecoveredError || sense.Code.ASC() == ascEventStatus) {
 		return
 	}
 	if i, ok := s.find(LUN(scsi.SwapLUN(uint64(wire)))); ok {
 		p := s.paths[i]
-		p.notice(sense)
-		p.doubt()
+		if p.notice(sense); p.state != PathNotReady || p.surveyAt == 0 {
+			p.doubt() // Otherwise its next survey is due soon enough.
+		}
 	} else if sense.Code == scsi.LUNsChanged {
 		for _, p := range s.paths {
 			p.doubt()

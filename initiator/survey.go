@@ -46,7 +46,10 @@ type question struct {
 	parse    func(f *facts, data []byte) error
 }
 
-var errNoLUN = errors.New("the target has no disk at this LUN")
+var (
+	errNoLUN    = errors.New("the target has no disk at this LUN")
+	errRestless = errors.New("the target keeps reporting that it has changed")
+)
 
 func ready(f *facts) bool { return f.notReady.Key == scsi.NoSense }
 
@@ -103,10 +106,10 @@ var accessOfSense = map[scsi.Code]Access{
 
 // A survey puts the questions to one LUN, one at a time.
 type survey struct {
-	p          *path
-	depth      depth
-	next       int
-	attentions int
+	p        *path
+	depth    depth
+	next     int
+	restarts int
 	// outdated says that the LUN may have changed since the first answer.
 	outdated bool
 	facts
@@ -126,7 +129,10 @@ func (p *path) examine(d depth) {
 
 func (v *survey) askNext() {
 	if v.outdated {
-		*v = survey{p: v.p, depth: thorough, attentions: v.attentions}
+		if *v = (survey{p: v.p, depth: thorough, restarts: v.restarts + 1}); v.restarts > maxAttentions {
+			v.p.surveyed(v, errRestless)
+			return
+		}
 	}
 	for ; v.next < len(questions); v.next++ {
 		if q := &questions[v.next]; (q.identity || v.depth == thorough) && (q.when == nil || q.when(&v.facts)) {
@@ -154,11 +160,9 @@ func (v *survey) record(q *question, data []byte, r scsi.Result) error {
 		}
 		return q.parse(&v.facts, data)
 	case scsi.Attend:
-		if v.attentions++; v.attentions <= maxAttentions {
-			v.outdated = true
-			v.p.distrust()
-			return nil
-		}
+		v.outdated = true
+		v.p.distrust()
+		return nil
 	case scsi.Unreachable:
 		if r.Sense.Code == scsi.NoSuchLUN {
 			return errNoLUN

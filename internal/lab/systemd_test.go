@@ -131,7 +131,6 @@ func TestFirstLoginPage(t *testing.T) {
 	l.askHost("new-disk")
 	l.BootPeer("boot 2G")
 	defer l.KillPeer()
-	l.On(Peer, "ip address add 192.0.2.1/24 dev eth0; ip link set eth0 up")
 	t.Log(l.On(Peer, `cd /root; bash -ex -c "$1"`, script.String()))
 	l.On(Peer, `point=$(findmnt -rno SOURCE,TARGET | sed -n 's|^/dev/nbd[0-9p]* ||p')
 		echo written >"${point:?no device is mounted}/proof"

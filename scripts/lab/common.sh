@@ -85,6 +85,11 @@ unpack() (
 			[[ -d $root/$dir ]] && cp -a --remove-destination "$root/$dir" "$unpacked/"
 		done
 	done
+	# Links such as depmod -> /bin/kmod must lead to the unpacked file.
+	find "$unpacked" -type l -lname '/*' -printf '%l %p\n' | while read -r to link; do
+		to=$unpacked/usr${to#/usr}
+		if [[ -e $to ]]; then ln -snfr "$to" "$link"; fi
+	done
 	printf '%s\n' "${wanted[@]}" >>"$cache/unpacked.list"
 )
 

@@ -12,7 +12,7 @@ import (
 )
 
 const (
-	// maxTries bounds the retries of a command that the target fails or lets time out.
+	// maxTries bounds the retries of a command that the target fails.
 	maxTries = 5
 	// A LUN may stay busy for this many command timeouts.
 	busyTimeouts = 4
@@ -57,7 +57,8 @@ type command struct {
 
 	tries      int
 	attentions int
-	busySince  time.Duration
+	busyAt     time.Duration // When it was last put off,
+	busyFor    time.Duration // and for how long in all.
 	rechecked  bool
 }
 
@@ -250,14 +251,11 @@ func (c *command) succeeded(m *srp.Message) {
 		c.finish(nil)
 		return
 	}
-	c.tries, c.attentions, c.busySince = 0, 0, 0
+	c.tries, c.attentions, c.busyAt, c.busyFor = 0, 0, 0, 0
 	c.requeue()
 }
 
-var (
-	errShort   = errors.New("the target moved less data than it was asked to")
-	errTimeout = errors.New("the command timed out")
-)
+var errShort = errors.New("the target moved less data than it was asked to")
 
 // refused handles a definite error. It is believed only from a LUN that has been examined since:
 // LIO puts a write-protected stand-in at LUN 0, for one, when the real disk is unmapped.
@@ -317,11 +315,7 @@ func (c *command) unanswered(ch *channel, fenced bool) {
 	if c.op != OpRead && c.op != OpFlush && !fenced {
 		c.disk.oweFence()
 	}
-	if c.aborting {
-		c.retry(errTimeout)
-	} else {
-		c.requeue()
-	}
+	c.requeue() // Only the hold time bounds this.
 }
 
 func (c *command) overdue(ch *channel) { ch.escalate(&c.task) }
@@ -361,13 +355,16 @@ func (c *command) retry(cause error) {
 
 func (c *command) retryLater(cause error) {
 	now := c.disk.in.now()
-	c.busySince = cmp.Or(c.busySince, now)
-	if now-c.busySince >= busyTimeouts*c.disk.settings.CommandTimeout {
+	// A wait longer than any pause had another cause, such as an outage.
+	if waited := now - c.busyAt; c.busyAt != 0 && waited <= 2*retryLate {
+		c.busyFor += waited
+	}
+	if c.busyAt = now; c.busyFor >= busyTimeouts*c.disk.settings.CommandTimeout {
 		c.giveUp(cause)
 		return
 	}
 	// The pause ends early if another command succeeds.
-	c.path.pausedUntil = now + min(max((now-c.busySince)/4, time.Millisecond), retryLate)
+	c.path.pausedUntil = now + min(max(c.busyFor/4, time.Millisecond), retryLate)
 	c.requeue()
 }
 

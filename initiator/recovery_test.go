@@ -278,3 +278,24 @@ func TestTakeoverFencesTheDeadProcessesWrites(t *testing.T) {
 	b.wantMedium(mib, 512, 9) // Takeover flushes at once.
 	b.wantRead(0, 512, 2)
 }
+
+func TestTimeoutsFailNothingBeforeTheHoldTime(t *testing.T) {
+	for _, op := range []initiator.Op{initiator.OpRead, initiator.OpWrite, initiator.OpFlush} {
+		b := loggedIn(t, setup{settings: initiator.Settings{CommandTimeout: 5 * time.Second}})
+		b.failNext(20, sim.Op.IsMedia, sim.Fault{Fetch: time.Hour})
+		b.succeed(5*time.Minute, b.do(op, 0, 512))
+	}
+}
+
+func TestAnOutageDoesNotCountAsBeingBusy(t *testing.T) {
+	b := loggedIn(t, setup{})
+	b.failNext(always, sim.Op.IsRead, sim.Fault{Status: sim.StatusBusy})
+	r := b.read(0, 512)
+	b.Run(time.Second)
+	b.target.Stop()
+	b.Run(5 * time.Minute)
+	b.target.Start()
+	b.held(5*time.Second, r)
+	b.fault = nil
+	b.succeed(2*time.Second, r)
+}

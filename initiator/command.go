@@ -161,6 +161,7 @@ func (c *command) send(p *path) {
 	}
 	c.path, c.lun = p, p.wire
 	p.commands++
+	p.seenAt = d.in.now()
 	iu := ch.begin(&c.task, timeout)
 	srp.PutCommand(iu, c.tag, c.lun, &cdb)
 	if immediate {
@@ -218,7 +219,7 @@ func (c *command) answered(_ *channel, m *srp.Message) {
 
 func (c *command) succeeded(m *srp.Message) {
 	d, p := c.disk, c.path
-	p.confirmedAt, p.pausedUntil = max(p.confirmedAt, c.sentAt), 0
+	p.pausedUntil = 0
 	if c.op == OpFlush {
 		c.finish(nil)
 		return

@@ -214,10 +214,6 @@ func (d *Disk) pick() *path {
 }
 
 func (p *path) takesCommand() bool {
-	if !p.fresh() {
-		p.examine(identityOnly)
-		return false
-	}
 	if p.s.in.now() < p.pausedUntil {
 		return false
 	}
@@ -228,7 +224,10 @@ func (p *path) takesCommand() bool {
 		room -= p.commands - 1
 	}
 	if limit := p.s.target.MaxPerLUN; room > 0 && (limit == 0 || p.commands < limit) {
-		return true
+		if !p.fresh() {
+			p.examine(identityOnly)
+		}
+		return p.fresh()
 	}
 	if !p.starved {
 		p.starved = true

@@ -194,3 +194,50 @@ func Test256LUNsStayWithinABudget(t *testing.T) {
 		t.Errorf("%d MiB are pinned", pinned/mib)
 	}
 }
+
+// swapLive replaces LUN 0 after the shortest gap that srpd promises to notice.
+func (b *bed) swapLive() *sim.LUN {
+	b.target.Map(0, nil)
+	b.Run(300 * ms)
+	return b.target.AddLUN(0, sim.LUNConfig{SizeBytes: 4 * mib})
+}
+
+func TestLostResponseDoesNotKeepAPathFresh(t *testing.T) {
+	b := loggedIn(t, setup{})
+	b.failNext(1, sim.Op.IsRead, sim.Fault{Drop: true})
+	b.read(0, 512)
+	b.Run(ms)
+	stranger := b.swapLive()
+	b.held(time.Minute, b.write(0, 512, 1))
+	untouched(t, stranger)
+}
+
+func TestSurveyThatPausesProvesNothingAboutItsEnd(t *testing.T) {
+	b := loggedIn(t, setup{})
+	b.failNext(1, is(sim.OpModeSense6), sim.Fault{Reply: time.Second})
+	b.port(0).Cut()
+	w := b.write(0, 512, 1)
+	b.Run(100 * ms)
+	stranger := b.swapLive()
+	b.held(time.Minute, w)
+	untouched(t, stranger)
+}
+
+func TestLadderDoesNotResetAStranger(t *testing.T) {
+	b := loggedIn(t, setup{settings: initiator.Settings{CommandTimeout: 2 * time.Second}})
+	b.failNext(1, sim.Op.IsRead, sim.Fault{Drop: true})
+	r := b.read(0, 512)
+	b.Run(ms)
+	stranger := b.swapLive()
+	b.held(time.Minute, r)
+	untouched(t, stranger)
+}
+
+func TestSlowAnswersStillProveIdentity(t *testing.T) {
+	b := loggedIn(t, setup{})
+	b.fault = func(sim.Command) sim.Fault { return sim.Fault{Reply: 400 * ms} }
+	b.port(0).Cut()
+	for range 10 {
+		b.succeed(15*time.Second, b.write(0, 512, 1))
+	}
+}

@@ -42,7 +42,9 @@ type path struct {
 	survey      *survey
 	surveyAt    time.Duration // Of the next one out of turn; 0 means none.
 	surveyPause time.Duration
-	confirmedAt time.Duration // When the LUN was last known to be the disk.
+	// seenAt is when the LUN last proved its identity, or was sent I/O while that proof was fresh.
+	// A swap has a gap, and a command that falls into it is refused.
+	seenAt time.Duration
 
 	inFlight    int // Tasks of every kind.
 	commands    int // Those of them that are I/O.
@@ -50,6 +52,7 @@ type path struct {
 	starved     bool
 	aborting    bool
 	stuck       bool // It waits for a LUN reset to end its commands.
+	stuckAt     time.Duration
 
 	// What the LUN has turned out not to support.
 	noFUA, noUnmap, noUnmapBit, noWriteSame bool
@@ -167,7 +170,7 @@ func (p *path) surveyed(v *survey, err error) {
 	var passing *surveyError
 	switch {
 	case v.depth == identityOnly && err == nil && v.fingerprint() == p.fingerprint:
-		p.confirmedAt = p.s.in.now()
+		p.seenAt = v.namedAt
 		p.wakeDisk()
 	case v.depth == identityOnly:
 		p.doubt()
@@ -175,7 +178,7 @@ func (p *path) surveyed(v *survey, err error) {
 		p.vanish()
 	case errors.As(err, &passing), errors.Is(err, errRestless):
 		// A LUN too busy for a routine look is still the disk, for as long as I/O keeps it fresh.
-		if p.candidate = false; p.state != PathUp || !p.fresh() {
+		if p.candidate = false; p.state != PathUp || !p.fresh() && p.commands == 0 {
 			p.setState(PathNotReady, err.Error())
 		}
 		p.surveyLater()
@@ -183,6 +186,7 @@ func (p *path) surveyed(v *survey, err error) {
 		p.candidate = false
 		p.setState(PathRefused, err.Error())
 	default:
+		p.seenAt = max(p.seenAt, v.namedAt)
 		p.learn(v.facts)
 		p.judge()
 	}
@@ -237,7 +241,7 @@ func (p *path) judge() {
 	case d.disagreement(p.facts.capacity) != "":
 		p.setState(PathRefused, d.disagreement(p.facts.capacity))
 	default:
-		p.confirmedAt, p.surveyPause, p.unbroken = p.s.in.now(), 0, true
+		p.surveyPause, p.unbroken = 0, true
 		if p.joining {
 			p.s.in.logf(LevelInfo, p.s, d, "LUN %v is up", p.lun)
 		}
@@ -246,7 +250,7 @@ func (p *path) judge() {
 	}
 }
 
-func (p *path) fresh() bool { return p.commands > 0 || p.s.in.now()-p.confirmedAt < freshFor }
+func (p *path) fresh() bool { return p.s.in.now()-p.seenAt < freshFor }
 
 // vanish handles a LUN that the target does not offer. A disk keeps the path, to wait for it.
 func (p *path) vanish() {

@@ -111,7 +111,12 @@ func (d *Disk) settle() phase {
 	switch {
 	case stuck != nil:
 		// Only a reset on their own channel frees its commands.
-		if stuck.state != PathUp || stuck.s.ch.room(management) == 0 || d.settings.Fence == FenceNone {
+		fit := stuck.state == PathUp && d.settings.Fence != FenceNone
+		if fit && !stuck.fresh() && d.in.now() < stuck.stuckAt+stuck.s.settings.patience() {
+			stuck.examine(identityOnly)
+			return settling
+		}
+		if !fit || !stuck.fresh() || stuck.s.ch.room(management) == 0 {
 			stuck.s.ch.fail(fmt.Errorf("commands to LUN %v are stuck, and it cannot be reset", stuck.lun))
 			return settling
 		}

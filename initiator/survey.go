@@ -2,6 +2,7 @@ package initiator
 
 import (
 	"errors"
+	"time"
 
 	"srpd/initiator/internal/scsi"
 )
@@ -110,6 +111,7 @@ type survey struct {
 	depth    depth
 	next     int
 	restarts int
+	namedAt  time.Duration // When the identity was read.
 	// outdated says that the LUN may have changed since the first answer.
 	outdated bool
 	facts
@@ -144,6 +146,9 @@ func (v *survey) askNext() {
 }
 
 func (v *survey) hear(data []byte, r scsi.Result) {
+	if questions[v.next].identity {
+		v.namedAt = v.p.s.in.now()
+	}
 	if err := v.record(&questions[v.next], data, r); err != nil && !v.outdated {
 		v.p.surveyed(v, err)
 		return

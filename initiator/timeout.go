@@ -105,6 +105,9 @@ func (ch *channel) abandon(s *send, fenced bool) {
 	ch.retire(s).owner.unanswered(ch, fenced)
 }
 
+// patience is how long each rung of the ladder may take.
+func (s Settings) patience() time.Duration { return s.CommandTimeout / 6 }
+
 // escalate takes an overdue command one rung up the ladder. A path aborts one command at a time,
 // so that a stuck LUN cannot take every credit.
 func (ch *channel) escalate(t *task) {
@@ -118,7 +121,7 @@ func (ch *channel) escalate(t *task) {
 	case ch.room(management) == 0:
 		ch.fail(fmt.Errorf("a command to LUN %v timed out, with no credit left to abort it", p.lun))
 	default:
-		patience := ch.s.settings.CommandTimeout / 6
+		patience := ch.s.settings.patience()
 		ch.s.in.logf(LevelWarn, ch.s, p.disk, "a command to LUN %v timed out; aborting it", p.lun)
 		t.aborting, t.deadline, p.aborting = true, ch.s.in.now()+patience, true
 		a := &abort{victim: t.tag}
@@ -158,7 +161,7 @@ func (p *path) giveUp() {
 	switch d := p.disk; {
 	case p.stuck:
 	case d != nil && p.state == PathUp && d.settings.Fence == FenceLUNReset && !d.settings.ReadOnly:
-		p.stuck = true
+		p.stuck, p.stuckAt = true, d.in.now()
 		d.oweFence()
 	default:
 		p.s.ch.fail(fmt.Errorf("a command to LUN %v timed out and could not be aborted", p.lun))

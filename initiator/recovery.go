@@ -173,13 +173,17 @@ func (r *reset) answered(ch *channel, m *srp.Message) {
 	}
 	d.fenceRefusal, d.fenceTimeouts = "", 0
 	p.stuck = false
-	// The target sends no response for the commands that it ended.
-	for ch.up {
-		s := ch.sent.RemoveLUNHead(p.wire)
-		if s == nil {
-			break
+	// The target sends no response for the commands that it ended, but does for those sent since.
+	var later []*send
+	for s := ch.sent.RemoveLUNHead(p.wire); s != nil; s = ch.sent.RemoveLUNHead(p.wire) {
+		if s.Tag > r.tag || !ch.up {
+			later = append(later, s)
+		} else {
+			ch.abandon(s, true)
 		}
-		ch.abandon(s, true)
+	}
+	for _, s := range later {
+		ch.sent.Add(s)
 	}
 	// The surveys clear the reset's unit attentions.
 	for _, o := range d.paths {

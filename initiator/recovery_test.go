@@ -299,3 +299,14 @@ func TestAnOutageDoesNotCountAsBeingBusy(t *testing.T) {
 	b.fault = nil
 	b.succeed(2*time.Second, r)
 }
+
+func TestResetLeavesLaterCommandsAlone(t *testing.T) {
+	b := loggedIn(t, setup{})
+	b.failNext(1, sim.Op.IsWrite, sim.Fault{Backend: 6 * time.Second})
+	b.failNext(always, is(sim.OpReportLUNs), sim.Fault{Reply: 4 * time.Second})
+	w := b.write(0, 512, 1)
+	b.Run(ms)
+	b.port(0).Cut()
+	b.succeed(10*time.Second, w) // The reset is answered while the second REPORT LUNS is under way.
+	equal(t, "logins", b.port(0).Logins, 2)
+}

@@ -186,3 +186,17 @@ func TestCommandsBehindThePowerOnAttentionAreNotBelieved(t *testing.T) {
 	b.wantFill("read", second.data, 1)
 	b.wantMedium(0, 4*kib, 1)
 }
+
+func TestWriteThatStraddlesALossDoesNotSucceed(t *testing.T) {
+	b := loggedIn(t, setup{lun: cached})
+	b.fault = func(c sim.Command) sim.Fault {
+		if c.Op == sim.OpSyncCache {
+			return sim.Fault{Sense: sim.SenseHardwareError}
+		}
+		return sim.Fault{Backend: time.Duration(c.LBA) * 100 * time.Microsecond}
+	}
+	w := b.write(0, 2*mib, 1) // Its second command takes 200 ms.
+	b.Run(10 * ms)
+	b.fail(100*ms, b.flush(), nil)
+	b.fail(time.Second, w, initiator.ErrLost)
+}

@@ -54,6 +54,9 @@ func (d *Disk) record(c *command, moved int64) {
 	}
 	w := keptWrite{offset: c.offset + c.done, length: moved, zero: c.op == OpZero}
 	if c.keep {
+		if r := c.request; !r.kept {
+			r.kept, r.drops = true, d.drops
+		}
 		if w.buf = c.buf; !w.zero {
 			w.buf = c.buf.slice(c.done, moved)
 		}

@@ -144,7 +144,7 @@ func (p *path) notice(sense scsi.Sense) {
 	switch {
 	case sense.Deferred && sense.Key > scsi.RecoveredError && d != nil:
 		p.s.in.logf(LevelWarn, p.s, d, "the target reports that an earlier write failed: %v", sense)
-		d.lost = true
+		d.lose()
 	case sense.Key != scsi.UnitAttention:
 	case sense.Code == scsi.LUNsChanged:
 		// It may be any of them that changed.

@@ -65,7 +65,8 @@ type Request struct {
 	offset, length int64
 	durable        bool // It may not be answered from a cache.
 	began          time.Duration
-	drops          uint64 // The disk's count when it began.
+	drops          uint64 // The disk's count when the request began, or first had a part kept.
+	kept           bool
 
 	commands   []command
 	buffers    [][]byte
@@ -96,7 +97,7 @@ func (r *Request) Begin(op Op, offset, length int64, fua bool) (ready bool, err 
 	}
 	r.op, r.offset, r.length, r.began, r.drops = op, offset, length, d.in.now(), d.drops
 	r.durable = op != OpRead && (fua || d.settings.Unflushed == UnflushedFUA && op != OpTrim)
-	r.needsFlush, r.err = op == OpFlush, nil
+	r.needsFlush, r.kept, r.err = op == OpFlush, false, nil
 	if op == OpFlush || d.waiting.n == 0 && r.borrow() {
 		r.stage = lent
 		return true, nil
@@ -231,7 +232,7 @@ func (r *Request) commandEnded(err error) {
 
 func (r *Request) finish(err error) {
 	d := r.disk
-	if err == nil && r.needsFlush && r.drops != d.drops {
+	if err == nil && (r.needsFlush || r.kept) && r.drops != d.drops {
 		err = ErrLost
 	}
 	took := d.in.now() - r.began

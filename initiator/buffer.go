@@ -114,18 +114,23 @@ func (b buffer) drop() (freed bool) {
 }
 
 // take lends at most a chunk of borrowed memory.
-func (m *memory) take(length int64) (buffer, bool) {
+func (m *memory) take(length int64) (buffer, bool) { return m.borrow(length, false) }
+
+// overdraw is take regardless of the limits, for bytes that have nowhere else to be.
+func (m *memory) overdraw(length int64) (buffer, bool) { return m.borrow(length, true) }
+
+func (m *memory) borrow(length int64, unlimited bool) (buffer, bool) {
 	for _, c := range m.chunks {
 		if b, ok := c.take(length); ok {
 			return b, true
 		}
 	}
 	p := &m.in.pool
-	if int64(len(m.chunks)+1)*chunkBytes > m.in.opts.DiskBytes {
+	if !unlimited && int64(len(m.chunks)+1)*chunkBytes > m.in.opts.DiskBytes {
 		return buffer{}, false
 	}
 	var c *chunk
-	if p.lent < p.limit {
+	if unlimited || p.lent < p.limit {
 		c = m.newChunk()
 	}
 	if c == nil {

@@ -200,3 +200,16 @@ func TestWriteThatStraddlesALossDoesNotSucceed(t *testing.T) {
 	b.fail(100*ms, b.flush(), nil)
 	b.fail(time.Second, w, initiator.ErrLost)
 }
+
+func TestLeftoversNeedNotFitThePool(t *testing.T) {
+	b := loggedIn(t, setup{lun: cached, options: initiator.Options{PoolBytes: 2 * mib}})
+	b.ok(b.write(0, mib, 1))
+	for i := range int64(200) {
+		b.ok(b.write(i*4*kib, 512, 1))
+	}
+	b.target.PowerOff()
+	b.options.PoolBytes = mib
+	b.takeOver(b.disk.Leftovers(), b.target.Start)
+	b.ok(b.flush())
+	b.wantMedium(0, mib, 1)
+}

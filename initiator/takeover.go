@@ -77,7 +77,7 @@ func (d *Disk) restore(w KeptWrite) bool {
 		w.Length%int64(d.info.BlockBytes) != 0 || !zero && size != w.Length || size > chunkBytes {
 		return false
 	}
-	buf, ok := d.memory.take(size)
+	buf, ok := d.memory.overdraw(size)
 	if ok {
 		clear(buf.bytes()[copy(buf.bytes(), w.Data):])
 		d.kept.writes = append(d.kept.writes, keptWrite{offset: w.Offset, length: w.Length, buf: buf, zero: zero})

@@ -82,6 +82,9 @@ func (l *Lab) PID() int { return l.daemon.cmd.Process.Pid }
 func (l *Lab) Stop(signal syscall.Signal) {
 	l.Helper()
 	d := l.daemon
+	if d == nil {
+		l.Fatal("no daemon is running")
+	}
 	l.Must(d.cmd.Process.Signal(signal))
 	select {
 	case <-d.exited:

@@ -41,9 +41,7 @@ var scratch []byte
 func (l *Lab) expect(from *os.File, want []byte, offset int64) {
 	l.Helper()
 	if len(scratch) < len(want) {
-		var err error
-		scratch, err = unix.Mmap(-1, 0, max(len(want), 32<<20), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
-		l.Must(err)
+		scratch = Buffer(len(want))
 	}
 	got := scratch[:len(want)]
 	clear(got)
@@ -164,7 +162,7 @@ func TestDiscardAndWriteZeroes(t *testing.T) {
 	l.Target(`target lun 0 64M 4096; target lun 1 64M 512
 		echo 0 | tee /sys/kernel/config/target/core/*/lun1/attrib/emulate_tp{u,ws}`)
 	const size, edge = 12 << 20, 3 * Block
-	data := l.Buffer(size)
+	data := Buffer(size)
 	for lun, device := range l.Login(Spec) {
 		front, back := l.openBoth(device, lun)
 		l.write(back, Stamp(data, 0, 1), 0)
@@ -190,7 +188,7 @@ func TestFlushAndFUAReachTheTarget(t *testing.T) {
 	l := Start(t, Local)
 	backend := l.AddBackend(0)
 	device := l.Login(Spec)[0]
-	buf := l.Buffer(Block)
+	buf := Buffer(Block)
 	plain, synced := l.Open(device, os.O_RDWR), l.Open(device, os.O_RDWR|unix.O_DSYNC)
 	defer plain.Close()
 	defer synced.Close()
@@ -217,7 +215,7 @@ func TestLUNPast2TiBOverIPv6(t *testing.T) {
 		t.Fatalf("%s has %d bytes, want 3 TiB", device, got)
 	}
 	front, back := l.openBoth(device, 0)
-	buf := l.Buffer(64 << 10)
+	buf := Buffer(64 << 10)
 	for _, offset := range []int64{2<<40 - Block, 2<<40 + 1<<20, 3<<40 - 64<<10} {
 		l.bothWays(front, back, buf, offset)
 	}
@@ -228,7 +226,7 @@ func TestLUNPast2TiBOverIPv6(t *testing.T) {
 func TestReadOnly(t *testing.T) {
 	l := Start(t, Local)
 	l.Target("target lun 0 16M; target lun 1 16M; target protect 0 1")
-	data := Stamp(l.Buffer(Block), 0, 1)
+	data := Stamp(Buffer(Block), 0, 1)
 	check := func(device string, lun int) {
 		t.Helper()
 		if l.number(sysBlock(device, "ro")) != 1 || !l.Device(device).ReadOnly {

@@ -98,7 +98,7 @@ func TestHoldTimeEndsAndDeviceReturns(t *testing.T) {
 	l.Target("target lun 0 16M")
 	device := l.Login(Spec)[0]
 	front, back := l.openBoth(device, 0)
-	buf := l.Buffer(Block)
+	buf := Buffer(Block)
 	l.Target("target off")
 	if _, err := front.WriteAt(buf, 0); err == nil {
 		t.Fatal("a write succeeded with the target off")
@@ -135,7 +135,7 @@ func TestStuckWriteNeverLandsOnANewerOne(t *testing.T) {
 	backend := l.AddBackend(0)
 	front := l.Open(l.Login(Spec)[0], os.O_RDWR)
 	defer front.Close()
-	older, newer := l.Buffer(Block), l.Buffer(Block)
+	older, newer := Buffer(Block), Buffer(Block)
 
 	faults := []struct {
 		name  string

@@ -12,6 +12,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -36,17 +37,10 @@ func (l *Lab) Open(path string, flags int) *os.File {
 	return os.NewFile(uintptr(fd), path)
 }
 
-// Buffer returns memory fit for direct I/O.
-func (l *Lab) Buffer(size int) []byte {
-	l.Helper()
-	buf, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
-	l.Must(err)
-	l.Cleanup(func() {
-		if !l.Failed() { // Otherwise a goroutine may still be using it.
-			_ = unix.Munmap(buf)
-		}
-	})
-	return buf
+// Buffer returns memory aligned for direct I/O.
+func Buffer(size int) []byte {
+	buf := make([]byte, size+Block)
+	return buf[-uintptr(unsafe.Pointer(&buf[0]))%Block:][:size]
 }
 
 // Stamp fills buf with bytes that no other offset or version has. Version 0 is all zeroes.
@@ -81,7 +75,7 @@ func (l *Lab) StartLoad(path string) *Load {
 	load := &Load{lab: l, file: l.Open(path, os.O_RDWR)}
 	l.Cleanup(func() { load.stopping.Store(true) })
 	for worker := range loadWorkers {
-		buf := l.Buffer(2 * Block)
+		buf := Buffer(2 * Block)
 		load.running.Add(1)
 		go load.work(worker, buf[:Block], buf[Block:])
 	}
@@ -187,7 +181,7 @@ func (d *Load) Verify(path string) {
 
 func (d *Load) verify(from io.ReaderAt) {
 	d.lab.Helper()
-	all, scratch := d.lab.Buffer(LoadBytes), make([]byte, Block)
+	all, scratch := Buffer(LoadBytes), make([]byte, Block)
 	_, err := from.ReadAt(all, 0)
 	d.lab.Must(err)
 	for block := range int64(len(d.versions)) {

@@ -80,7 +80,7 @@ func TestRememberedLoginWaitsForAdapterAndTarget(t *testing.T) {
 		t.Errorf("logging in again printed %v, want %s", again, device)
 	}
 	l.Refused(Here, "timeout 30 srpd daemon", "already|another")
-	data := Stamp(l.Buffer(Block), 0, 1)
+	data := Stamp(Buffer(Block), 0, 1)
 	l.Must(overwrite(device, data))
 
 	// As after a reboot: the state file and nothing else. This is also the manual's way to

@@ -36,6 +36,7 @@ type memory struct {
 	// Nothing may stay in it for longer than its request.
 	reserve *chunk
 	closed  bool
+	short   bool // The pool, and not the disk's own limit, last refused it a chunk.
 	freed   *step
 }
 
@@ -127,6 +128,7 @@ func (m *memory) borrow(length int64, unlimited bool) (buffer, bool) {
 	}
 	p := &m.in.pool
 	if !unlimited && int64(len(m.chunks)+1)*chunkBytes > m.in.opts.DiskBytes {
+		m.short = false
 		return buffer{}, false
 	}
 	var c *chunk
@@ -134,7 +136,7 @@ func (m *memory) borrow(length int64, unlimited bool) (buffer, bool) {
 		c = m.newChunk()
 	}
 	if c == nil {
-		p.short = true
+		p.short, m.short = true, true
 		return buffer{}, false
 	}
 	p.lent++

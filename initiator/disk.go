@@ -1,6 +1,7 @@
 package initiator
 
 import (
+	"errors"
 	"math/bits"
 	"slices"
 	"sync"
@@ -10,6 +11,9 @@ import (
 // minSegmentBytes keeps a target with a tiny transfer limit from splitting a request into
 // thousands of commands at once. A command then takes several rounds.
 const minSegmentBytes = 64 << 10
+
+// starvedAfter is how long a request waits for buffers before any in quarantine are fetched back.
+const starvedAfter = 2 * time.Second
 
 // A Disk is one LUN over all its paths.
 type Disk struct {
@@ -125,8 +129,20 @@ func (d *Disk) tick() {
 	if len(d.kept.writes) > 0 && now-d.kept.lastAt >= flushWhenIdle && !d.syncing {
 		d.wantFlush = true
 	}
+	if d.waiting.n > 0 && now-d.waiting.front().began >= starvedAfter && !d.held() {
+		d.in.endQuarantine(d)
+	}
 	if d.phase != serving || d.queue.n > 0 || d.flushDue() {
 		d.work.soon()
+	}
+}
+
+// endQuarantine kills the channels whose quarantine holds memory that d could use.
+func (in *Initiator) endQuarantine(d *Disk) {
+	for _, s := range in.sessions {
+		if s.up() && slices.ContainsFunc(s.ch.quarantined, func(q quarantined) bool { return q.disk == d || d.memory.short }) {
+			s.ch.fail(errors.New("buffers of aborted commands are needed again"))
+		}
 	}
 }
 

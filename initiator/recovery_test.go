@@ -310,3 +310,13 @@ func TestResetLeavesLaterCommandsAlone(t *testing.T) {
 	b.succeed(10*time.Second, w) // The reset is answered while the second REPORT LUNS is under way.
 	equal(t, "logins", b.port(0).Logins, 2)
 }
+
+func TestQuarantineCannotStarveALargeRequest(t *testing.T) {
+	b := loggedIn(t, setup{options: initiator.Options{PoolBytes: 2 * mib}})
+	_, other := b.addDisk(1, sim.LUNConfig{SizeBytes: 2 * mib})
+	for _, d := range []*initiator.Disk{b.disk, other} {
+		b.failNext(1, sim.Op.IsRead, sim.Fault{Fetch: time.Hour})
+		b.succeed(time.Minute, b.read(0, 512))
+		b.succeed(10*time.Second, start(d, initiator.OpRead, 0, 2*mib, 0, false))
+	}
+}

@@ -29,11 +29,10 @@ const (
 var iuSizes = []int{8260, 4160, 960, 276}
 
 type loginState struct {
-	step       int  // Into iuSizes.
-	singleOnly bool // The target refuses a multi-channel login.
-	took       time.Duration
-	timeouts   int
-	waiters    []loginWaiter
+	step     int // Into iuSizes.
+	took     time.Duration
+	timeouts int
+	waiters  []loginWaiter
 }
 
 type loginWaiter struct {
@@ -57,7 +56,7 @@ func (s *Session) dial() {
 	// session's old channel, but not for a sibling that reaches the target by another address.
 	var siblings []PortID
 	for _, o := range s.in.sessions {
-		if o != s && o.up() && !s.login.singleOnly && o.target.TargetID() == target.TargetID() {
+		if o != s && o.up() && o.target.TargetID() == target.TargetID() {
 			siblings = append(siblings, o.target.InitiatorID(o.local))
 		}
 	}
@@ -101,10 +100,6 @@ func (s *Session) loginFailed(err error) {
 	reason, _ := srp.ParseLoginReject(reject.PrivateData)
 	if reject.Reason != transport.RejectByConsumer {
 		reason = 0
-	}
-	if reason == srp.RejectMultiChannel && !s.login.singleOnly {
-		s.login.singleOnly = true
-		return
 	}
 	if reason == srp.RejectIUTooLarge {
 		if next := slices.IndexFunc(iuSizes, func(n int) bool { return n < s.iuBytes() }); next >= 0 {

@@ -284,3 +284,12 @@ func TestEndlessAsynchronousEventsDoNotMakeASurveySpin(t *testing.T) {
 	b.fault = nil
 	b.succeed(2*time.Second, b.read(0, 512))
 }
+
+func TestSiblingStaysOutWhereOnlyOneChannelIsAllowed(t *testing.T) {
+	b := loggedIn(t, setup{target: sim.TargetConfig{Kind: sim.Illumos}})
+	mentions(t, fmt.Sprint(b.firstLogin(b.target.NativeSpec(0))), "initiator_ext")
+	b.Run(time.Minute)
+	equal(t, "logins", b.port(0).Logins, 1)
+	b.sessions[0].SetEnabled(false)
+	b.succeed(5*time.Second, b.read(0, 512))
+}

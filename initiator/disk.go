@@ -78,7 +78,7 @@ func (d *Disk) refresh() {
 	var protected, cached, trims bool
 	for _, p := range d.paths {
 		d.settings.ReadOnly = d.settings.ReadOnly || p.s.settings.ReadOnly
-		if p.state != PathUp && p.state != PathChecking || p.candidate || p.facts.capacity.Bytes == 0 {
+		if p.state != PathUp && p.state != PathChecking || p.fingerprint != info.Fingerprint || p.facts.capacity.Bytes == 0 {
 			continue
 		}
 		if size == 0 || p.facts.capacity.Bytes < size {

@@ -259,3 +259,17 @@ func TestMalformedPortGroupsLeaveThePathsUsable(t *testing.T) {
 		})
 	}
 }
+
+func TestStrangerOnOnePathDoesNotDescribeTheDisk(t *testing.T) {
+	b := loggedIn(t, setup{})
+	other := b.fabric.AddTarget(sim.TargetConfig{})
+	other.Map(0, b.lun)
+	b.scan(b.in.Connect(other.Spec(0), b.settings))
+	other.Map(0, b.fabric.NewLUN(sim.LUNConfig{SizeBytes: mib, ReadOnly: true}))
+	other.Restart()
+	b.Run(2 * time.Second)
+	other.Intercept = func(sim.Command) sim.Fault { return sim.Fault{Reply: time.Second} }
+	other.Restart()
+	b.Run(6 * time.Second)
+	b.ok(b.write(0, 512, 1))
+}

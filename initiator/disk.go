@@ -54,7 +54,8 @@ func (in *Initiator) newDisk(info Info) *Disk {
 	d.work.bind(in.sched, d.step)
 	d.sync = command{disk: d, op: OpFlush}
 	d.sync.owner = &d.sync
-	d.owesFence = in.unfenced[info.ID]
+	d.former = in.unfenced[info.ID]
+	d.owesFence = d.former != nil
 	delete(in.unfenced, info.ID)
 
 	in.disks = append(in.disks, d)
@@ -260,7 +261,7 @@ func (d *Disk) Close() {
 	}
 	in := d.in
 	if d.owesFence || len(d.writing) > 0 {
-		in.unfenced[d.info.ID] = true
+		in.unfenced[d.info.ID] = d
 	}
 	d.closed, d.memory.closed = true, true
 	for _, p := range d.paths {

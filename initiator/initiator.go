@@ -69,8 +69,8 @@ type Initiator struct {
 	byID     map[DiskID]*Disk
 	// byFingerprint holds more than one disk only where LUNs of one target share an identity.
 	byFingerprint map[string][]*Disk
-	// unfenced names disks that were closed with a write of unknown outcome.
-	unfenced map[DiskID]bool
+	// unfenced holds disks that were closed with a write of unknown outcome.
+	unfenced map[DiskID]*Disk
 
 	lastTag  descriptors.Tag
 	stopTick func()
@@ -87,7 +87,7 @@ func New(sched reactor.Scheduler, dialer transport.Dialer, opts Options) *Initia
 		pool:          pool{limit: int(opts.PoolBytes / chunkBytes)},
 		byID:          map[DiskID]*Disk{},
 		byFingerprint: map[string][]*Disk{},
-		unfenced:      map[DiskID]bool{},
+		unfenced:      map[DiskID]*Disk{},
 	}
 	in.changed.bind(sched, func() {
 		if opts.Changed != nil {

@@ -273,3 +273,19 @@ func TestStrangerOnOnePathDoesNotDescribeTheDisk(t *testing.T) {
 	b.Run(6 * time.Second)
 	b.ok(b.write(0, 512, 1))
 }
+
+func TestReopenedDiskWaitsForTheWritesOfTheClosedOne(t *testing.T) {
+	b := loggedIn(t, setup{target: twoPorts, settings: failover})
+	b.port(0).SetWire(sim.Silent)
+	b.write(0, 512, 1)
+	b.Run(ms)
+	b.disk.Close()
+	b.sessions[1].Rescan()
+	b.disk = b.scan(b.sessions[1])[0].Disk
+	w := b.write(0, 512, 2)
+	b.Run(500 * ms)
+	b.port(0).SetWire(sim.Open)
+	b.succeed(5*time.Second, w)
+	b.Run(time.Second)
+	b.wantMedium(0, 512, 2)
+}

@@ -35,6 +35,8 @@ type recovery struct {
 	// owesReplay: the target may have lost its cache.
 	owesReplay bool
 	replay     deque[*command]
+	// former is the same LUN as it was last closed, until its writes have left the wire.
+	former *Disk
 
 	fenceAt       time.Duration // Not before, after a refusal.
 	fenceRefusal  string
@@ -96,6 +98,11 @@ func (d *Disk) advance() phase {
 }
 
 func (d *Disk) settle() phase {
+	for ; d.former != nil; d.former = d.former.former {
+		if len(d.former.writing) > 0 {
+			return settling
+		}
+	}
 	var stuck *path
 	for _, p := range d.paths {
 		if p.stuck {

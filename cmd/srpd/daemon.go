@@ -1,0 +1,143 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"net/http"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"syscall"
+	"time"
+
+	systemd "github.com/coreos/go-systemd/v22/daemon"
+	"github.com/coreos/go-systemd/v22/journal"
+	"github.com/spf13/cobra"
+	"go.uber.org/zap"
+
+	"srpd/config"
+	"srpd/internal/control"
+	"srpd/internal/daemon"
+	"srpd/internal/export"
+	"srpd/internal/metrics"
+	"srpd/internal/process"
+)
+
+func daemonCommands(g *globals) []*cobra.Command {
+	var configPath, metricsListen string
+	cmd := &cobra.Command{
+		Use:   "daemon",
+		Short: "Run the daemon in the foreground",
+		Long: `Run the daemon in the foreground. It needs no config file, systemd or udev.
+SIGHUP rereads the config. SIGTERM flushes and exits; devices and their mounts stay,
+and their I/O waits for the next daemon.`,
+		Example: `  srpd daemon
+  srpd daemon --config ./srpd.toml --metrics-listen 127.0.0.1:9717`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			named := cmd.Flags().Changed("config")
+			return runDaemon(g, metricsListen, func() (*config.Config, error) {
+				c, err := config.Load(configPath)
+				if _, statErr := os.Lstat(configPath); !named && errors.Is(statErr, fs.ErrNotExist) {
+					return config.Default(), nil
+				} else if err != nil {
+					return nil, invalidInput(err)
+				}
+				return c, nil
+			})
+		},
+	}
+	cmd.Flags().StringVar(&configPath, "config", config.DefaultPath, "read the config from `FILE`")
+	cmd.Flags().StringVar(&metricsListen, "metrics-listen", "", "serve Prometheus metrics at `ADDR`, such as 127.0.0.1:9717")
+	agent := &cobra.Command{
+		Use: export.AgentCommand, Hidden: true, Args: cobra.NoArgs,
+		Run: func(*cobra.Command, []string) { export.RunAgent(os.Stdin, os.Stdout) },
+	}
+	return []*cobra.Command{cmd, agent}
+}
+
+func runDaemon(g *globals, metricsListen string, load func() (*config.Config, error)) error {
+	signals := make(chan os.Signal, 4)
+	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
+	// A log reader that goes away must not take the devices' server with it.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+
+	level := zap.NewAtomicLevel()
+	toJournal, _ := journal.StderrIsJournalStream()
+	log := process.NewLogger(os.Stderr, toJournal, level)
+	defer func() { _ = log.Sync() }()
+	socket, err := filepath.Abs(g.socket)
+	if err != nil {
+		return err
+	}
+	d, err := daemon.Open(daemon.Options{
+		Version: buildVersion(), StateDir: g.stateDir, SocketDir: filepath.Join(filepath.Dir(socket), "exports"),
+		Sysfs: g.sysfs, LoadConfig: load, Log: log, LogLevel: level,
+	})
+	if err != nil {
+		return err
+	}
+	defer d.Stop()
+
+	// Whatever can refuse the start comes before any device is touched.
+	listener, err := control.Listen(g.socket)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = listener.Close() }()
+	var metricsListener net.Listener
+	if address := cmp.Or(metricsListen, d.MetricsListen()); address != "" {
+		if metricsListener, err = net.Listen("tcp", address); err != nil {
+			return fmt.Errorf("serve metrics: %w", err)
+		}
+	}
+	for _, warning := range process.Protect() {
+		log.Warn(warning.Error())
+	}
+	if err := d.Start(); err != nil {
+		return err
+	}
+	defer serveHTTP(listener, control.Handler(d), log)()
+	if metricsListener != nil {
+		log.Info("serving metrics", zap.Stringer("address", metricsListener.Addr()))
+		defer serveHTTP(metricsListener, metrics.Handler(d.Status, g.sysfs), log)()
+	}
+	log.Info("ready", zap.String("version", buildVersion()), zap.String("socket", socket))
+	notify(systemd.SdNotifyReady)
+	defer notify(systemd.SdNotifyStopping)
+	awaitStop(d, signals, log)
+	return nil
+}
+
+// awaitStop feeds systemd's watchdog for as long as the event loop turns.
+func awaitStop(d *daemon.Daemon, signals <-chan os.Signal, log *zap.Logger) {
+	var feed <-chan time.Time
+	if limit, _ := systemd.SdWatchdogEnabled(false); limit > 0 {
+		feed = time.Tick(limit / 4)
+	}
+	for {
+		select {
+		case <-feed:
+			d.Ping()
+			notify(systemd.SdNotifyWatchdog)
+		case s := <-signals:
+			if s != syscall.SIGHUP {
+				log.Info("stopping; devices stay in place")
+				return
+			}
+			go func() { _, _ = d.Reload(context.Background()) }() // It logs its outcome.
+		}
+	}
+}
+
+func notify(state string) { _, _ = systemd.SdNotify(false, state) }
+
+func serveHTTP(l net.Listener, h http.Handler, log *zap.Logger) (stop func()) {
+	server := &http.Server{Handler: h, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: time.Minute, ErrorLog: zap.NewStdLog(log)}
+	go func() { _ = server.Serve(l) }()
+	return func() { _ = server.Close() }
+}

@@ -1,0 +1,172 @@
+package daemon
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"srpd/config"
+	"srpd/initiator"
+	"srpd/internal/control"
+	"srpd/internal/text"
+	"srpd/transport"
+)
+
+var opNames = [...]string{
+	initiator.OpRead: "read", initiator.OpWrite: "write", initiator.OpFlush: "flush",
+	initiator.OpTrim: "trim", initiator.OpZero: "zero",
+}
+
+// Status implements control.Service. It takes no lock, so it answers during any other call.
+func (d *Daemon) Status(context.Context) (control.Status, error) {
+	if d.life.Err() != nil {
+		return control.Status{}, errStopping
+	}
+	s := control.Status{
+		Version: d.opts.Version, Targets: []control.Target{}, Devices: []control.Device{},
+		Discovered: []control.Discovered{}, Discovery: append([]control.DiscoveryPort{}, d.watcher.Ports()...),
+	}
+	mounts := d.host.Mounts()
+	specs := map[initiator.PortID][]initiator.Target{}
+	d.loop.Call(func() {
+		for _, t := range d.targets {
+			s.Targets = append(s.Targets, d.describeTarget(t))
+			for _, p := range t.paths {
+				specs[p.spec.TargetID()] = append(specs[p.spec.TargetID()], p.spec)
+			}
+		}
+		for _, disk := range d.engine.Disks() {
+			if d.devices[disk] != nil {
+				s.Devices = append(s.Devices, d.describeDevice(disk, mounts))
+			}
+		}
+	})
+	for _, f := range d.watcher.Found() {
+		s.Discovered = append(s.Discovered, control.Discovered{
+			Name: f.Name, Spec: config.FormatTarget(f.Target), Port: f.Target.Address.Port.String(), Description: f.Description,
+			LoggedIn: slices.ContainsFunc(specs[f.Target.TargetID()], func(t initiator.Target) bool { return sameWay(t, f.Target) }),
+		})
+	}
+	return s, nil
+}
+
+// The describe functions run on the loop.
+
+func (d *Daemon) describeTarget(t *target) control.Target {
+	out := control.Target{Name: t.name, Origin: t.origin, Export: string(t.effective().Export), Paths: []control.Path{}}
+	up, disks, hint := 0, 0, ""
+	for _, p := range t.paths {
+		st := p.session.Status()
+		described := control.Path{
+			Name: p.name, Spec: config.FormatTarget(p.spec), Address: p.spec.Address.String(), State: string(st.State),
+			TargetID: p.spec.TargetID().String(), Credits: st.Credits, InFlight: st.InFlight, Reconnects: st.Reconnects,
+			LUNs: []control.PathLUN{},
+		}
+		if st.Err != nil {
+			described.LastError = text.Clean(st.Err.Error())
+		}
+		if st.Local != (transport.Endpoint{}) {
+			described.Port, described.InitiatorID = st.Local.Port.String(), p.spec.InitiatorID(st.Local).String()
+		}
+		for _, lun := range st.Paths {
+			described.LUNs = append(described.LUNs, d.describeLUN(lun))
+			if lun.Disk != nil && lun.State != initiator.PathMissing {
+				disks++
+			}
+		}
+		if st.State == initiator.SessionUp {
+			if up++; st.Scanned && hint == "" {
+				hint = noLUNsHint(p, st)
+			}
+		}
+		out.Paths = append(out.Paths, described)
+	}
+	switch {
+	case up == 0:
+		out.State = control.TargetDown
+	case disks == 0 && hint != "":
+		out.State, out.Hint = control.TargetNoLUNs, hint
+	case up < len(t.paths):
+		out.State = control.TargetDegraded
+	default:
+		out.State = control.TargetUp
+	}
+	return out
+}
+
+func noLUNsHint(p *path, st initiator.SessionStatus) string {
+	for _, lun := range st.Paths {
+		if lun.State != initiator.PathMissing && lun.Reason != "" {
+			return fmt.Sprintf("LUN %v cannot be used: %s", lun.LUN, lun.Reason)
+		}
+	}
+	if luns := p.target.options.LUNs; len(luns) > 0 {
+		return fmt.Sprintf("the target offers none of the LUNs %v that the config asks for", luns)
+	}
+	var names []string
+	for _, n := range p.spec.ACLNames(st.Local) {
+		names = append(names, fmt.Sprintf("%s for %s", n.Name, n.Target))
+	}
+	from := "GID " + st.Local.GID.Colons()
+	if st.Local.IP.IsValid() {
+		from += ", address " + st.Local.IP.String()
+	}
+	return fmt.Sprintf("the target has probably mapped no LUN to this host (%s); map one to the name %s", from, strings.Join(names, "; or "))
+}
+
+func (d *Daemon) describeLUN(st initiator.PathStatus) control.PathLUN {
+	lun := control.PathLUN{
+		LUN: uint64(st.LUN), State: string(st.State), ALUA: string(st.Access), Reason: st.Reason,
+		InFlight: st.InFlight, Fences: st.Fences, Requests: st.Requests, Bytes: st.Bytes, BusySeconds: st.Busy.Seconds(),
+	}
+	if p := d.bySession[st.Session]; p != nil {
+		lun.Target, lun.Path = p.target.name, p.name
+	}
+	if st.Disk != nil {
+		lun.Device = string(st.Disk.Info().ID)
+	}
+	return lun
+}
+
+func (d *Daemon) describeDevice(disk *initiator.Disk, mounts map[string][]string) control.Device {
+	st := disk.Status()
+	out := control.Device{
+		ID: string(st.ID), Reason: st.Reason, SizeBytes: st.SizeBytes, BlockBytes: st.BlockBytes,
+		ReadOnly: st.ReadOnly, WriteCache: st.WriteCache, WWID: st.WWID, Vendor: st.Vendor, Model: st.Model, Serial: st.Serial,
+		UnflushedBytes: st.UnflushedBytes, BufferBytes: st.BufferBytes, Replays: st.Replays,
+		Mounts: []string{}, Paths: []control.PathLUN{}, IO: map[string]control.IO{}, State: control.DeviceUp,
+	}
+	for op, s := range st.Ops {
+		out.IO[opNames[op]] = control.IO{Requests: s.Requests, Bytes: s.Bytes, Errors: s.Errors, Seconds: s.Time.Seconds(), Latency: s.Latency[:]}
+	}
+	for _, lun := range st.Paths {
+		p := d.bySession[lun.Session]
+		if p == nil { // It is being logged out.
+			continue
+		}
+		out.Paths = append(out.Paths, d.describeLUN(lun))
+		works := lun.State == initiator.PathUp || lun.State == initiator.PathChecking || lun.Access == initiator.AccessStandby
+		// A path that has never been up cannot say which LUNs it would have served.
+		if !works || slices.ContainsFunc(p.target.paths, func(o *path) bool { return !o.onTrial && !o.session.Up() }) {
+			out.State = control.DeviceDegraded
+		}
+	}
+	switch st.State {
+	case initiator.DiskHolding:
+		out.State = control.DeviceHolding
+	case initiator.DiskFailing, initiator.DiskClosed:
+		out.State = control.DeviceFailing
+	case initiator.DiskServing:
+	}
+	dev := d.devices[disk]
+	switch {
+	case dev == nil:
+	case dev.export != nil:
+		out.Path, out.Export = dev.export.Path(), string(dev.kind)
+		out.Mounts = append(out.Mounts, mounts[out.Path]...)
+	case dev.err != nil:
+		out.State, out.Reason = control.DeviceFailing, text.Clean(dev.err.Error())
+	}
+	return out
+}

@@ -1,0 +1,259 @@
+package export
+
+// Opening a device, or changing its queue, can wait for I/O. If the daemon were killed meanwhile,
+// that thread could not exit, the daemon's sockets would stay open, and no successor could take
+// over. So such jobs go to an agent: a child process that lives as long as it has work.
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"srpd/nbd"
+)
+
+// AgentCommand is the hidden subcommand that must call RunAgent.
+const AgentCommand = "device-agent"
+
+type jobKind string
+
+const (
+	jobPrepare jobKind = "prepare"
+	jobProtect jobKind = "protect"
+	jobClaim   jobKind = "claim"
+	jobRelease jobKind = "release"
+)
+
+type job struct {
+	ID       int
+	Kind     jobKind
+	Device   nbd.Device
+	Sysfs    string
+	Fresh    bool
+	ReadOnly *bool // Nil leaves it alone.
+}
+
+type outcome struct {
+	ID      int
+	Error   string
+	Claimed bool
+}
+
+var errClaimed = errors.New("something else has claimed the device")
+
+// An agent is the daemon's side. The zero value is ready.
+type agent struct {
+	mu     sync.Mutex
+	child  *child
+	lastID int
+}
+
+type child struct {
+	stdin   io.WriteCloser
+	users   int
+	waiting map[int]chan error
+}
+
+func (a *agent) do(ctx context.Context, j job) error {
+	_, leave, err := a.run(ctx, nil, j)
+	leave()
+	return err
+}
+
+// hold runs a job whose effect lasts until release.
+func (a *agent) hold(ctx context.Context, j job) (release func(), err error) {
+	c, leave, err := a.run(ctx, nil, j)
+	release = func() {
+		defer leave()
+		if c != nil {
+			_, leave, _ := a.run(context.WithoutCancel(ctx), c, job{Kind: jobRelease, Device: j.Device})
+			leave()
+		}
+	}
+	if err != nil {
+		go release() // It may yet succeed.
+		return nil, err
+	}
+	return release, nil
+}
+
+// run sends a job to c, or if that is nil to the current child, which stays until leave.
+func (a *agent) run(ctx context.Context, c *child, j job) (_ *child, leave func(), err error) {
+	result := make(chan error, 1)
+	a.mu.Lock()
+	if c == nil && a.child == nil {
+		a.child, err = a.start()
+	}
+	if c == nil {
+		c = a.child
+	}
+	if err != nil {
+		a.mu.Unlock()
+		return nil, func() {}, fmt.Errorf("start a helper process: %w", err)
+	}
+	a.lastID++
+	j.ID, c.waiting[a.lastID] = a.lastID, result
+	c.users++
+	a.mu.Unlock()
+
+	leave = func() {
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		if c.users--; c.users == 0 {
+			a.retireLocked(c)
+		}
+	}
+	if err = json.NewEncoder(c.stdin).Encode(j); err == nil {
+		select {
+		case err = <-result:
+		case <-ctx.Done():
+			err = fmt.Errorf("%s does not answer: %w", j.Device.Path(), ctx.Err())
+		}
+	}
+	return c, leave, err
+}
+
+func (a *agent) retireLocked(c *child) {
+	_ = c.stdin.Close()
+	if a.child == c {
+		a.child = nil
+	}
+}
+
+func (a *agent) start() (*child, error) {
+	// This name holds even when an upgrade has replaced the file.
+	cmd := exec.Command("/proc/self/exe", AgentCommand)
+	cmd.Args[0] = "srpd-agent"
+	stdin, err := cmd.StdinPipe()
+	if err != nil {
+		return nil, err
+	}
+	stdout, err := cmd.StdoutPipe()
+	if err != nil {
+		return nil, err
+	}
+	if err := cmd.Start(); err != nil {
+		return nil, err
+	}
+	c := &child{stdin: stdin, waiting: map[int]chan error{}}
+	go func() {
+		a.listen(c, stdout)
+		_ = cmd.Wait()
+	}()
+	return c, nil
+}
+
+func (a *agent) listen(c *child, stdout io.Reader) {
+	for decoder := json.NewDecoder(stdout); ; {
+		var o outcome
+		if decoder.Decode(&o) != nil {
+			break
+		}
+		var err error
+		if o.Claimed {
+			err = errClaimed
+		} else if o.Error != "" {
+			err = errors.New(o.Error)
+		}
+		a.mu.Lock()
+		if result := c.waiting[o.ID]; result != nil {
+			result <- err
+			delete(c.waiting, o.ID)
+		}
+		a.mu.Unlock()
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.retireLocked(c)
+	for _, result := range c.waiting {
+		result <- errors.New("the helper process ended early")
+	}
+	clear(c.waiting)
+}
+
+// RunAgent is the child's side. It works until its input ends.
+func RunAgent(in io.Reader, out io.Writer) {
+	var mu sync.Mutex
+	var jobs sync.WaitGroup
+	defer jobs.Wait()
+	claims := map[int]*os.File{}
+	for decoder := json.NewDecoder(in); ; {
+		var j job
+		if decoder.Decode(&j) != nil {
+			return
+		}
+		jobs.Go(func() {
+			claim, err := j.run()
+			mu.Lock()
+			defer mu.Unlock()
+			if claim != nil {
+				claims[j.Device.Index] = claim
+			} else if held := claims[j.Device.Index]; j.Kind == jobRelease && held != nil {
+				err = held.Close()
+				delete(claims, j.Device.Index)
+			}
+			o := outcome{ID: j.ID, Claimed: j.Kind == jobClaim && errors.Is(err, unix.EBUSY)}
+			if err != nil {
+				o.Error = err.Error()
+			}
+			_ = json.NewEncoder(out).Encode(o) // With the daemon gone, nobody is waiting.
+		})
+	}
+}
+
+func (j job) run() (claim *os.File, err error) {
+	switch j.Kind {
+	case jobRelease:
+		return nil, nil
+	case jobClaim:
+		// This fails if the device or any of its partitions is mounted or otherwise held.
+		return os.OpenFile(j.Device.Path(), os.O_RDONLY|os.O_EXCL, 0)
+	case jobPrepare:
+		if err := j.tune(); err != nil {
+			return nil, err
+		}
+	case jobProtect:
+	}
+	if j.ReadOnly == nil {
+		return nil, nil
+	}
+	// The first open also reads the partition table.
+	file, err := os.Open(j.Device.Path())
+	if err != nil {
+		return nil, err
+	}
+	flag := 0
+	if *j.ReadOnly {
+		flag = 1
+	}
+	return nil, errors.Join(unix.IoctlSetPointerInt(int(file.Fd()), unix.BLKROSET, flag), file.Close())
+}
+
+func (j job) tune() error {
+	queue := filepath.Join(j.Sysfs, "block", j.Device.Name(), "queue")
+	// io_timeout is how soon the kernel resends a request to a new daemon; it fails nothing. It is
+	// set last, so it also shows that the rest was.
+	const resendMillis = "1000"
+	if now, _ := os.ReadFile(filepath.Join(queue, "io_timeout")); !j.Fresh && strings.TrimSpace(string(now)) == resendMillis {
+		return nil
+	}
+	for _, setting := range [][2]string{
+		{"scheduler", "none"},
+		{"max_sectors_kb", "1024"}, // A request then always fits the disk's reserve.
+		{"io_timeout", resendMillis},
+	} {
+		if err := os.WriteFile(filepath.Join(queue, setting[0]), []byte(setting[1]), 0); err != nil {
+			return err
+		}
+	}
+	return nil
+}

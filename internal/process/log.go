@@ -1,0 +1,93 @@
+package process
+
+import (
+	"fmt"
+	"io"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+)
+
+const (
+	queuedLines = 1024
+	// syncTimeout keeps a reader that has stopped from holding up the daemon's exit.
+	syncTimeout = time.Second
+)
+
+// NewLogger returns a logger that never blocks: when w falls behind, lines are dropped and counted.
+// For the journal, lines begin with their priority instead of the time.
+func NewLogger(w io.Writer, journal bool, level zap.AtomicLevel) *zap.Logger {
+	format := zapcore.EncoderConfig{
+		MessageKey: "message", LevelKey: "level", TimeKey: "time", ConsoleSeparator: " ",
+		EncodeLevel: zapcore.CapitalLevelEncoder, EncodeTime: zapcore.ISO8601TimeEncoder,
+		EncodeDuration: zapcore.StringDurationEncoder,
+	}
+	q := &lineQueue{lines: make(chan []byte, queuedLines), synced: make(chan struct{}, 1)}
+	if journal {
+		format.TimeKey, format.EncodeLevel, q.journal = "", priority, true
+	}
+	go q.drain(w)
+	core := zapcore.NewCore(zapcore.NewConsoleEncoder(format), q, level)
+	// No fault may say the same thing more than a few times a second.
+	return zap.New(zapcore.NewSamplerWithOptions(core, 10*time.Second, 20, 0))
+}
+
+func priority(l zapcore.Level, to zapcore.PrimitiveArrayEncoder) {
+	n := 3
+	if l <= zapcore.WarnLevel {
+		n = [...]int{7, 6, 4}[l-zapcore.DebugLevel]
+	}
+	to.AppendString(fmt.Sprintf("<%d>", n))
+}
+
+type lineQueue struct {
+	journal bool
+	lines   chan []byte // Nil asks for a sign on synced.
+	synced  chan struct{}
+	dropped atomic.Int64
+}
+
+func (q *lineQueue) Write(line []byte) (int, error) {
+	own := append([]byte{}, line...)
+	if prefix := len("<6>"); q.journal && len(own) > prefix {
+		own = append(own[:prefix], own[prefix+1:]...) // The separator would begin the message.
+	}
+	select {
+	case q.lines <- own:
+	default:
+		q.dropped.Add(1)
+	}
+	return len(line), nil
+}
+
+func (q *lineQueue) Sync() error {
+	timeout := time.After(syncTimeout)
+	select {
+	case q.lines <- nil:
+		select {
+		case <-q.synced:
+		case <-timeout:
+		}
+	case <-timeout:
+	}
+	return nil
+}
+
+// drain ignores errors: there is nowhere left to report them.
+func (q *lineQueue) drain(w io.Writer) {
+	for line := range q.lines {
+		if line == nil {
+			select {
+			case q.synced <- struct{}{}:
+			default:
+			}
+			continue
+		}
+		_, _ = w.Write(line)
+		if n := q.dropped.Swap(0); n > 0 {
+			_, _ = fmt.Fprintf(w, "%d log lines were dropped because the log was not being read\n", n)
+		}
+	}
+}

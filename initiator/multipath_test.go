@@ -277,6 +277,7 @@ func TestStrangerOnOnePathDoesNotDescribeTheDisk(t *testing.T) {
 func TestReopenedDiskWaitsForTheWritesOfTheClosedOne(t *testing.T) {
 	b := loggedIn(t, setup{target: twoPorts, settings: failover})
 	b.port(0).SetWire(sim.Silent)
+	b.read(0, 512) // It will take the reset's unit attention, which would else stop the write.
 	b.write(0, 512, 1)
 	b.Run(ms)
 	b.disk.Close()

@@ -8,13 +8,9 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"time"
 )
 
-const (
-	maxRequestBytes = 64 << 10
-	healthTimeout   = 5 * time.Second
-)
+const maxRequestBytes = 64 << 10
 
 // Health is the answer of the health route.
 type Health struct {
@@ -23,13 +19,10 @@ type Health struct {
 
 // Handler serves the API. Every failure is answered with an Error.
 func Handler(s Service) http.Handler {
-	mux := http.NewServeMux()
+	mux, probe := http.NewServeMux(), NewProbe(s.Status)
 	route(mux, http.MethodGet, "/v1/status", noRequest(s.Status))
 	route(mux, http.MethodGet, "/v1/health", noRequest(func(ctx context.Context) (Health, error) {
-		// A status passes through the event loop, so it proves that the data path turns.
-		ctx, cancel := context.WithTimeout(ctx, healthTimeout)
-		defer cancel()
-		status, err := s.Status(ctx)
+		status, err := probe.Status(ctx)
 		return Health{status.Version}, err
 	}))
 	route(mux, http.MethodPost, "/v1/login", s.Login)

@@ -18,9 +18,9 @@ import (
 )
 
 const (
-	statusTimeout = 5 * time.Second
-	// maxInFlight bounds what callers, who need no credentials, can ask of the event loop.
+	// maxInFlight bounds the memory that callers, who need no credentials, can tie up.
 	maxInFlight = 4
+	slotTimeout = 5 * time.Second
 )
 
 // Handler serves /metrics and /healthz. Both answer 503 if status fails or does not return in time.
@@ -44,18 +44,16 @@ func Handler(status func(context.Context) (control.Status, error), sysfs ports.S
 }
 
 func withStatus(status func(context.Context) (control.Status, error), serve func(http.ResponseWriter, *http.Request, control.Status)) http.HandlerFunc {
-	slots := make(chan struct{}, maxInFlight)
+	slots, probe := make(chan struct{}, maxInFlight), control.NewProbe(status)
 	return func(w http.ResponseWriter, r *http.Request) {
-		ctx, cancel := context.WithTimeout(r.Context(), statusTimeout)
-		defer cancel()
 		select {
 		case slots <- struct{}{}:
 			defer func() { <-slots }()
-		case <-ctx.Done():
+		case <-time.After(slotTimeout):
 			http.Error(w, "too many requests at once", http.StatusServiceUnavailable)
 			return
 		}
-		s, err := status(ctx)
+		s, err := probe.Status(r.Context())
 		if err != nil {
 			http.Error(w, "the daemon gave no status: "+text.Clean(err.Error()), http.StatusServiceUnavailable)
 			return

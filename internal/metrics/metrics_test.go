@@ -139,13 +139,15 @@ func TestAlertsAndManualMatchTheMetrics(t *testing.T) {
 
 func TestHealthFollowsTheStatus(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
+		never := make(chan struct{}) // A stuck event loop heeds no context.
+		defer close(never)
 		for name, c := range map[string]struct {
 			status func(context.Context) (control.Status, error)
 			want   int
 		}{
 			"degraded": {func(context.Context) (control.Status, error) { return sampleStatus(), nil }, 200},
 			"failing":  {func(context.Context) (control.Status, error) { return control.Status{}, errors.New("closed") }, 503},
-			"stuck":    {func(ctx context.Context) (control.Status, error) { <-ctx.Done(); return control.Status{}, ctx.Err() }, 503},
+			"stuck":    {func(context.Context) (control.Status, error) { <-never; return sampleStatus(), nil }, 503},
 		} {
 			h := Handler(c.status, ports.Sysfs(t.TempDir()))
 			// More calls than slots, to show that each is given back.

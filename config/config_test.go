@@ -15,7 +15,7 @@ import (
 	"srpd/initiator"
 )
 
-const wholeFile = `metrics_listen = "127.0.0.1:9477"
+const wholeFile = `metrics_listen = "127.0.0.1:9717"
 socket_group = "kvm"
 buffer_bytes = "1.5 GiB"
 log_level = "debug"
@@ -64,7 +64,7 @@ func TestEveryKey(t *testing.T) {
 	defaults := Default().Defaults
 	defaults.Hold, defaults.ReadOnly, defaults.LUNs = 90*time.Second, true, []initiator.LUN{0}
 	want := &Config{
-		MetricsListen: "127.0.0.1:9477", SocketGroup: "kvm", BufferBytes: 3 << 29, LogLevel: "debug",
+		MetricsListen: "127.0.0.1:9717", SocketGroup: "kvm", BufferBytes: 3 << 29, LogLevel: "debug",
 		Defaults:  defaults,
 		Discovery: Discovery{AutoLogin: true, Interval: 5 * time.Second},
 		Targets: []Target{
@@ -129,7 +129,7 @@ func TestMistakesGiveLineAndRemedy(t *testing.T) {
 		"[defaults]\nluns = ['0-4096']":        "f:2: luns: more than 4096 LUNs",
 		"[defaults]\n\"\\u001b[2J\" = 1":       `f:2: unknown key "\\x1b\[2J".*`,
 		"buffer_bytes = 512":                   `f:1: buffer_bytes: 512 is not between "128MiB" and "1TiB"`,
-		"metrics_listen = 9477":                "f:1: metrics_listen: want an address and a port.*",
+		"metrics_listen = 9717":                "f:1: metrics_listen: want an address and a port.*",
 		"[discovery]\nrules = ['d',\n'x']":     "f:3: rules: .*",
 		"\xff\xfe[\x00":                        "f:1: the file is in UTF-16.*",
 		"[defaults]\rhold = '1s'":              "f:1: .* not CR alone",

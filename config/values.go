@@ -155,7 +155,7 @@ func (n *node) listenAddress() (string, error) {
 		_, err = strconv.ParseUint(port, 10, 16)
 	}
 	if err != nil || !madeOf(n.text, ".-_:[]%") {
-		return "", fmt.Errorf(`want an address and a port such as "127.0.0.1:9477", not %s`, n.describe())
+		return "", fmt.Errorf(`want an address and a port such as "127.0.0.1:9717", not %s`, n.describe())
 	}
 	return n.text, nil
 }

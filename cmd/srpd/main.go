@@ -45,7 +45,7 @@ const exitCodeHelp = `Exit codes:
   3  the daemon is not running
   4  the caller may not use the control socket
   5  no such target, path or device
-  6  a device is in use`
+  6  a device is in use, or would lose its last working path`
 
 func main() {
 	root := newRootCommand()

@@ -64,6 +64,7 @@ Results go to stdout and messages to stderr.
 		newPathCommand(g), newIdentityCommand(g), newDoctorCommand(g), newTopCommand(g), newConfigCommand(g),
 		newDiscoverCommand(g), newVersionCommand(g), newManualCommand(),
 	)
+	root.AddCommand(daemonCommands(g)...)
 	return root
 }
 

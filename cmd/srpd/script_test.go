@@ -7,13 +7,16 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"io"
 	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strconv"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/rogpeppe/go-internal/testscript"
 
@@ -44,7 +47,7 @@ func TestScripts(t *testing.T) {
 			return os.WriteFile(filepath.Join(env.WorkDir, "status.json"), status, 0o600)
 		},
 		Cmds: map[string]func(*testscript.TestScript, bool, []string){
-			"exits": scriptExits, "serve": scriptServe, "port": scriptPort,
+			"exits": scriptExits, "serve": scriptServe, "port": scriptPort, "await": scriptAwait, "fetch": scriptFetch,
 		},
 	})
 }
@@ -61,6 +64,32 @@ func scriptExits(ts *testscript.TestScript, _ bool, args []string) {
 	if strconv.Itoa(code) != args[0] {
 		ts.Fatalf("exit code %d, want %s", code, args[0])
 	}
+}
+
+// scriptAwait is "await FILE WORDS".
+func scriptAwait(ts *testscript.TestScript, _ bool, args []string) {
+	for deadline := time.Now().Add(time.Minute); ; time.Sleep(10 * time.Millisecond) {
+		content, _ := os.ReadFile(ts.MkAbs(args[0])) // It may not be there yet.
+		if bytes.Contains(content, []byte(args[1])) {
+			return
+		}
+		if time.Now().After(deadline) {
+			ts.Fatalf("%s never said %q:\n%s", args[0], args[1], content)
+		}
+	}
+}
+
+// scriptFetch is "fetch ROUTE", from the metrics address that the daemon wrote to the file "log".
+func scriptFetch(ts *testscript.TestScript, _ bool, args []string) {
+	address := regexp.MustCompile(`127\.0\.0\.1:\d+`).FindString(ts.ReadFile("log"))
+	if address == "" {
+		ts.Fatalf("the log names no metrics address")
+	}
+	resp, err := http.Get("http://" + address + args[0])
+	ts.Check(err)
+	defer resp.Body.Close()
+	_, err = io.Copy(ts.Stdout(), resp.Body)
+	ts.Check(err)
 }
 
 // scriptPort is "port DEVICE N LINK_LAYER STATE SM_LID GID...": it makes or changes a port in sysfs.

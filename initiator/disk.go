@@ -130,7 +130,7 @@ func (d *Disk) tick() {
 	if len(d.kept.writes) > 0 && now-d.kept.lastAt >= flushWhenIdle && !d.syncing {
 		d.wantFlush = true
 	}
-	if d.waiting.n > 0 && now-d.waiting.front().began >= starvedAfter && !d.held() {
+	if d.waiting.n > 0 && now-d.waiting.front().began >= min(starvedAfter, d.settings.Hold/2) && !d.held() {
 		d.in.endQuarantine(d)
 	}
 	if d.phase != serving || d.queue.n > 0 || d.flushDue() {

@@ -320,3 +320,11 @@ func TestQuarantineCannotStarveALargeRequest(t *testing.T) {
 		b.succeed(10*time.Second, start(d, initiator.OpRead, 0, 2*mib, 0, false))
 	}
 }
+
+func TestQuarantineEndsBeforeAShortHoldTime(t *testing.T) {
+	settings := initiator.Settings{Hold: time.Second, CommandTimeout: 300 * ms}
+	b := loggedIn(t, setup{options: initiator.Options{PoolBytes: 2 * mib}, settings: settings})
+	b.failNext(1, sim.Op.IsRead, sim.Fault{Fetch: time.Hour})
+	b.ok(b.read(0, 512))
+	b.ok(b.read(0, 2*mib))
+}

@@ -241,3 +241,17 @@ func TestSlowAnswersStillProveIdentity(t *testing.T) {
 		b.succeed(15*time.Second, b.write(0, 512, 1))
 	}
 }
+
+func TestRotatingIdentitiesCannotMakeDisksWithoutEnd(t *testing.T) {
+	b := loggedIn(t, setup{})
+	next, _ := b.addDisk(1, sim.LUNConfig{SizeBytes: 512})
+	for range initiator.MaxLUNs + 10 {
+		// The newest disk moves to LUN 0, which frees LUN 1 for another.
+		b.target.Map(0, next)
+		next = b.target.AddLUN(1, sim.LUNConfig{SizeBytes: 512})
+		b.port(0).Notify(0, sim.SenseLUNsChanged)
+		b.Run(10 * time.Microsecond)
+		b.seen, b.log = nil, nil
+	}
+	equal(t, "disks", len(b.in.Disks()), initiator.MaxLUNs)
+}

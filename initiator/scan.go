@@ -186,6 +186,9 @@ func (s *Session) admit(p *path) {
 		return
 	case d == nil && (!fit || p.disk != nil && !s.scan.acceptSwaps):
 		return
+	case d == nil && len(s.in.disks) >= MaxLUNs*len(s.in.sessions):
+		p.setState(PathRefused, "too many disks are open; log out of those that are gone")
+		return
 	case d == nil:
 		p.unbind()
 		d = s.in.newDisk(Info{Identity: s.in.newIdentity(p), SizeBytes: p.facts.capacity.Bytes})

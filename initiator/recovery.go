@@ -153,7 +153,9 @@ type reset struct {
 }
 
 func (d *Disk) fence(p *path) phase {
-	d.in.logf(LevelInfo, p.s, d, "resetting LUN %v to end commands of unknown outcome", p.lun)
+	if d.fenceRefusal == "" {
+		d.in.logf(LevelInfo, p.s, d, "resetting LUN %v to end commands of unknown outcome", p.lun)
+	}
 	r := &reset{disk: d}
 	// Each new connection leaves the old one behind on a stuck target, so try ever more rarely.
 	p.s.ch.manage(&r.task, r, p, srp.LUNReset, 0, p.s.settings.CommandTimeout<<min(d.fenceTimeouts, 4))

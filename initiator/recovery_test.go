@@ -328,3 +328,11 @@ func TestQuarantineEndsBeforeAShortHoldTime(t *testing.T) {
 	b.ok(b.read(0, 512))
 	b.ok(b.read(0, 2*mib))
 }
+
+func TestRefusedResetDoesNotFloodTheLog(t *testing.T) {
+	b := loggedIn(t, setup{})
+	b.failNext(always, is(sim.OpLUNReset), sim.Fault{Status: sim.StatusBusy})
+	b.takeOver(initiator.Leftovers{}, func() {})
+	b.Run(5 * time.Minute)
+	equal(t, "a short log", len(b.log) < 20, true)
+}

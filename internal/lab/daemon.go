@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -195,5 +196,8 @@ func (l *Lab) LogOutAndStop() {
 // backends has a sysfs path for each of srpd's kernel devices.
 func backends() []string {
 	paths, _ := filepath.Glob("/sys/block/nbd*/backend")
-	return paths
+	return slices.DeleteFunc(paths, func(path string) bool {
+		name, _ := os.ReadFile(path)
+		return !strings.HasPrefix(string(name), "srpd1-")
+	})
 }

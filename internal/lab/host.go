@@ -19,8 +19,8 @@ import (
 )
 
 var (
-	kernels = flag.String("kernels", "6.12,6.1", "kernel series to test, in order")
-	soak    = flag.Bool("soak", false, "run the long counts, and every test on every kernel")
+	kernels   = flag.String("kernels", "6.12,6.1", "kernel series to test, in order")
+	soak      = flag.Bool("soak", false, "run the long counts, and every test on every kernel")
 	useKernel = flag.Bool("kernel-initiator", false, "log in with ib_srp, to show that a test's fault is real")
 )
 

@@ -5,6 +5,7 @@ package lab
 import (
 	"fmt"
 	"os"
+	"regexp"
 	"strings"
 	"sync"
 	"testing"
@@ -155,8 +156,10 @@ func evidence() string {
 	list, _ := Here("timeout 10 srpd list")
 	log, _ := os.ReadFile(daemonLog)
 	peer, _ := os.ReadFile(outDir + "/peer.log")
+	chatter := regexp.MustCompile(`(?m)^.*(speed is unknown|ib_srpt receiving failed|callbacks suppressed).*\n`)
+	kernel := chatter.ReplaceAllString(KernelLog(), "")
 	return fmt.Sprintf("srpd list:\n%s\ndaemon log:\n%s\nkernel log:\n%s\npeer console:\n%s",
-		list, tail(string(log), 60), tail(KernelLog(), 25), tail(string(peer), 15))
+		list, tail(string(log), 40), tail(kernel, 20), tail(string(peer), 15))
 }
 
 func tail(text string, lines int) string {

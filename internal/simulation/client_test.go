@@ -11,14 +11,14 @@ import (
 // A volume is one LUN, seen from the target, from the initiator and by the model.
 type volume struct {
 	*model
-	number   initiator.LUN
-	lun      *sim.LUN
-	stranger *sim.LUN // What a swap puts in its place.
-	swapped  bool
-	disk     *initiator.Disk // Nil between two initiators.
-	clients  []*client
-	scratch  []byte
-	longest  int // Blocks in one request.
+	number, firstNumber initiator.LUN
+	lun                 *sim.LUN
+	stranger            *sim.LUN // What a swap puts in its place.
+	swapped             bool
+	disk                *initiator.Disk // Nil between two initiators.
+	clients             []*client
+	scratch             []byte
+	longest             int // Blocks in one request.
 
 	// hurt: a command has been failed for good, so requests may fail too. gaveUp: the hold time has
 	// passed. Either entitles one flush to fail once all is well again.
@@ -97,6 +97,8 @@ func (c *client) begin(op initiator.Op, first, count int, fua bool) {
 		c.end()
 	} else if ready {
 		c.Ready()
+	} else if !w.healed && w.oneIn(10) { // A client that goes away while it waits.
+		c.release()
 	}
 }
 
@@ -149,8 +151,9 @@ func (c *client) Done(err error) {
 		w.trace("client: lun %d: %s %d ends: %v", v.number, opNames[c.op], c.since, err)
 	}
 	c.judge(err)
+	durable := c.fua || w.settings.Unflushed == initiator.UnflushedFUA && (c.op == initiator.OpWrite || c.op == initiator.OpZero)
 	if c.change != nil {
-		v.finish(c.change, err == nil, c.fua)
+		v.finish(c.change, err == nil, durable)
 	}
 	switch {
 	case err != nil:
@@ -160,7 +163,7 @@ func (c *client) Done(err error) {
 	case c.op == initiator.OpFlush:
 		w.checkMedium(v, "a flush", 0, len(v.blocks), c.since, afterFlush)
 		v.flushed(c.since)
-	case c.fua:
+	case durable:
 		w.checkMedium(v, "a FUA write", c.first, c.count, v.tick(), afterLoss)
 	case c.op == initiator.OpRead:
 		c.checkRead()

@@ -13,5 +13,5 @@
 //   - a command that reaches the backend only after a later LUN RESET was answered;
 //   - a live LUN swap with no gap of 250 ms, or with commands already on their way;
 //   - cache loss on a live connection whose unit attention is lost or overtaken;
-//   - a crash of srpd together with cache loss.
+//   - a crash of srpd together with cache loss, unless every write is FUA.
 package simulation

@@ -32,14 +32,15 @@ func (w *world) storm() {
 		(*world).maintain, (*world).upgrade, (*world).strandWrite, (*world).strandWrite,
 	}
 	// Each pair would be a documented gap, or would rightly adopt the stranger as a new disk.
-	if w.oneIn(4) {
+	if w.crashes || w.settings.Unflushed == initiator.UnflushedFUA {
 		events = append(events, (*world).crash)
-	} else {
+	}
+	if !w.crashes {
 		events = append(events, (*world).restart, (*world).powerCut, (*world).powerCycleLUN)
 	}
 	if w.oneIn(2) {
 		events = append(events, (*world).swapOffline, (*world).swapLive)
-	} else if events = append(events, (*world).rescan); w.multipath {
+	} else if events = append(events, (*world).rescan, (*world).renumber); w.multipath {
 		events = append(events, (*world).replaceSession)
 	}
 	if w.config.ALUA {
@@ -236,6 +237,21 @@ func (w *world) swapOffline() {
 	w.briefly(func() { w.swapBack(v) })
 }
 
+// renumber moves a LUN during an outage: to another's number, which takes its own, or to a free one.
+func (w *world) renumber() {
+	v, number := w.volume("renumbered"), initiator.LUN(3*w.rand.IntN(4))
+	w.outage()
+	w.target.Map(v.number, nil)
+	for _, other := range w.volumes {
+		if other != v && other.number == number {
+			other.number = v.number
+			w.target.Map(other.number, other.lun)
+		}
+	}
+	v.number = number
+	w.target.Map(number, v.lun)
+}
+
 // swapLive takes a LUN away, and maps the stranger once nothing has been under way for swapGap.
 func (w *world) swapLive() {
 	v := w.volume("unmapped")
@@ -342,8 +358,9 @@ func (w *world) takeOver(orderly bool) {
 			w.connect()
 			for i, v := range w.volumes {
 				var homes []initiator.Home
+				number := pick(w, v.number, v.firstNumber) // The record may be out of date.
 				for _, s := range w.sessions {
-					homes = append(homes, initiator.Home{Session: s, LUN: v.number})
+					homes = append(homes, initiator.Home{Session: s, LUN: number})
 				}
 				var err error
 				if v.disk, err = w.in.Adopt(infos[i], homes, left[i]); err != nil {

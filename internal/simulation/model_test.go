@@ -42,6 +42,7 @@ type model struct {
 	id         uint32
 	blockBytes int
 	now        moment
+	anyOrder   bool
 	blocks     [][]*change // Each in order of start.
 	volatile   []*change   // Acknowledged and not durable.
 }
@@ -113,7 +114,7 @@ func (m *model) check(p []byte, block int, since moment, reflects view) error {
 	history := m.blocks[block]
 	var overtaken moment // Whatever ended before this is gone.
 	for _, c := range slices.Backward(history) {
-		if c.end < since && reflects(c) {
+		if c.end < since && reflects(c) && !m.anyOrder {
 			overtaken = c.start
 			break
 		}

@@ -53,6 +53,8 @@ type world struct {
 	pause, length time.Duration
 	began         time.Duration // When the faults did.
 	weather       weather
+	crashes       bool // srpd may crash, so the target keeps its cache.
+	unfenced      bool // Old writes may land at any time, so only foreign bytes are wrong.
 
 	turns, busy, succeeded int
 	healed, recovered      bool
@@ -185,6 +187,12 @@ func (w *world) build() {
 		Unflushed:      pick(w, initiator.UnflushedReplay, initiator.UnflushedReplay, initiator.UnflushedReplay, initiator.UnflushedFUA),
 		PathPolicy:     pick(w, initiator.LeastBusy, initiator.LeastBusy, initiator.Failover),
 	}
+	if w.crashes = w.oneIn(4); w.crashes && w.oneIn(2) {
+		w.settings.Unflushed = initiator.UnflushedTrust // No cache is lost in such a seed.
+	}
+	if w.unfenced = w.oneIn(20); w.unfenced {
+		w.settings.Fence = initiator.FenceNone
+	}
 	switch w.sabotage {
 	case noFence:
 		w.settings.Fence = initiator.FenceNone
@@ -226,6 +234,7 @@ func (w *world) addVolume(i int) *volume {
 		Unsupported: pick(w, nil, nil, nil, []sim.Op{sim.OpWriteSame16}, []sim.Op{sim.OpUnmap, sim.OpReadCapacity16}),
 	}
 	v := &volume{model: newModel(i, blocks, blockBytes), number: initiator.LUN(i * 3), scratch: make([]byte, blockBytes)}
+	v.firstNumber, v.anyOrder = v.number, w.unfenced
 	v.longest = min(blocks, int(min(cmp.Or(w.options.PoolBytes, 1<<30), cmp.Or(w.options.DiskBytes, 1<<30)))/blockBytes)
 	v.lun = w.target.AddLUN(v.number, config)
 	if w.oneIn(2) {
@@ -345,6 +354,9 @@ func (w *world) audit() {
 		}
 	}
 
+	if n := len(w.in.Disks()); n > 2*len(w.volumes) || n > len(w.volumes) && !slices.ContainsFunc(w.volumes, func(v *volume) bool { return v.stranger != nil }) {
+		w.failf("%d LUNs have become %d disks", len(w.volumes), n)
+	}
 	in, closed := w.in, false
 	in.Close(func() { closed = true })
 	w.await("the initiator closes", func() bool { return closed && w.target.Commands() == 0 })

@@ -1,0 +1,138 @@
+package main
+
+// The comparison on one target: in the lab, or on real hardware.
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"srpd/config"
+	"srpd/initiator"
+	"srpd/transport/ports"
+)
+
+const (
+	kernelName = "ib_srp"
+	sysfs      = ports.Sysfs("/sys")
+)
+
+// labTarget makes LUNs whose files are fully allocated, so that a write costs the same every time.
+func labTarget(luns int) (spec string, err error) {
+	return shell(fmt.Sprintf(`target up
+		for ((n = 0; n < %d; n++)); do dd if=/dev/zero of=/dev/shm/lun$n bs=1M count=%d status=none; target lun $n %d; done
+		target spec`, luns, spanBytes>>20, spanBytes))
+}
+
+func runLab(o options) (err error) {
+	if o.spec, err = labTarget(1); err != nil {
+		return err
+	}
+	o.write = true
+	return runTarget(o)
+}
+
+// runTarget gives each initiator an initiator_ext of its own, or each login would evict the last.
+func runTarget(o options) error {
+	target, _, err := config.ParseTarget(o.spec)
+	if err != nil {
+		return err
+	}
+	specs := [3]initiator.Target{target, target, target}
+	specs[1].InitiatorExt++
+	specs[2].InitiatorExt += 2
+
+	daemon, err := startSrpd(o.dir)
+	if err != nil {
+		return err
+	}
+	defer daemon.stop()
+	login := []string{"login", "-q", config.FormatTarget(specs[0])}
+	if !o.write {
+		login = append(login, "--read-only")
+	}
+	devices, err := daemon.run(login...)
+	if err != nil {
+		return err
+	}
+	defer func() { _, _ = daemon.run("logout", "--force", config.FormatTarget(specs[0])) }()
+	if len(devices) == 0 {
+		return errors.New("the target has no LUN")
+	}
+
+	direct, err := openDirect(specs[2], !o.write)
+	if err != nil {
+		return err
+	}
+	defer direct.close()
+	disk, logout, err := kernelLogin(specs[1], direct.port, direct.lun)
+	if err != nil {
+		return err
+	}
+	defer logout()
+	behind, qemu, err := behindQemu(disk, o.write)
+	if err != nil {
+		return err
+	}
+	defer qemu.stop()
+
+	work := slices.DeleteFunc(slices.Clone(workloads), func(w workload) bool { return w.write && !o.write })
+	races, err := runRounds(o, work, []contender{
+		throughFio("srpd", devices[0], &daemon.server),
+		throughFio(kernelName, disk, nil),
+		throughFio("ib_srp behind qemu-nbd", behind, &qemu),
+		{"srpd's initiator alone", direct.measure},
+	})
+	if err == nil && o.chart != "" {
+		err = os.WriteFile(o.chart, chart(races), 0o644)
+	}
+	return errors.Join(err, report("One target", o, races))
+}
+
+func kernelLogin(t initiator.Target, port string, lun initiator.LUN) (disk string, logout func(), err error) {
+	if _, err := output("modprobe", "-a", "ib_srp", "sd_mod"); err != nil {
+		return "", nil, err
+	}
+	before, _ := filepath.Glob("/sys/class/srp_remote_ports/*")
+	t.Address.Port.Device, t.Address.Port.Number = "", 0 // The kernel takes the port from the file's name.
+	if err := os.WriteFile("/sys/class/infiniband_srp/srp-"+strings.Replace(port, ":", "-", 1)+"/add_target", []byte(config.FormatTarget(t)), 0); err != nil {
+		return "", nil, fmt.Errorf("log in with ib_srp: %w", err)
+	}
+	after, _ := filepath.Glob("/sys/class/srp_remote_ports/*")
+	if after = slices.DeleteFunc(after, func(p string) bool { return slices.Contains(before, p) }); len(after) != 1 {
+		return "", nil, errors.New("cannot tell which session of ib_srp is the new one")
+	}
+	logout = func() { _ = os.WriteFile(after[0]+"/delete", []byte("1"), 0) }
+	host, _, _ := strings.Cut(strings.TrimPrefix(filepath.Base(after[0]), "port-"), ":")
+	if err := await(func() bool {
+		found, _ := filepath.Glob(fmt.Sprintf("/sys/class/scsi_device/%s:0:0:%v/device/block/*", host, lun))
+		if len(found) == 1 {
+			disk = "/dev/" + filepath.Base(found[0])
+		}
+		_, err := os.Stat(disk)
+		return err == nil
+	}); err != nil {
+		logout()
+		return "", nil, fmt.Errorf("ib_srp found no disk: %w", err)
+	}
+	return disk, logout, nil
+}
+
+func behindQemu(disk string, write bool) (device string, s server, err error) {
+	free, _ := filepath.Glob("/sys/block/nbd*")
+	free = slices.DeleteFunc(free, func(dir string) bool { _, err := os.Stat(dir + "/pid"); return err == nil })
+	if len(free) == 0 {
+		return "", s, errors.New("no NBD device is free for qemu-nbd")
+	}
+	device = "/dev/" + filepath.Base(free[0])
+	// --verbose keeps it in the foreground.
+	args := []string{"--verbose", "--format=raw", "--cache=none", "--aio=native", "--connect=" + device, disk}
+	if !write {
+		args = append(args, "--read-only")
+	}
+	s, err = startServer(free[0]+"/pid", "qemu-nbd", args...)
+	return device, s, err
+}

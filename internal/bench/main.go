@@ -1,0 +1,63 @@
+// Command bench measures srpd beside its peers. scripts/bench runs it in the right place.
+package main
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"regexp"
+	"time"
+)
+
+type options struct {
+	rounds    int
+	time      time.Duration
+	work, who *regexp.Regexp
+	chart     string
+	spec      string
+	write     bool
+	luns      int
+	dir       string // Scratch space.
+}
+
+var parts = map[string]func(options) error{
+	"lab": runLab, "target": runTarget, "scale": runScale, "native": runNative, "serve": serveSimulator,
+}
+
+func main() {
+	if err := run(os.Args[1:]); err != nil {
+		fmt.Fprintln(os.Stderr, "bench:", err)
+		os.Exit(1)
+	}
+}
+
+func run(args []string) (err error) {
+	if len(args) == 0 || parts[args[0]] == nil {
+		return errors.New("run scripts/bench instead")
+	}
+	o := options{work: regexp.MustCompile(""), who: regexp.MustCompile("")}
+	flags := flag.NewFlagSet("bench", flag.ExitOnError)
+	flags.IntVar(&o.rounds, "rounds", 9, "rounds of each measurement")
+	flags.DurationVar(&o.time, "time", 1500*time.Millisecond, "length of each")
+	flags.Func("work", "only the workloads that match", func(s string) (err error) { o.work, err = regexp.Compile(s); return })
+	flags.Func("who", "only the contenders that match", func(s string) (err error) { o.who, err = regexp.Compile(s); return })
+	flags.StringVar(&o.chart, "chart", "", "draw the chart into this file")
+	flags.StringVar(&o.spec, "spec", "", "the target, as an add_target string")
+	flags.BoolVar(&o.write, "write", false, "also write, destroying data")
+	flags.IntVar(&o.luns, "luns", 1, "simulated LUNs to serve")
+	flags.StringVar(&o.dir, "dir", "", "scratch folder")
+	if err := flags.Parse(args[1:]); err != nil {
+		return err
+	}
+	if o.rounds < 1 || o.time < time.Millisecond || flags.NArg() > 0 {
+		return errors.New("-rounds and -time must be positive, and no argument may follow the options")
+	}
+	if o.dir == "" {
+		if o.dir, err = os.MkdirTemp("/dev/shm", "srpd-bench"); err != nil {
+			return err
+		}
+		defer func() { _ = os.RemoveAll(o.dir) }()
+	}
+	return parts[args[0]](o)
+}

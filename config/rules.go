@@ -29,7 +29,6 @@ type Rule struct {
 	want    initiator.Target // Holds the values of keys.
 	keys    []string
 	options []ruleOption
-	notes   []string // What was accepted but has no effect, for the config's notes.
 }
 
 type ruleOption struct{ key, value string }
@@ -194,12 +193,8 @@ func (r *Rule) add(word string) error {
 	case r.deny:
 		return fmt.Errorf("%s is a login option, which only an allow rule can have", key)
 	default:
-		note, err := setTargetKey(new(initiator.Target), key, value)
-		if err != nil {
+		if _, err := setTargetKey(new(initiator.Target), key, value); err != nil {
 			return err
-		}
-		if note != "" {
-			r.notes = append(r.notes, note)
 		}
 		r.options = append(r.options, ruleOption{key, value})
 	}

@@ -79,9 +79,11 @@ func ImmediateBytes(sysfs ports.Sysfs) uint32 {
 // nameDigits leaves out the letters that look like digits.
 var nameDigits = base32.NewEncoding("0123456789abcdefghjkmnpqrstvwxyz")
 
-// nameOf hashes the target's IDs, because vendors put the digits that differ in different places.
+// NameOf gives the name that every way to a target shares. It hashes the target's IDs, because
+// vendors put the digits that differ in different places.
+//
 // Remembered logins and scripts hold these names: the function must never change.
-func nameOf(t initiator.Target) string {
+func NameOf(t initiator.Target) string {
 	sum := sha256.Sum256([]byte(t.IDExt.String() + t.IOCGUID.String()))
 	return "srp-" + nameDigits.EncodeToString(sum[:5])
 }
@@ -114,7 +116,7 @@ func newFound(local transport.PortName, path subnet.Path, ioc subnet.Controller,
 	if ioc.SendBytes >= minIUBytes && ioc.SendBytes <= math.MaxInt32 {
 		t.MaxIUBytes = int(ioc.SendBytes)
 	}
-	f := Found{Name: nameOf(t), Target: t, idText: id, ioClass: ioc.IOClass, sendBytes: ioc.SendBytes}
+	f := Found{Name: NameOf(t), Target: t, idText: id, ioClass: ioc.IOClass, sendBytes: ioc.SendBytes}
 	if !ioc.Text.Cut {
 		f.Description = strings.TrimSpace(text.Clean(ioc.Text.Value))
 	}

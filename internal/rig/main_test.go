@@ -22,6 +22,8 @@ func TestMain(m *testing.M) {
 	if err != nil {
 		panic(err)
 	}
+	// Under GOFLAGS=-race, every command would otherwise take a second to exit.
+	os.Setenv("GORACE", "atexit_sleep_ms=0")
 	srpd = filepath.Join(dir, "srpd")
 	code := 1
 	if said, err := exec.Command("go", "build", "-o", srpd, "srpd/cmd/srpd").CombinedOutput(); err != nil {

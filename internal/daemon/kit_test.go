@@ -1,0 +1,213 @@
+package daemon
+
+import (
+	"encoding/binary"
+	"errors"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+	"go.uber.org/zap"
+
+	"srpd/config"
+	"srpd/initiator"
+	"srpd/internal/control"
+	"srpd/internal/sim"
+	"srpd/nbd"
+	"srpd/reactor"
+	"srpd/transport"
+	"srpd/transport/ports"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+// A site is a daemon and a simulated target with two ports and two LUNs. Each start makes the
+// target anew, with the same identities and nothing written, as after a power cut.
+type site struct {
+	*testing.T
+	*Daemon
+	dir    string
+	fabric *sim.Fabric
+	target *sim.Target
+	luns   [2]*sim.LUN
+	specs  [2]string
+	// before may alter the target before the daemon meets it.
+	before func()
+}
+
+func newSite(t *testing.T, toml string) *site {
+	// Not t.TempDir, whose names are too long for a socket.
+	dir, err := os.MkdirTemp("", "srpd")
+	if err != nil {
+		t.Fatal(err)
+	}
+	s := &site{T: t, dir: dir, before: func() {}}
+	t.Cleanup(func() {
+		s.stop()
+		s.must(os.RemoveAll(dir))
+	})
+	s.configure(toml)
+	s.start()
+	return s
+}
+
+func (s *site) must(err error) {
+	s.Helper()
+	if err != nil {
+		s.Fatal(err)
+	}
+}
+
+// configure writes the config, after the line "[defaults]" and one that asks for sockets.
+func (s *site) configure(toml string) {
+	toml = strings.NewReplacer("PORT0", s.specs[0], "PORT1", s.specs[1]).Replace(toml)
+	s.must(os.WriteFile(filepath.Join(s.dir, "srpd.toml"), []byte("[defaults]\nexport = 'socket'\n"+toml), 0o600))
+}
+
+func (s *site) open() (*Daemon, error) {
+	return Open(Options{
+		StateDir: filepath.Join(s.dir, "state"), SocketDir: s.dir, Sysfs: ports.Sysfs(s.dir), Log: zap.NewNop(), LogLevel: zap.NewAtomicLevel(),
+		LoadConfig: func() (*config.Config, error) { return config.Load(filepath.Join(s.dir, "srpd.toml")) },
+		NewDialer: func(loop *reactor.Loop) transport.Dialer {
+			loop.Call(func() {
+				s.fabric = sim.NewFabric(loop)
+				s.target = s.fabric.AddTarget(sim.TargetConfig{Ports: 2})
+				for i, serial := range []string{"first", "second"} {
+					s.luns[i] = s.target.AddLUN(initiator.LUN(i), sim.LUNConfig{Serial: serial, WriteCache: true})
+					s.specs[i] = config.FormatTarget(s.target.Spec(i))
+				}
+				s.before()
+			})
+			return s.fabric
+		},
+	})
+}
+
+func (s *site) start() {
+	s.Helper()
+	var err error
+	s.Daemon, err = s.open()
+	s.must(err)
+	s.must(s.Start())
+}
+
+func (s *site) stop() {
+	if s.Daemon != nil {
+		s.Stop()
+		s.Daemon = nil
+		s.must(s.fabric.Finish())
+	}
+}
+
+func (s *site) login(target string) control.LoginResult {
+	s.Helper()
+	r, err := s.Login(s.Context(), control.LoginRequest{Target: target})
+	s.must(err)
+	return r
+}
+
+func (s *site) status() control.Status {
+	st, err := s.Status(s.Context())
+	s.must(err)
+	return st
+}
+
+// summary gives each target as "name origin state path...", then each device as "serial state paths".
+func (s *site) summary() string {
+	var lines []string
+	st := s.status()
+	for _, t := range st.Targets {
+		line := []string{t.Name, string(t.Origin), string(t.State)}
+		for _, p := range t.Paths {
+			line = append(line, p.State)
+		}
+		lines = append(lines, strings.Join(line, " "))
+	}
+	for _, d := range st.Devices {
+		line := []string{d.Serial, string(d.State)}
+		if d.Path == "" {
+			line = append(line, "unexported")
+		}
+		for _, p := range d.Paths {
+			line = append(line, p.State)
+		}
+		lines = append(lines, strings.Join(line, " "))
+	}
+	return strings.Join(lines, "; ")
+}
+
+func (s *site) await(summary string) {
+	s.Helper()
+	for deadline := time.Now().Add(30 * time.Second); s.summary() != summary; time.Sleep(10 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			s.Fatalf("got  %s\nwant %s", s.summary(), summary)
+		}
+	}
+}
+
+func (s *site) wantError(err error, code control.Code, words string) {
+	s.Helper()
+	got := control.CodeFailed
+	if e, ok := errors.AsType[*control.Error](err); ok {
+		got = e.Code
+	}
+	if err == nil || got != code || !strings.Contains(err.Error(), words) {
+		s.Fatalf("got %v (%s), want %q (%s)", err, got, words, code)
+	}
+}
+
+// A client speaks just enough NBD.
+type client struct {
+	*site
+	net.Conn
+}
+
+func (s *site) dial(uri string) (client, error) {
+	_, path, _ := strings.Cut(uri, "socket=")
+	conn, err := net.Dial("unix", path)
+	s.must(err)
+	s.Cleanup(func() { _ = conn.Close() })
+	s.must(conn.SetDeadline(time.Now().Add(time.Minute)))
+	if _, err = conn.Write([]byte("\x00\x00\x00\x03IHAVEOPT\x00\x00\x00\x01\x00\x00\x00\x00")); err == nil {
+		_, err = io.ReadFull(conn, make([]byte, 18+10))
+	}
+	return client{s, conn}, err
+}
+
+func (s *site) client(device int) client {
+	c, err := s.dial(s.status().Devices[device].Path)
+	s.must(err)
+	return c
+}
+
+func (c client) send(op nbd.Op, length int, payload []byte) {
+	header := make([]byte, 28)
+	binary.BigEndian.PutUint32(header, 0x25609513)
+	binary.BigEndian.PutUint16(header[6:], uint16(op))
+	binary.BigEndian.PutUint32(header[24:], uint32(length))
+	_, err := c.Write(append(header, payload...))
+	c.must(err)
+}
+
+// do works at offset 0.
+func (c client) do(op nbd.Op, data []byte) nbd.Errno {
+	c.Helper()
+	if op == nbd.OpWrite {
+		c.send(op, len(data), data)
+	} else {
+		c.send(op, len(data), nil)
+	}
+	reply := make([]byte, 16)
+	_, err := io.ReadFull(c, reply)
+	errno := nbd.Errno(binary.BigEndian.Uint32(reply[4:]))
+	if err == nil && errno == nbd.OK && op == nbd.OpRead {
+		_, err = io.ReadFull(c, data)
+	}
+	c.must(err)
+	return errno
+}

@@ -213,3 +213,25 @@ func TestLeftoversNeedNotFitThePool(t *testing.T) {
 	b.ok(b.flush())
 	b.wantMedium(0, mib, 1)
 }
+
+func TestDiskAdoptedWithNoPathStillFollowsTheSettings(t *testing.T) {
+	b := loggedIn(t, setup{lun: cached, settings: initiator.Settings{Unflushed: initiator.UnflushedFUA, Hold: time.Minute}})
+	info := b.disk.Info()
+	b.shutDown()
+	b.in = initiator.New(b.Clock, b.fabric, b.options)
+	taken := []initiator.Home{{Session: b.connect(0), LUN: 7}}
+	adopt := func(id initiator.DiskID, homes []initiator.Home) *initiator.Disk {
+		gone := info
+		gone.ID, gone.Fingerprint = id, string(id)
+		d, err := b.in.Adopt(gone, homes, initiator.Leftovers{})
+		equal(t, "error", err, nil)
+		return d
+	}
+	adopt("first", taken)
+	homeless := start(adopt("second", taken), initiator.OpRead, 0, 512, 0, false)
+
+	b.disk, _ = b.in.Adopt(info, nil, initiator.Leftovers{})
+	b.ok(b.write(0, 512, 1))
+	b.wantMedium(0, 512, 1)
+	b.fail(61*time.Second, homeless, initiator.ErrHoldOver)
+}

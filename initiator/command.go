@@ -96,7 +96,7 @@ func (c *command) plan(p *path) (cdb scsi.CDB, data buffer) {
 	d, block := c.disk, int64(c.disk.info.BlockBytes)
 	lba, left := scsi.LBA((c.offset+c.done)/block), c.length-c.done
 	sameBytes := p.blocks(cmp.Or(p.writeSameBlocks, p.facts.limits.WriteSame, unstatedWriteSameBlocks), maxWriteSameBytes)
-	durable := c.request != nil && c.request.durable
+	durable := c.request != nil && (c.request.durable || d.settings.Unflushed == UnflushedFUA && c.op != OpTrim)
 
 	switch {
 	case c.op == OpFlush:

@@ -96,7 +96,7 @@ func (r *Request) Begin(op Op, offset, length int64, fua bool) (ready bool, err 
 		return false, err
 	}
 	r.op, r.offset, r.length, r.began, r.drops = op, offset, length, d.in.now(), d.drops
-	r.durable = op != OpRead && (fua || d.settings.Unflushed == UnflushedFUA && op != OpTrim)
+	r.durable = op != OpRead && fua
 	r.needsFlush, r.kept, r.err = op == OpFlush, false, nil
 	if op == OpFlush || d.waiting.n == 0 && r.borrow() {
 		r.stage = lent

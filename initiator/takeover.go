@@ -49,6 +49,9 @@ func (in *Initiator) Adopt(info Info, homes []Home, left Leftovers) (*Disk, erro
 		return nil, fmt.Errorf("adopt disk %s: %d bytes in blocks of %d is no size", info.ID, info.SizeBytes, info.BlockBytes)
 	}
 	d := in.newDisk(info)
+	if len(homes) > 0 {
+		d.settings = homes[0].Session.settings // Its homes may all be taken.
+	}
 	for _, h := range homes {
 		if p := h.Session.pathAt(h.LUN); p.disk == nil && d.pathOn(h.Session) == nil {
 			p.bind(d)

@@ -80,7 +80,8 @@ type lane struct {
 
 func (l *lane) next() {
 	if l.err == nil && l.loop.Now() < l.until {
-		op, size, ready := initiator.OpRead, int64(l.work.bytes), false
+		var ready bool
+		op, size := initiator.OpRead, int64(l.work.bytes)
 		if l.work.write {
 			op = initiator.OpWrite
 		}

@@ -16,7 +16,7 @@ const settleTimeout = 10 * time.Second
 func (d *Daemon) Rescan(ctx context.Context, req control.RescanRequest) (control.Status, error) {
 	var s selection
 	var err error
-	var scans []chan error
+	var scans []chan struct{}
 	d.loop.Call(func() {
 		if req.Target != "" {
 			s, err = d.resolve(req.Target)
@@ -27,8 +27,8 @@ func (d *Daemon) Rescan(ctx context.Context, req control.RescanRequest) (control
 		}
 		for _, p := range s.paths {
 			if p.session.Rescan(); p.session.Status().State == initiator.SessionUp {
-				done := make(chan error, 1)
-				p.session.AwaitLogin(func(err error) { done <- err })
+				done := make(chan struct{})
+				p.session.AwaitLogin(func(error) { close(done) })
 				scans = append(scans, done)
 			}
 		}

@@ -11,15 +11,13 @@ import (
 	"srpd/internal/sim"
 )
 
-// swapGap is a little over the shortest absence of a LUN that the initiator promises to notice.
-const swapGap = 300 * time.Millisecond
-
 type weather struct {
 	mishaps      []func(*world, sim.Command, *sim.Fault)
 	rarity       int           // One command in so many has a mishap.
 	lingersUntil time.Duration // When the last delay is over.
 	lastRefusal  time.Duration
 	stranding    bool // The next write sticks.
+	ambushed     func(sim.Op) bool
 	lastSilence  time.Duration
 	churning     []bool // By port: its session is closing.
 	retired      []*initiator.Initiator
@@ -36,7 +34,7 @@ func (w *world) storm() {
 		events = append(events, (*world).crash)
 	}
 	if !w.crashes {
-		events = append(events, (*world).restart, (*world).powerCut, (*world).powerCycleLUN)
+		events = append(events, (*world).restart, (*world).powerCut, (*world).powerCycleLUN, (*world).ambush, (*world).ambush, (*world).blink)
 	}
 	if w.oneIn(2) {
 		events = append(events, (*world).swapOffline, (*world).swapLive)
@@ -108,9 +106,7 @@ func (w *world) heal() {
 		if w.config.ALUA {
 			w.target.Port(i).SetAccess(sim.Optimized)
 		}
-		if w.in != nil && !w.weather.churning[i] {
-			w.sessions[i].SetEnabled(true)
-		}
+		w.enable(i)
 	}
 	for _, v := range w.volumes {
 		w.swapBack(v)
@@ -177,6 +173,29 @@ func (w *world) powerCut() {
 func (w *world) powerCycleLUN() {
 	w.volume("cache loss").lun.PowerCycle()
 	w.checkMedia()
+	w.stir()
+}
+
+// ambush loses a cache just before or after the next flush or write is answered.
+func (w *world) ambush() {
+	w.weather.ambushed = pick(w, sim.Op.IsWrite, func(op sim.Op) bool { return op == sim.OpSyncCache })
+	w.stir()
+}
+
+// blink restarts the target in silence, and the first to learn of it is a path that was out of use.
+func (w *world) blink() {
+	i, s := w.session("disabled before a silent restart")
+	if s == nil {
+		return
+	}
+	s.SetEnabled(false)
+	w.soon(w.fabric.CloseDelay+10*time.Millisecond, w.stir)
+	w.soon(w.fabric.CloseDelay+20*time.Millisecond, func() {
+		w.powerCut()
+		w.target.Start()
+		w.enable(i)
+		w.soon(w.upTo(50*time.Millisecond), w.stir)
+	})
 }
 
 func (w *world) checkMedia() {
@@ -227,146 +246,4 @@ func (w *world) changeAccess() {
 	}
 	p.SetAccess(pick(w, sim.Transitioning, sim.Transitioning, sim.Offline))
 	w.briefly(settle)
-}
-
-func (w *world) swapOffline() {
-	v := w.volume("swapped during an outage")
-	w.outage()
-	w.target.Map(v.number, w.strangerFor(v))
-	v.swapped = true
-	w.briefly(func() { w.swapBack(v) })
-}
-
-// renumber moves a LUN during an outage: to another's number, which takes its own, or to a free one.
-func (w *world) renumber() {
-	v, number := w.volume("renumbered"), initiator.LUN(3*w.rand.IntN(4))
-	w.outage()
-	w.target.Map(v.number, nil)
-	for _, other := range w.volumes {
-		if other != v && other.number == number {
-			other.number = v.number
-			w.target.Map(other.number, other.lun)
-		}
-	}
-	v.number = number
-	w.target.Map(number, v.lun)
-}
-
-// swapLive takes a LUN away, and maps the stranger once nothing has been under way for swapGap.
-func (w *world) swapLive() {
-	v := w.volume("unmapped")
-	if v.swapped {
-		return
-	}
-	w.target.Map(v.number, nil)
-	v.swapped = true
-	quietSince := w.clock.Now()
-	var look func()
-	look = func() {
-		for i := range w.specs {
-			if w.target.Port(i).Wire() != sim.Open || v.lun.Commands() > 0 {
-				quietSince = w.clock.Now() + 50*time.Millisecond
-			}
-		}
-		switch {
-		case !v.swapped:
-		case w.clock.Now() < max(quietSince, w.weather.lastSilence)+swapGap:
-			w.soon(50*time.Millisecond, look)
-		default:
-			w.note("fault: lun %d: the stranger is mapped", v.number)
-			w.target.Map(v.number, w.strangerFor(v))
-			w.stir()
-			w.briefly(func() { w.swapBack(v) })
-		}
-	}
-	look()
-}
-
-func (w *world) swapBack(v *volume) {
-	if v.swapped {
-		w.note("lun %d is back", v.number)
-		w.target.Map(v.number, v.lun)
-		v.swapped = false
-	}
-}
-
-// session returns the session of a port, unless it is being replaced.
-func (w *world) session(event string) (int, *initiator.Session) {
-	i := w.port(event).Index()
-	if w.in == nil || w.weather.churning[i] {
-		return i, nil
-	}
-	return i, w.sessions[i]
-}
-
-func (w *world) rescan() {
-	if _, s := w.session("rescan"); s != nil {
-		s.Rescan()
-	}
-}
-
-func (w *world) maintain() {
-	if i, s := w.session("disabled"); s != nil {
-		s.SetEnabled(false)
-		w.briefly(func() {
-			if w.in != nil && !w.weather.churning[i] {
-				w.note("port %d: enabled", i)
-				w.sessions[i].SetEnabled(true)
-			}
-		})
-	}
-}
-
-// replaceSession logs out of a port and in again. The first session stays, and so do the disks.
-func (w *world) replaceSession() {
-	i, s := w.session("session replaced")
-	if s == nil || i == 0 {
-		return
-	}
-	in := w.in
-	w.weather.churning[i] = true
-	s.Close(func() {
-		if w.in == in {
-			w.weather.churning[i] = false
-			w.sessions[i] = in.Connect(w.specs[i], w.settings)
-		}
-	})
-}
-
-func (w *world) upgrade() { w.takeOver(true) }
-func (w *world) crash()   { w.takeOver(false) }
-
-func (w *world) takeOver(orderly bool) {
-	if w.in == nil {
-		return
-	}
-	w.note("fault: srpd ends, orderly=%v", orderly)
-	infos, left := make([]initiator.Info, len(w.volumes)), make([]initiator.Leftovers, len(w.volumes))
-	for i, v := range w.volumes {
-		if infos[i] = v.disk.Info(); orderly {
-			left[i] = v.disk.Leftovers()
-		}
-		v.disk = nil
-	}
-	old := w.in
-	w.in, w.sessions = nil, nil
-	w.weather.retired = append(w.weather.retired, old)
-	old.Close(func() {
-		w.clock.After(w.upTo(100*time.Millisecond), func() {
-			w.note("srpd takes over")
-			clear(w.weather.churning)
-			w.connect()
-			for i, v := range w.volumes {
-				var homes []initiator.Home
-				number := pick(w, v.number, v.firstNumber) // The record may be out of date.
-				for _, s := range w.sessions {
-					homes = append(homes, initiator.Home{Session: s, LUN: number})
-				}
-				var err error
-				if v.disk, err = w.in.Adopt(infos[i], homes, left[i]); err != nil {
-					w.failf("adopt lun %d: %v", v.number, err)
-				}
-			}
-		})
-	})
 }

@@ -36,7 +36,12 @@ func (w *world) intercept(c sim.Command) (f sim.Fault) {
 		const jitter = 2 * time.Millisecond
 		*pick(w, &f.Fetch, &f.Backend, &f.Reply) = w.upTo(jitter)
 	}
-	if w.weather.stranding && c.Op.Modifies() {
+	if match := w.weather.ambushed; match != nil && match(c.Op) {
+		const window = 20 * time.Millisecond
+		w.weather.ambushed, f.Reply = nil, window
+		w.soon(w.upTo(window/2), w.stir)
+		w.soon(w.upTo(2*window), func() { pick(w, w.restart, w.powerCycleLUN)() })
+	} else if w.weather.stranding && c.Op.Modifies() {
 		w.weather.stranding = false
 		w.stick(c, &f)
 	} else if w.oneIn(w.weather.rarity) {

@@ -45,7 +45,7 @@ type client struct {
 func (c *client) nap() {
 	w := c.world
 	d := w.upTo(w.pause)
-	if w.oneIn(2) {
+	if !w.oneIn(4) {
 		d = w.upTo(200 * time.Microsecond)
 	}
 	c.naps++

@@ -44,7 +44,9 @@ func (w *world) storm() {
 	if w.config.ALUA {
 		events = append(events, (*world).changeAccess, (*world).changeAccess, (*world).changeAccess)
 	}
-	events = some(w, events)
+	if events = some(w, events); !w.crashes && w.oneIn(6) { // These races are narrow, so give them room.
+		events = []func(*world){(*world).ambush, (*world).ambush, (*world).powerCycleLUN}
+	}
 	for range 1 + w.rand.IntN(10) {
 		at := w.upTo(w.length)
 		// Faults cluster, so that the next strikes during recovery from the last.
@@ -61,7 +63,7 @@ func (w *world) storm() {
 	if w.oneIn(10) {
 		w.weather.mishaps = append(w.weather.mishaps, (*world).failForGood)
 	}
-	w.weather.rarity = pick(w, 5, 20, 100, 1000)
+	w.weather.rarity = pick(w, 5, 20, 100, 100, 1000, 1000)
 	w.weather.churning = make([]bool, len(w.specs))
 	w.target.Intercept = w.intercept
 }
@@ -179,7 +181,12 @@ func (w *world) powerCycleLUN() {
 // ambush loses a cache just before or after the next flush or write is answered.
 func (w *world) ambush() {
 	w.weather.ambushed = pick(w, sim.Op.IsWrite, func(op sim.Op) bool { return op == sim.OpSyncCache })
-	w.stir()
+	for _, v := range w.volumes { // With nothing else kept, a write in flight is all there is to lose.
+		if c := v.clients[0]; !c.busy && v.disk != nil {
+			c.begin(initiator.OpFlush, 0, 0, false)
+		}
+	}
+	w.soon(5*time.Millisecond, w.stir)
 }
 
 // blink restarts the target in silence, and the first to learn of it is a path that was out of use.

@@ -141,9 +141,14 @@ func TestAThousandFlapsLeakNothing(t *testing.T) {
 }
 
 func BenchmarkSeed(b *testing.B) {
+	defer debug.SetGCPercent(debug.SetGCPercent(1000))
+	requests := 0
 	for seed := uint64(1); b.Loop(); seed++ {
-		if err := (scenario{seed: seed, multipath: seed%2 == 0}).run(); err != nil {
+		w := newWorld(scenario{seed: seed, multipath: seed%2 == 0})
+		if err := w.run(); err != nil {
 			b.Fatal(err)
 		}
+		requests += w.succeeded
 	}
+	b.ReportMetric(float64(requests)/float64(b.N), "requests/op")
 }

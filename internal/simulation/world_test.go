@@ -86,8 +86,9 @@ func newWorld(s scenario) *world {
 }
 
 // run plays a scenario, and returns the first thing that went wrong.
-func (s scenario) run() error {
-	w := newWorld(s)
+func (s scenario) run() error { return newWorld(s).run() }
+
+func (w *world) run() error {
 	return w.guard(func() {
 		w.build()
 		w.start()
@@ -211,7 +212,7 @@ func (w *world) build() {
 		clients += len(w.addVolume(i).clients)
 	}
 	w.length = time.Second + w.upTo(5*time.Second)
-	w.pause = w.length * time.Duration(clients) / 25
+	w.pause = w.length * time.Duration(clients) / 15
 	w.mix = []initiator.Op{initiator.OpRead, initiator.OpRead, initiator.OpWrite, initiator.OpWrite, initiator.OpWrite}
 	for _, op := range []initiator.Op{initiator.OpWrite, initiator.OpFlush, initiator.OpTrim, initiator.OpZero} {
 		if !w.oneIn(3) {

@@ -22,44 +22,33 @@ func (l *Lab) resources() string {
 	return fmt.Sprintf("%d fds; %s", len(fds), l.Sh("rdma resource; grep VmPin /proc/$1/status", l.PID()))
 }
 
-// settledResources waits out closing connections and control clients.
-func (l *Lab) settledResources() (now string) {
-	l.Helper()
-	l.Await("the daemon's resources to settle", Patience, func() bool {
-		before := now
-		time.Sleep(500 * time.Millisecond)
-		now = l.resources()
-		return now == before
-	})
-	return now
-}
-
 func TestTargetRestarts(t *testing.T) {
 	l := Start(t, Local)
 	l.Target("target lun 0 16M")
 	device := l.Login(Spec)[0]
+	time.Sleep(time.Second) // The control connection closes.
+	before := l.resources()
 	load := l.StartLoad(device)
-	restart := func(pause time.Duration) time.Duration {
-		l.Target("target off")
-		time.Sleep(pause)
-		l.Target("target on")
-		return load.AwaitProgress()
-	}
-	slowest := restart(0)
-	time.Sleep(2 * time.Second) // The store of unflushed writes grows to its working size.
-	before := l.settledResources()
+	var slowest time.Duration
 	restarts := Pick(4, 100)
 	for i := range restarts {
-		slowest = max(slowest, restart(time.Duration(i%4)*300*time.Millisecond))
+		l.Target("target off")
+		time.Sleep(time.Duration(i%4) * 300 * time.Millisecond)
+		l.Target("target on")
+		slowest = max(slowest, load.AwaitProgress())
 	}
 	l.Within(fmt.Sprintf("slowest return of I/O in %d restarts", restarts), slowest, 2*time.Second)
-	if after := l.settledResources(); after != before {
-		t.Errorf("leak: before, %s\nafter, %s", before, after)
-	}
 	load.Finish()
 	load.Verify(backingFile(0))
-	if got := l.Status().Targets[0].Paths[0].Reconnects; got <= uint64(restarts) {
-		t.Errorf("only %d reconnects in %d restarts", got, restarts+1)
+
+	// An idle disk gives back the buffers that it borrowed.
+	for end := time.Now().Add(Patience); l.resources() != before; time.Sleep(time.Second) {
+		if time.Now().After(end) {
+			t.Fatalf("leak: before, %s\nafter, %s", before, l.resources())
+		}
+	}
+	if got := l.Status().Targets[0].Paths[0].Reconnects; got < uint64(restarts) {
+		t.Errorf("only %d reconnects in %d restarts", got, restarts)
 	}
 }
 

@@ -255,3 +255,20 @@ func TestRotatingIdentitiesCannotMakeDisksWithoutEnd(t *testing.T) {
 	}
 	equal(t, "disks", len(b.in.Disks()), initiator.MaxLUNs)
 }
+
+func TestMovedLUNIsNotTakenForATwin(t *testing.T) {
+	b := loggedIn(t, setup{})
+	b.ok(b.write(0, 512, 1))
+	b.target.Restart()
+	b.target.AddLUN(0, sim.LUNConfig{SizeBytes: mib})
+	b.target.Map(1, b.lun)
+	until := b.Now() + time.Second
+	b.fault = func(c sim.Command) (f sim.Fault) {
+		if c.LUN == 0 && c.Op == sim.OpInquiry && b.Now() < until {
+			f.Status = sim.StatusBusy
+		}
+		return f
+	}
+	b.wantRead(0, 512, 1)
+	equal(t, "LUN", b.disk.Status().Paths[0].LUN, 1)
+}

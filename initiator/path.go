@@ -34,6 +34,8 @@ type path struct {
 	fingerprint string
 	// candidate says that they describe a LUN which is not, or not yet, this path's disk.
 	candidate bool
+	// named says that the latest survey ended well, so that they describe the LUN as it is.
+	named bool
 	// joining says that the target may have lost its cache since this path was last up.
 	joining bool
 	// unbroken says that a LUN with no identity has been in sight ever since it became the disk.
@@ -168,6 +170,9 @@ func (p *path) surveyed(v *survey, err error) {
 	p.survey = nil
 	defer p.s.surveyEnded()
 	var passing *surveyError
+	if v.depth == thorough {
+		p.named = err == nil
+	}
 	switch {
 	case v.depth == identityOnly && err == nil && v.fingerprint() == p.fingerprint:
 		p.seenAt = v.namedAt

@@ -221,7 +221,7 @@ func (s *Session) diskFor(p *path) (d *Disk, undecided bool) {
 	})
 	for _, d := range known {
 		if old := d.pathOn(s); old != nil {
-			if old.state == PathChecking || old.inFlight > 0 && old.state != PathUp {
+			if old.state == PathChecking || !old.named && old.state != PathMissing || old.inFlight > 0 && old.state != PathUp {
 				return nil, true
 			}
 			if old.state != PathMissing && !old.candidate {

@@ -85,8 +85,11 @@ func (k *task) inquiry() []byte {
 		}
 		return data
 	}
-	if k.lun == nil || k.CDB[1]&1 == 0 {
+	if k.CDB[1]&1 == 0 {
 		return nil
+	}
+	if k.lun == nil {
+		return []byte{0x3f, k.CDB[2], 0, 0}
 	}
 	page := k.lun.vitalData(k.CDB[2], k.Port)
 	if page == nil {

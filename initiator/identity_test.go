@@ -272,3 +272,28 @@ func TestMovedLUNIsNotTakenForATwin(t *testing.T) {
 	b.wantRead(0, 512, 1)
 	equal(t, "LUN", b.disk.Status().Paths[0].LUN, 1)
 }
+
+func TestSurveyTakesNoFactsFromAnotherLUN(t *testing.T) {
+	for name, test := range map[string]struct {
+		after    sim.Op
+		stranger sim.LUNConfig
+	}{
+		"larger": {sim.OpReportGroups, sim.LUNConfig{SizeBytes: 8 * mib}},
+		"absent": {after: sim.OpModeSense6},
+	} {
+		t.Run(name, func(t *testing.T) {
+			b := loggedIn(t, setup{target: sim.TargetConfig{ALUA: true}, lun: sim.LUNConfig{MaxTransfer: 8}})
+			b.failNext(1, is(test.after), sim.Fault{Reply: time.Second})
+			b.sessions[0].Rescan()
+			b.Run(100 * ms)
+			b.target.Map(0, nil)
+			if b.Run(300 * ms); test.stranger.SizeBytes > 0 {
+				b.target.AddLUN(0, test.stranger)
+			}
+			b.Run(time.Second)
+			b.target.Map(0, b.lun)
+			b.succeed(6*time.Second, b.read(0, mib))
+			equal(t, "size", b.disk.Info().SizeBytes, 4*mib)
+		})
+	}
+}

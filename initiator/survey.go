@@ -114,6 +114,9 @@ type survey struct {
 	namedAt  time.Duration // When the identity was read.
 	// outdated says that the LUN may have changed since the first answer.
 	outdated bool
+	// A survey that took long enough for a swap ends by checking that the LUN still has its first name.
+	rechecking bool
+	firstName  string
 	facts
 }
 
@@ -137,12 +140,23 @@ func (v *survey) askNext() {
 		}
 	}
 	for ; v.next < len(questions); v.next++ {
-		if q := &questions[v.next]; (q.identity || v.depth == thorough) && (q.when == nil || q.when(&v.facts)) {
+		if q := &questions[v.next]; (q.identity || v.depth == thorough && !v.rechecking) && (q.when == nil || q.when(&v.facts)) {
 			v.p.s.ch.ask(v.p, q.cdb, q.length, v.hear)
 			return
 		}
 	}
-	v.p.surveyed(v, nil)
+	switch {
+	case v.rechecking && v.fingerprint() != v.firstName:
+		v.outdated = true
+		v.p.distrust()
+		v.askNext()
+	case !v.rechecking && v.p.s.in.now()-v.namedAt >= freshFor:
+		v.rechecking, v.firstName = true, v.fingerprint()
+		v.next, v.serial, v.designators = 0, nil, scsi.Designators{}
+		v.askNext()
+	default:
+		v.p.surveyed(v, nil)
+	}
 }
 
 func (v *survey) hear(data []byte, r scsi.Result) {
@@ -162,6 +176,9 @@ func (v *survey) record(q *question, data []byte, r scsi.Result) error {
 	case scsi.Done:
 		if q.parse == nil {
 			return nil
+		}
+		if scsi.NotADisk(q.cdb, data) {
+			return errNoLUN
 		}
 		return q.parse(&v.facts, data)
 	case scsi.Attend:

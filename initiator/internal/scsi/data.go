@@ -51,6 +51,9 @@ func ParseInquiry(b []byte) (InquiryData, error) {
 	return InquiryData{Disk: true, ALUA: b[5]&0x30 != 0, Vendor: Text(b[8:16]), Model: Text(b[16:32])}, nil
 }
 
+// NotADisk reports whether b answers an INQUIRY, of any page, for something other than a connected disk.
+func NotADisk(cdb CDB, b []byte) bool { return cdb[0] == Inquiry(0)[0] && len(b) > 0 && b[0] != 0 }
+
 func trim(b []byte) []byte { return bytes.Trim(b, " \x00") }
 
 // Text makes a target's bytes safe to show: padding goes, and all but printable ASCII becomes "?".

@@ -97,7 +97,7 @@ func Watch(opts Options) *Watcher {
 	}
 	w.ctx, w.stop = context.WithCancel(context.Background())
 	w.SetInterval(opts.Interval)
-	w.seen = glance(w.sysfs) // The ports that are here at the start are no change.
+	w.seen = w.sysfs.List() // The ports that are here at the start are no change.
 	w.poll()
 	w.running.Go(w.run)
 	if opts.Changed != nil {
@@ -139,7 +139,7 @@ func (w *Watcher) poll() {
 	if w.ctx.Err() != nil {
 		return
 	}
-	now := glance(w.sysfs)
+	now := w.sysfs.List()
 	if !slices.Equal(now, w.seen) {
 		defer w.changed.raise()
 	}

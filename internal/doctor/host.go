@@ -92,7 +92,7 @@ func (e *exam) links() {
 		}
 		switch {
 		case p.Active():
-			e.ok("port", "%s is active: %s, %s", p.Port, layer, cmp.Or(p.Rate, "unknown rate"))
+			e.ok("port", "%s is active: %s, %s", p.Port, layer, cmp.Or(e.Sysfs.Rate(p.Port), "unknown rate"))
 		case !p.InfiniBand || p.State == "DOWN": // Other states are the subnet manager's to mend.
 			e.add(idle, "port", fmt.Sprintf("%s is %s (%s)", p.Port, p.State, layer), fix)
 		}

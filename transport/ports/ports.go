@@ -25,7 +25,8 @@ type Port struct {
 
 	InfiniBand bool   // The link layer; otherwise Ethernet.
 	State      string // "ACTIVE", "INIT", "DOWN" and so on.
-	Rate       string
+
+	// Of InfiniBand ports only.
 	LID, SMLID uint16
 	SMSL       uint8
 }
@@ -70,17 +71,17 @@ func (s Sysfs) List() []Port {
 // Find reads one port, and reports whether it exists.
 func (s Sysfs) Find(name transport.PortName) (Port, bool) {
 	dir := s.dir(name)
-	_, state, ok := strings.Cut(text(dir, "state"), ": ")
-	if !ok {
-		return Port{}, false
+	p := Port{InfiniBand: text(dir, "link_layer") == "InfiniBand"}
+	if p.InfiniBand {
+		p.LID, p.SMLID, p.SMSL = uint16(number(dir, "lid")), uint16(number(dir, "sm_lid")), uint8(number(dir, "sm_sl"))
+	} else {
+		p.State = s.ethernetState(dir)
 	}
-	p := Port{
-		InfiniBand: text(dir, "link_layer") == "InfiniBand",
-		State:      state,
-		Rate:       text(dir, "rate"),
-		LID:        uint16(number(dir, "lid")),
-		SMLID:      uint16(number(dir, "sm_lid")),
-		SMSL:       uint8(number(dir, "sm_sl")),
+	if p.State == "" {
+		var ok bool
+		if _, p.State, ok = strings.Cut(text(dir, "state"), ": "); !ok {
+			return Port{}, false
+		}
 	}
 	p.Port = name
 	if gid, err := netip.ParseAddr(text(dir, "gids/0")); err == nil {
@@ -91,6 +92,22 @@ func (s Sysfs) Find(name transport.PortName) (Port, bool) {
 	}
 	return p, true
 }
+
+// ethernetState asks the port's network interface, and is empty if it has none. Asking the port
+// takes the kernel's network lock, and on a virtual interface logs "speed is unknown" every time.
+func (s Sysfs) ethernetState(dir string) string {
+	netdev := text(dir, "gid_attrs/ndevs/0")
+	switch state := text(filepath.Join(string(s), "class/net", netdev), "operstate"); {
+	case netdev == "" || state == "":
+		return ""
+	case state == "up" || state == "unknown": // A virtual interface that is up says "unknown".
+		return "ACTIVE"
+	}
+	return "DOWN"
+}
+
+// Rate describes a port's speed.
+func (s Sysfs) Rate(name transport.PortName) string { return text(s.dir(name), "rate") }
 
 // PKeys returns a port's partition table by index. Unused entries are zero.
 func (s Sysfs) PKeys(name transport.PortName) []transport.PKey {

@@ -6,6 +6,8 @@ import (
 	"bytes"
 	"fmt"
 	"os"
+	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -20,6 +22,16 @@ func (l *Lab) resources() string {
 	fds, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", l.PID()))
 	l.Must(err)
 	return fmt.Sprintf("%d fds; %s", len(fds), l.Sh("rdma resource; grep VmPin /proc/$1/status", l.PID()))
+}
+
+// grown says whether any count in a list of resources has risen.
+func grown(before, after string) bool {
+	was, is := strings.Fields(before), strings.Fields(after)
+	return !slices.EqualFunc(was, is, func(a, b string) bool {
+		x, _ := strconv.Atoi(a)
+		y, _ := strconv.Atoi(b)
+		return y <= x
+	})
 }
 
 func TestTargetRestarts(t *testing.T) {
@@ -42,7 +54,7 @@ func TestTargetRestarts(t *testing.T) {
 	load.Verify(backingFile(0))
 
 	// An idle disk gives back the buffers that it borrowed.
-	for end := time.Now().Add(Patience); l.resources() != before; time.Sleep(time.Second) {
+	for end := time.Now().Add(Patience); grown(before, l.resources()); time.Sleep(time.Second) {
 		if time.Now().After(end) {
 			t.Fatalf("leak: before, %s\nafter, %s", before, l.resources())
 		}

@@ -15,7 +15,7 @@ import (
 type script struct {
 	bytes  []byte
 	at     int
-	events int // Each may cost a survey of every LUN.
+	events int // Senses given. Each is owed a survey of every LUN, but no more.
 }
 
 func (s *script) next() byte {
@@ -41,6 +41,7 @@ func (s *script) mangle(b []byte) []byte {
 }
 
 func (s *script) sense() sim.Sense {
+	s.events++
 	codes := []sim.Sense{
 		sim.SensePowerOn, sim.SenseLUNsChanged, sim.SenseAccessChanged, sim.SenseNoLUN, sim.SenseBadField,
 		sim.SenseNeedsStart, {Key: s.next() % 16, ASC: s.next(), ASCQ: s.next(), Deferred: s.next() > 200},
@@ -63,7 +64,6 @@ func (s *script) fault(c sim.Command) (f sim.Fault) {
 	case 15:
 		f.Repeat, f.ShortBytes = true, int(s.next())
 	case 16:
-		s.events++
 		c.Port.Notify(c.LUN, s.sense())
 	case 17, 18:
 		// A message of its own, with a tag near to those in flight and any number of credits.

@@ -168,9 +168,10 @@ func TestOnlyWantedDisksAreServed(t *testing.T) {
 	b.Run(3 * time.Second)
 	equal(t, "disks", len(b.in.Disks()), 2)
 	for _, p := range b.sessions[0].Status().Paths {
-		if p.LUN == 3 {
+		switch p.LUN {
+		case 3:
 			mentions(t, p.Reason, "block size is 520")
-		} else if p.LUN == 4 {
+		case 4:
 			equal(t, "rotational", p.Disk.Info().Rotational, true)
 			b.ok(start(p.Disk, initiator.OpRead, mib-512, 512, 0, false))
 		}

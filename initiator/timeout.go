@@ -43,8 +43,8 @@ func (ch *channel) watch(now time.Duration) {
 		return
 	}
 	ch.sendQueries()
-	ch.liveness.scratch = ch.sent.AppendTo(ch.liveness.scratch[:0])
-	for _, s := range ch.liveness.scratch {
+	ch.scratch = ch.sent.AppendTo(ch.scratch[:0])
+	for _, s := range ch.scratch {
 		if t := s.Request; ch.up && t != nil && now >= t.deadline {
 			t.owner.overdue(ch)
 		}

@@ -51,7 +51,7 @@ func (w *world) intercept(c sim.Command) (f sim.Fault) {
 }
 
 func (w *world) delay() time.Duration {
-	d := w.upTo(w.settings.CommandTimeout * pick[time.Duration](w, 1, 2, 4))
+	d := w.upTo(w.settings.CommandTimeout << w.rand.IntN(3))
 	w.weather.lingersUntil = max(w.weather.lingersUntil, w.clock.Now()+d)
 	return d
 }

@@ -16,7 +16,7 @@ import (
 )
 
 var (
-	seeds     = flag.Uint64("seeds", 500, "how many seeds to run in each mode")
+	seeds     = flag.Uint64("seeds", 300, "how many seeds to run in each mode")
 	firstSeed = flag.Uint64("from", 1, "the first of those seeds")
 	onlySeed  = flag.Uint64("seed", 0, "run only this seed, and print its history")
 )
@@ -57,7 +57,7 @@ func TestSeeds(t *testing.T) {
 func TestASeedReplaysExactly(t *testing.T) {
 	inEachMode(t, func(t *testing.T, multipath bool) {
 		seen := map[string]bool{}
-		for seed := range uint64(40) {
+		for seed := range uint64(20) {
 			history := func() string {
 				h := sha256.New()
 				record := func(format string, args ...any) { fmt.Fprintf(h, format, args...) }

@@ -69,6 +69,8 @@ func TestParseInquiry(t *testing.T) {
 		got, err := ParseInquiry([]byte{notADisk})
 		want(t, []any{got, err}, []any{InquiryData{}, nil})
 	}
+	absent := unhex("3f b0 0000")
+	want(t, []bool{NotADisk(VPD(PageLimits, 64), absent), NotADisk(ModeSenseCaching(64), absent), NotADisk(Inquiry(0), nil)}, []bool{true, false, false})
 	want(t, refused(ParseInquiry(nil)) && refused(ParseInquiry(unhex(inquiryData)[:31])), true)
 }
 

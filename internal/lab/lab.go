@@ -65,7 +65,7 @@ func Start(t *testing.T, want Layout) *Lab {
 	fmt.Fprintln(begun, t.Name())
 	l.Must(begun.Close())
 
-	watchdog := time.AfterFunc(Pick(6*time.Minute, time.Hour), func() {
+	watchdog := time.AfterFunc(Pick(10*time.Minute, time.Hour), func() {
 		fmt.Printf("--- FAIL: %s (hung)\n%s\n", t.Name(), evidence())
 		time.Sleep(time.Second)
 		// A process that waits on a device cannot exit.

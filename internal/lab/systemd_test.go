@@ -21,7 +21,8 @@ func (l *Lab) deb(version string) string {
 func (l *Lab) bootSystemd() {
 	l.Helper()
 	l.BootPeer("boot-systemd")
-	l.On(Peer, "timeout 80 systemctl is-system-running --wait || systemctl is-active multi-user.target")
+	// Not is-system-running, which also waits for the devices of nofail mounts.
+	l.On(Peer, "timeout 80 sh -c 'until systemctl -q is-active multi-user.target; do sleep 1; done'")
 }
 
 func (l *Lab) shutDownSystemd() {
@@ -87,7 +88,7 @@ func TestSystemd(t *testing.T) {
 		cat /run/fio.log
 		test $(grep -c 'err= 0' /run/fio.log) = 2
 		names | diff /run/before -
-		systemctl is-active srpd srv-a.mount srv-b.mount
+		for unit in srpd srv-{a,b}.mount; do systemctl is-active $unit; done
 		if journalctl -b -u srpd | grep -E 'CAP_|not permitted'; then exit 1; fi`, newer)
 
 	l.Refused(Peer, "dpkg -r srpd", "in use", "/srv/a")
@@ -109,7 +110,7 @@ func TestSystemd(t *testing.T) {
 
 	l.Target("target off")
 	l.bootSystemd()
-	step("booted with the target off", "systemctl is-active srpd multi-user.target; if mountpoint /srv/a; then exit 1; fi")
+	step("booted with the target off", "systemctl is-active srpd; if mountpoint /srv/a; then exit 1; fi")
 	l.Target("target on")
 	step("mounted once the target came", "systemctl start srv-a.mount srv-b.mount; cmp /var/sample /srv/a/sample")
 	step("removed", `umount /srv/a /srv/b; udevadm settle

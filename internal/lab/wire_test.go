@@ -168,7 +168,7 @@ func TestWritingFourTimesMemory(t *testing.T) {
 		srpd daemon &>/dev/console &
 		until srpd list &>/dev/null; do kill -0 $!; sleep 0.2; done
 		device=$(srpd login -q $1)
-		cp $OUT/sample /run
+		cp $SRPD_LAB_WORK/out/sample /run
 		cat $(yes /run/sample | head -$2) >$device
 		sync $device
 		srpd logout $device

@@ -157,7 +157,7 @@ func (c *command) send(p *path) {
 	if c.op == OpFlush {
 		timeout *= 2
 	} else if out {
-		d.writing = append(d.writing, extent{c.offset + c.done, c.offset + c.done + c.round, c})
+		d.writing = append(d.writing, extent{c.offset + c.done, c.offset + c.length, c})
 	}
 	c.path, c.lun = p, p.wire
 	p.commands++

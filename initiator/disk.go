@@ -29,7 +29,7 @@ type Disk struct {
 
 	waiting deque[*Request] // For buffers, in order of arrival.
 	queue   deque[*command] // For a path.
-	writing []extent        // Commands in flight that change the medium.
+	writing []extent        // Commands in flight that change the medium, with all their rounds to come.
 	work    step
 	closed  bool
 

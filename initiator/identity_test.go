@@ -13,7 +13,6 @@ func untouched(t *testing.T, lun *sim.LUN) {
 	equal(t, "commands that the stranger carried out", lun.Reads+lun.Writes+lun.Flushes+lun.Resets, 0)
 }
 
-// Field report 19.
 func TestSwappedLUNIsNeverTouched(t *testing.T) {
 	for name, config := range map[string]sim.LUNConfig{
 		"other serial":     {SizeBytes: 4 * mib, Serial: "beef"},
@@ -178,7 +177,6 @@ func TestOnlyWantedDisksAreServed(t *testing.T) {
 	}
 }
 
-// Field report 30.
 func Test256LUNsStayWithinABudget(t *testing.T) {
 	b := newBed(t, setup{})
 	for number := range initiator.LUN(256) {

@@ -52,8 +52,9 @@ type Options struct {
 	Log func(Event)
 	// Changed is called, once a turn at most, when a session, a path or a disk has changed state.
 	Changed func()
-	// Admit may veto a login once its local port is known. It is called from any goroutine.
-	Admit func(Target, transport.Endpoint) error
+	// Shared reports whether another initiator on this host may be logged in under the same port
+	// IDs. The login then leaves that one's connection alone. It is called from any goroutine.
+	Shared func(Target, transport.Endpoint) bool
 }
 
 // An Initiator holds sessions and the disks that they find.

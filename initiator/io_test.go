@@ -290,7 +290,6 @@ func TestABusyLUNDoesNotStarveAnother(t *testing.T) {
 	b.succeed(10*time.Second, all...)
 }
 
-// Field report 8.
 func TestClosingADiskEndsEveryRequest(t *testing.T) {
 	b := loggedIn(t, setup{lun: sim.LUNConfig{WriteCache: true, Thin: true}})
 	b.ok(b.write(0, 512, 1))
@@ -304,4 +303,13 @@ func TestClosingADiskEndsEveryRequest(t *testing.T) {
 	}
 	b.target.Unstick()
 	b.Run(time.Second)
+}
+
+// A client that hung up can leave a long zeroing behind, which its successor's write must follow.
+func TestWriteWaitsForEveryRoundOfAnOlderOneThatItOverlaps(t *testing.T) {
+	b := loggedIn(t, setup{lun: sim.LUNConfig{Thin: true, MaxWriteSame: 8}})
+	b.ok(start(b.disk, initiator.OpZero, 0, 64*kib, 0, false), b.write(60*kib, 512, 7))
+	got := make([]byte, 512)
+	b.lun.Peek(got, 60*kib)
+	equal(t, "the newer write's first byte", got[0], 7)
 }

@@ -48,7 +48,7 @@ func (s *Session) iuBytes() int {
 }
 
 func (s *Session) dial() {
-	target, admit := s.target, s.in.opts.Admit
+	target, shared := s.target, s.in.opts.Shared
 	request := srp.LoginRequest{IUBytes: s.iuBytes(), Target: target.TargetID()}
 	request.Immediate = request.IUBytes >= srp.ImmediateOffset+512
 
@@ -69,19 +69,14 @@ func (s *Session) dial() {
 	s.ch = ch
 	ch.conn = s.in.dialer.Dial(transport.DialRequest{
 		Address: target.Address, SendDepth: sendDepth, RecvDepth: ch.maxInFlight + spareDescriptors, Timeout: timeout,
-		PrivateData: func(local transport.Endpoint) ([]byte, error) {
-			if admit != nil {
-				if err := admit(target, local); err != nil {
-					return nil, err
-				}
-			}
+		PrivateData: func(local transport.Endpoint) []byte {
 			r := request
 			r.Initiator = target.InitiatorID(local)
-			r.MultiChannel = slices.Contains(siblings, r.Initiator)
+			r.MultiChannel = slices.Contains(siblings, r.Initiator) || shared != nil && shared(target, local)
 			if target.Address.Native() {
-				return r.Native(), nil
+				return r.Native()
 			}
-			return r.OverIP(), nil
+			return r.OverIP()
 		},
 	}, ch)
 	ch.queues = descriptors.NewConnection(ch.conn, sendDepth)

@@ -42,7 +42,6 @@ func TestPortIDsOfOldTargets(t *testing.T) {
 	equal(t, "initiator", topspin.InitiatorID(local).String(), "000000000000000000000000000000a0")
 }
 
-// Field report 14.
 func TestIUSizeIsNegotiated(t *testing.T) {
 	for name, test := range map[string]struct {
 		setup
@@ -68,7 +67,6 @@ func TestIUSizeIsNegotiated(t *testing.T) {
 	}
 }
 
-// Field report 1.
 func TestEveryRefusalIsPutIntoWords(t *testing.T) {
 	cm := func(reason transport.RejectReason) error { return &transport.RejectError{Reason: reason} }
 	for words, refusal := range map[string]error{
@@ -99,15 +97,11 @@ func TestEveryRefusalIsPutIntoWords(t *testing.T) {
 }
 
 func TestLoginFailuresKeepTheirCause(t *testing.T) {
-	veto := errors.New("ib_srp holds this identity")
 	for cause, arrange := range map[error]func(*bed){
 		transport.ErrNoDevice: func(b *bed) { b.fabric.NoDevice = true },
 		transport.ErrNoRoute:  func(b *bed) { b.port(0).SetWire(sim.Unplugged) },
 		transport.ErrTimeout:  func(b *bed) { b.port(0).SetWire(sim.Silent) },
 		transport.ErrMemlock:  func(b *bed) { b.fabric.MemlockBytes = 64 * kib },
-		veto: func(b *bed) {
-			b.in = initiator.New(b.Clock, b.fabric, initiator.Options{Admit: func(initiator.Target, transport.Endpoint) error { return veto }})
-		},
 	} {
 		b := newBed(t, setup{})
 		arrange(b)
@@ -117,7 +111,16 @@ func TestLoginFailuresKeepTheirCause(t *testing.T) {
 	}
 }
 
-// Field reports 4 and 16.
+func TestSharedIdentityEvictsNobody(t *testing.T) {
+	b := loggedIn(t, setup{})
+	other := initiator.New(b.Clock, b.fabric, initiator.Options{Shared: func(initiator.Target, transport.Endpoint) bool { return true }})
+	s := other.Connect(b.target.Spec(0), initiator.Settings{})
+	b.Run(time.Minute)
+	equal(t, "reconnects", b.sessions[0].Status().Reconnects+s.Status().Reconnects, 0)
+	equal(t, "channels", b.port(0).Channels(), 2)
+	other.Close(func() {})
+}
+
 func TestFirstLoginSitsOutStaleRejectsAndMissingRoutes(t *testing.T) {
 	b := newBed(t, setup{})
 	b.port(0).SetWire(sim.Unplugged)
@@ -132,7 +135,6 @@ func TestFirstLoginSitsOutStaleRejectsAndMissingRoutes(t *testing.T) {
 	equal(t, "outcome", b.firstLogin(b.target.Spec(0)), nil)
 }
 
-// Field report 5.
 func TestReconnectSitsOutEveryRefusal(t *testing.T) {
 	b := loggedIn(t, setup{})
 	refusals := []error{sim.RejectNoResources.Err(), transport.ErrTimeout, &transport.RejectError{Reason: transport.RejectNoListener}, sim.RejectNoACL.Err()}
@@ -148,7 +150,6 @@ func TestReconnectSitsOutEveryRefusal(t *testing.T) {
 	equal(t, "reconnects", b.sessions[0].Status().Reconnects, 1)
 }
 
-// Field report 9.
 func TestAdapterThatAppearsLater(t *testing.T) {
 	b := newBed(t, setup{})
 	b.fabric.NoDevice = true
@@ -158,7 +159,6 @@ func TestAdapterThatAppearsLater(t *testing.T) {
 	equal(t, "state", b.scan(s)[0].State, initiator.PathUp)
 }
 
-// Field report 2.
 func TestNoLUNsIsNoError(t *testing.T) {
 	b := newBed(t, setup{})
 	b.target.Map(0, nil)
@@ -203,7 +203,7 @@ func (b *bed) burst() (most int) {
 	return most
 }
 
-// Field report 15. The simulator itself checks that the last credit is kept.
+// The simulator itself checks that the last credit is kept.
 func TestCreditsInAnyNumberAndAnyCarrier(t *testing.T) {
 	for _, carrier := range []sim.CreditCarrier{sim.InResponse, sim.InCredReq} {
 		for _, credits := range []int{2, 3, 16, 128, 5000} {
@@ -269,7 +269,6 @@ func TestMalformedMessageCostsOnlyTheConnection(t *testing.T) {
 	}
 }
 
-// Field report 15.
 func TestCreditsCarriedByAsynchronousEvents(t *testing.T) {
 	b := loggedIn(t, setup{target: sim.TargetConfig{Credits: 16, CreditsIn: sim.InAERReq}})
 	equal(t, "commands at once", b.burst() >= 8, true)

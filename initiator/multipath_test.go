@@ -78,7 +78,6 @@ func TestGrowthKeepsEveryPath(t *testing.T) {
 	equal(t, "carriers", b.carriers(), both)
 }
 
-// Field report 7.
 func TestSilentPathStallsIOBriefly(t *testing.T) {
 	for _, wire := range []sim.Wire{sim.Silent, sim.OneWay, sim.Unplugged} {
 		for port := range 2 {

@@ -28,8 +28,8 @@ type DialRequest struct {
 	Timeout time.Duration
 
 	// PrivateData builds the login request, which depends on the port that the route leaves by.
-	// It may be called from any goroutine. An error ends the attempt before anything is sent.
-	PrivateData func(local Endpoint) ([]byte, error)
+	// It may be called from any goroutine.
+	PrivateData func(local Endpoint) []byte
 }
 
 // A Handler hears what happens on a connection. It hears nothing after Failed or Close.

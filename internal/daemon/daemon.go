@@ -98,6 +98,10 @@ func Open(opts Options) (*Daemon, error) {
 	}
 	d.engine = initiator.New(d.loop, dialer, initiator.Options{
 		PoolBytes: cfg.BufferBytes, Seed: rand.Uint64(), Log: d.logEvent, Changed: d.engineChanged,
+		Shared: func(t initiator.Target, local transport.Endpoint) bool {
+			_, held := discovery.KernelHolds(opts.Sysfs, t, local)
+			return held
+		},
 	})
 	d.host = &export.Host{Loop: d.loop, Log: d.log, Sysfs: string(opts.Sysfs), SocketDir: opts.SocketDir}
 	d.life, d.end = context.WithCancel(context.Background())

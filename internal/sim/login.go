@@ -72,11 +72,7 @@ func (c *conn) resolve() {
 	}
 	c.port = port
 	port.conns = append(port.conns, c)
-	var err error
-	if c.login.request, err = c.req.PrivateData(port.endpoint(c.req.Address)); err != nil {
-		c.fail(err)
-		return
-	}
+	c.login.request = c.req.PrivateData(port.endpoint(c.req.Address))
 	c.kick()
 }
 

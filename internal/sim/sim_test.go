@@ -35,10 +35,10 @@ func dial(f *Fabric, t *Target) *host {
 	spec := t.Spec(0)
 	h.conn = f.Dial(transport.DialRequest{
 		Address: spec.Address, SendDepth: slots, RecvDepth: slots, Timeout: time.Second,
-		PrivateData: func(local transport.Endpoint) ([]byte, error) {
+		PrivateData: func(local transport.Endpoint) []byte {
 			from, to := spec.InitiatorID(local), spec.TargetID()
 			req := append([]byte{0, 0, 0, 0, 0, 0, 0, 0, 0, 6, 0, 0, 0, 0, 1, 0}, from[:]...)
-			return append(append(req, to[:]...), 0, 0, 0, 0, 0, 0, 0, 0), nil
+			return append(append(req, to[:]...), 0, 0, 0, 0, 0, 0, 0, 0)
 		},
 	}, h)
 	return h

@@ -43,10 +43,7 @@ func (c *conn) connect(ctx context.Context, req transport.DialRequest) ([]byte, 
 	if err := c.resolve(ctx, src, dst); err != nil {
 		return nil, err
 	}
-	login, err := req.PrivateData(c.local)
-	if err != nil {
-		return nil, err
-	}
+	login := req.PrivateData(c.local)
 	if err := c.createQueuePair(req.SendDepth, req.RecvDepth); err != nil {
 		return nil, err
 	}

@@ -45,6 +45,7 @@ type conn struct {
 	// Owned in turn by the dialling goroutine, the loop, and the destroying goroutine.
 	channel     *C.struct_rdma_event_channel
 	id          *C.struct_rdma_cm_id
+	files       *adapterFiles
 	pd          *C.struct_ibv_pd
 	completions *C.struct_ibv_comp_channel
 	cq          *C.struct_ibv_cq

@@ -186,7 +186,7 @@ func (c *conn) destroy() {
 		C.ibv_dealloc_pd(c.pd)
 	}
 	if c.id != nil {
-		C.rdma_destroy_id(c.id)
+		c.destroyID()
 	}
 	if c.channel != nil {
 		C.rdma_destroy_event_channel(c.channel)
@@ -203,7 +203,11 @@ type event struct {
 
 func (c *conn) takeEvent() (event, error) {
 	var raw *C.struct_rdma_cm_event
-	if rc, errno := C.rdma_get_cm_event(c.channel, &raw); rc != 0 {
+	opened.Lock()
+	rc, errno := C.rdma_get_cm_event(c.channel, &raw)
+	c.holdLocked()
+	opened.Unlock()
+	if rc != 0 {
 		return event{}, failed("read a connection event", errno)
 	}
 	defer C.rdma_ack_cm_event(raw)

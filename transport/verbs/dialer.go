@@ -53,6 +53,7 @@ type adapter struct {
 	loop    *reactor.Loop
 	context *C.struct_ibv_context
 	conns   []*conn
+	stop    func()
 }
 
 func (d *Dialer) attach(c *conn) error {
@@ -62,6 +63,7 @@ func (d *Dialer) attach(c *conn) error {
 		if err := watch(d.loop, a.context.async_fd, a.takeEvent); err != nil {
 			return err
 		}
+		a.stop = d.loop.Every(sweepEvery, a.checkPresence)
 		d.adapters[a.context] = a
 	}
 	a.conns = append(a.conns, c)
@@ -74,6 +76,7 @@ func (d *Dialer) detach(c *conn) {
 		return
 	}
 	if a.conns = slices.DeleteFunc(a.conns, func(o *conn) bool { return o == c }); len(a.conns) == 0 {
+		a.stop()
 		d.loop.Forget(int(a.context.async_fd))
 		delete(d.adapters, a.context)
 	}
@@ -93,6 +96,17 @@ func (a *adapter) takeEvent(reactor.Events) {
 			c.fail(errAdapterGone)
 		case down && c.local.Port.Number == int(port):
 			c.fail(fmt.Errorf("local port %s went down", c.local.Port))
+		}
+	}
+}
+
+// checkPresence is for Soft-RoCE, whose removal may wait for us before it sends any event.
+func (a *adapter) checkPresence() {
+	if files := a.conns[0].files; files != nil {
+		if _, removed := files.look(); removed {
+			for _, c := range slices.Clone(a.conns) {
+				c.fail(errAdapterGone)
+			}
 		}
 	}
 }

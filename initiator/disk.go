@@ -141,7 +141,7 @@ func (d *Disk) tick() {
 // endQuarantine kills the channels whose quarantine holds memory that d could use.
 func (in *Initiator) endQuarantine(d *Disk) {
 	for _, s := range in.sessions {
-		if s.up() && slices.ContainsFunc(s.ch.quarantined, func(q quarantined) bool { return q.disk == d || d.memory.short }) {
+		if s.Up() && slices.ContainsFunc(s.ch.quarantined, func(q quarantined) bool { return q.disk == d || d.memory.short }) {
 			s.ch.fail(errors.New("buffers of aborted commands are needed again"))
 		}
 	}
@@ -260,7 +260,7 @@ func (d *Disk) Close() {
 		return
 	}
 	in := d.in
-	if d.owesFence || len(d.writing) > 0 {
+	if d.unfenced() {
 		in.unfenced[d.info.ID] = d
 	}
 	d.closed, d.memory.closed = true, true
@@ -281,7 +281,7 @@ func (d *Disk) Close() {
 // Status returns a snapshot.
 func (d *Disk) Status() DiskStatus {
 	st := DiskStatus{
-		Info: d.info, State: DiskServing, Ops: d.ops, Replays: d.replays,
+		Info: d.info, State: DiskServing, Ops: d.ops, Replays: d.replays, Lost: d.lost, Unfenced: d.unfenced(),
 		UnflushedBytes: d.kept.bytes, BufferBytes: int64(len(d.memory.chunks)) * chunkBytes,
 	}
 	for _, p := range d.paths {

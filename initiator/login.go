@@ -56,7 +56,7 @@ func (s *Session) dial() {
 	// session's old channel, but not for a sibling that reaches the target by another address.
 	var siblings []PortID
 	for _, o := range s.in.sessions {
-		if o != s && o.up() && o.target.TargetID() == target.TargetID() {
+		if o != s && o.Up() && o.target.TargetID() == target.TargetID() {
 			siblings = append(siblings, o.target.InitiatorID(o.local))
 		}
 	}
@@ -186,7 +186,7 @@ func (s *Session) loginOutcome(waited time.Duration) (over bool, err error) {
 		return true, s.err
 	case waited < firstLoginLimit:
 		return false, nil
-	case s.up() || s.err == nil:
+	case s.Up() || s.err == nil:
 		return true, fmt.Errorf("%w about its LUNs within %v", transport.ErrTimeout, firstLoginLimit)
 	}
 	return true, s.err

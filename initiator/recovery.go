@@ -51,6 +51,8 @@ type recovery struct {
 
 func (d *Disk) owes() bool { return d.owesFence || d.owesReplay }
 
+func (d *Disk) unfenced() bool { return d.owesFence || len(d.writing) > 0 }
+
 func (d *Disk) oweFence() {
 	d.owesFence = true
 	d.oweReplay()
@@ -66,7 +68,9 @@ func (d *Disk) oweReplay() {
 
 func (d *Disk) recover() {
 	for next := d.advance(); next != d.phase; next = d.advance() {
-		d.phase = next
+		if d.phase = next; next == serving {
+			d.in.changed.soon()
+		}
 	}
 	if d.failing && !d.held() {
 		d.watchHold(d.in.now())

@@ -37,7 +37,7 @@ type scanState struct {
 // Rescan examines every LUN again, and accepts one that has replaced another as a new disk.
 // AwaitLogin tells when it has finished.
 func (s *Session) Rescan() {
-	if !s.up() {
+	if !s.Up() {
 		s.retryAt = 0
 		return
 	}
@@ -51,7 +51,7 @@ func (s *Session) Rescan() {
 }
 
 func (s *Session) pollLUNs(now time.Duration) {
-	if s.up() && now >= s.scan.due && !s.scan.listing {
+	if s.Up() && now >= s.scan.due && !s.scan.listing {
 		s.listLUNs()
 	}
 	for _, p := range s.paths {
@@ -124,7 +124,7 @@ func (s *Session) pathAt(lun LUN) *path {
 	i, ok := s.find(lun)
 	if !ok {
 		p := &path{s: s, lun: lun, wire: descriptors.LUN(scsi.SwapLUN(uint64(lun))), state: PathDown, joining: true}
-		if s.up() {
+		if s.Up() {
 			p.state = PathChecking
 		}
 		s.paths = slices.Insert(s.paths, i, p)
@@ -161,7 +161,7 @@ func (s *Session) surveyEnded() {
 // conclude admits the candidates once all are known, and notes the end of a scan.
 func (s *Session) conclude() {
 	s.scan.concluding = false
-	if !s.up() || s.stopping() || s.scan.listing ||
+	if !s.Up() || s.stopping() || s.scan.listing ||
 		slices.ContainsFunc(s.paths, func(p *path) bool { return p.survey != nil && p.disk == nil }) {
 		return
 	}

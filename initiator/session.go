@@ -65,6 +65,13 @@ func (s *Session) Configure(settings Settings) {
 	s.scan.due = 0
 }
 
+// Retune takes the optional limits of t. Those of the connection apply from the next login.
+func (s *Session) Retune(t Target) {
+	s.target.MaxIUBytes, s.target.QueueSize, s.target.Address.RetryCount = t.MaxIUBytes, t.QueueSize, t.Address.RetryCount
+	s.target.MaxPerLUN, s.target.MaxTransferBytes = t.MaxPerLUN, t.MaxTransferBytes
+	s.Configure(s.settings)
+}
+
 // SetEnabled takes the session down for maintenance, once its commands have ended, or back up.
 func (s *Session) SetEnabled(on bool) {
 	s.disabled = !on
@@ -92,7 +99,9 @@ func (s *Session) roleChanged() {
 }
 
 func (s *Session) stopping() bool { return s.disabled || s.closing }
-func (s *Session) up() bool       { return s.ch != nil && s.ch.up }
+
+// Up reports whether the session is logged in.
+func (s *Session) Up() bool { return s.ch != nil && s.ch.up }
 
 func (s *Session) tick() {
 	now := s.in.now()
@@ -207,14 +216,14 @@ func (s *Session) Status() SessionStatus {
 		st.State = SessionClosed
 	case s.disabled:
 		st.State = SessionDisabled
-	case s.up():
+	case s.Up():
 		st.State = SessionUp
 	case s.logins == 0:
 		st.State = SessionConnecting
 	default:
 		st.State = SessionReconnecting
 	}
-	if s.up() {
+	if s.Up() {
 		st.Credits, st.InFlight = s.ch.credits, s.ch.inFlight
 	}
 	for _, p := range s.paths {

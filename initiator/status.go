@@ -96,6 +96,8 @@ type DiskStatus struct {
 	Reason  string
 	HeldFor time.Duration
 	Paths   []PathStatus
+	// Lost says that the next flush will fail, and Unfenced that a write may yet land on the LUN.
+	Lost, Unfenced bool
 
 	// Ops is indexed by Op.
 	Ops [OpZero + 1]OpStats

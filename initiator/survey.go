@@ -123,7 +123,7 @@ type survey struct {
 // examine starts a survey. A thorough one replaces any that is under way.
 func (p *path) examine(d depth) {
 	switch {
-	case !p.s.up():
+	case !p.s.Up():
 	case p.survey == nil:
 		p.survey = &survey{p: p, depth: d}
 		p.survey.askNext()

@@ -88,3 +88,13 @@ func (d *Disk) restore(w KeptWrite) bool {
 	}
 	return ok
 }
+
+// Fence says that another process may have left writes in flight, or unflushed. I/O is held until
+// the LUN has been fenced, and a flush follows.
+func (d *Disk) Fence() {
+	d.oweFence()
+	d.wantFlush = true
+}
+
+// FailNextFlush is for a flush whose failure never reached the one who asked for it.
+func (d *Disk) FailNextFlush() { d.lost = true }

@@ -56,7 +56,19 @@ type Device struct {
 	// Backend is set when the device is connected. The kernel refuses any change that does not
 	// repeat it, so a device cannot be given the wrong disk.
 	Backend string
+	// Sysfs is where sysfs is mounted.
+	Sysfs string
 }
+
+// Attribute reads one of the device's sysfs files. One that is missing is empty.
+func (d Device) Attribute(name string) string {
+	text, _ := os.ReadFile(filepath.Join(d.Sysfs, "block", d.Name(), name))
+	return strings.TrimSpace(string(text))
+}
+
+// Gone reports whether the device has been disconnected. Its index may then be a stranger's, and the
+// kernel checks the identifier neither in a disconnect nor if the stranger has none.
+func (d Device) Gone() bool { return d.Attribute("backend") != d.Backend }
 
 // Name is the kernel's name, such as "nbd0".
 func (d Device) Name() string { return "nbd" + strconv.Itoa(d.Index) }
@@ -71,26 +83,27 @@ func Devices(sysfs string) []Device {
 	for _, e := range entries {
 		number, isNBD := strings.CutPrefix(e.Name(), "nbd")
 		if index, err := strconv.Atoi(number); isNBD && err == nil {
-			if backend, err := os.ReadFile(filepath.Join(sysfs, "block", e.Name(), "backend")); err == nil {
-				all = append(all, Device{index, strings.TrimSpace(string(backend))})
+			d := Device{Index: index, Sysfs: sysfs}
+			if d.Backend = d.Attribute("backend"); d.Backend != "" {
+				all = append(all, d)
 			}
 		}
 	}
 	return all
 }
 
-// Available reports why this process cannot make devices, or nil if it can.
+// Available reports why there can be no devices, or nil if the driver is there.
 func Available() error {
-	// A change that names no device does nothing, but is checked for privilege first.
-	if _, err := call(commandReconfigure, func(*netlink.AttributeEncoder) {}); !errors.Is(err, unix.EINVAL) {
+	conn, _, err := dial()
+	if err != nil {
 		return err
 	}
-	return nil
+	return conn.Close()
 }
 
 // Connect sets up a free device, with e.Name as its backend identifier, and returns the socket to
 // Serve it on.
-func Connect(e Export) (d Device, fd int, err error) {
+func Connect(sysfs string, e Export) (d Device, fd int, err error) {
 	ours, theirs, err := socketPair()
 	if err != nil {
 		return d, -1, err
@@ -107,7 +120,7 @@ func Connect(e Export) (d Device, fd int, err error) {
 		putSocket(a, theirs)
 	})
 	if err == nil {
-		d = Device{Backend: e.Name}
+		d = Device{Backend: e.Name, Sysfs: sysfs}
 		d.Index, err = indexIn(reply)
 	}
 	if err != nil {
@@ -158,11 +171,17 @@ func (d Device) Resize(sizeBytes int64) error {
 
 // Disconnect fails every request, with no flush and no regard for mounts.
 func (d Device) Disconnect() error {
+	if d.Gone() {
+		return nil
+	}
 	_, err := call(commandDisconnect, func(a *netlink.AttributeEncoder) { a.Uint32(attrIndex, uint32(d.Index)) })
 	return err
 }
 
 func (d Device) reconfigure(change func(*netlink.AttributeEncoder)) error {
+	if d.Gone() {
+		return ErrGone
+	}
 	_, err := call(commandReconfigure, func(a *netlink.AttributeEncoder) {
 		a.Uint32(attrIndex, uint32(d.Index))
 		a.String(attrBackend, d.Backend)
@@ -199,19 +218,28 @@ func indexIn(reply []genetlink.Message) (int, error) {
 	return 0, errors.New("the kernel did not say which device it chose")
 }
 
-// call uses a netlink socket of its own, so that one slow command holds up no other of ours.
-func call(command uint8, attributes func(*netlink.AttributeEncoder)) ([]genetlink.Message, error) {
+func dial() (*genetlink.Conn, genetlink.Family, error) {
 	conn, err := genetlink.Dial(nil)
 	if err != nil {
-		return nil, fmt.Errorf("open generic netlink: %w", err)
+		return nil, genetlink.Family{}, fmt.Errorf("open generic netlink: %w", err)
+	}
+	family, err := conn.GetFamily("nbd")
+	if err == nil {
+		return conn, family, nil
+	}
+	if _ = conn.Close(); errors.Is(err, os.ErrNotExist) {
+		return nil, family, ErrNoModule
+	}
+	return nil, family, fmt.Errorf("look up the NBD driver: %w", err)
+}
+
+// call uses a netlink socket of its own, so that one slow command holds up no other of ours.
+func call(command uint8, attributes func(*netlink.AttributeEncoder)) ([]genetlink.Message, error) {
+	conn, family, err := dial()
+	if err != nil {
+		return nil, err
 	}
 	defer func() { _ = conn.Close() }()
-	family, err := conn.GetFamily("nbd")
-	if errors.Is(err, os.ErrNotExist) {
-		return nil, ErrNoModule
-	} else if err != nil {
-		return nil, fmt.Errorf("look up the NBD driver: %w", err)
-	}
 	encoder := netlink.NewAttributeEncoder()
 	attributes(encoder)
 	data, err := encoder.Encode()

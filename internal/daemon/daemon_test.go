@@ -281,3 +281,81 @@ func TestSocketIsPrivateAndLimited(t *testing.T) {
 		t.Fatal("one client too many was admitted")
 	}
 }
+
+func TestDiskIsExportedWhenASlowReplayEnds(t *testing.T) {
+	s := loggedIn(t, "", 0)
+	s.stopWithUnflushed(make([]byte, 512))
+	s.before = func() {
+		s.target.Intercept = func(c sim.Command) sim.Fault {
+			if c.Op.Modifies() {
+				return sim.Fault{Backend: 300 * time.Millisecond}
+			}
+			return sim.Fault{}
+		}
+	}
+	s.start()
+	s.await(onePath)
+}
+
+func TestLogoutNeverDropsWritesInSilence(t *testing.T) {
+	s := loggedIn(t, "", 0)
+	s.stopWithUnflushed(make([]byte, 512))
+	s.before = func() { s.target.Stop() }
+	s.start()
+	s.wantError(s.logout("a", false), control.CodeFailed, "512 unflushed bytes")
+	s.reload("hold = '1s'")
+	s.await("a login down connecting; first failing unexported down; second failing unexported down")
+	s.wantError(s.logout("a", false), control.CodeFailed, "may have been lost")
+	s.must(s.logout("a", true))
+
+	// Those disks were never fenced, which has to outlast the daemon.
+	s.stop()
+	s.before = func() {}
+	s.start()
+	if r := s.login(s.specs[0]); len(r.Devices) != 2 || r.Devices[0].Paths[0].Fences != 1 {
+		t.Fatalf("got %+v", r.Devices)
+	}
+}
+
+func TestWritesOfAForgottenDiskFailItsNextFlush(t *testing.T) {
+	s := loggedIn(t, "", 0)
+	s.stopWithUnflushed(make([]byte, 512))
+	s.must(os.Remove(filepath.Join(s.dir, "state/state.json")))
+	s.start()
+	s.login(s.specs[0])
+	if s.client(0).do(nbd.OpFlush, nil) != nbd.EIO || s.client(1).do(nbd.OpFlush, nil) != nbd.OK {
+		t.Fatal("only the first disk's flush should have failed")
+	}
+}
+
+func TestReadOnlyLoginSparesAWritableDevice(t *testing.T) {
+	s := loggedIn(t, "", 0)
+	_, err := s.Login(t.Context(), control.LoginRequest{Target: s.specs[1], ReadOnly: true})
+	s.wantError(err, control.CodeInvalid, "logged in for writing")
+	if s.await(onePath); s.status().Devices[0].ReadOnly {
+		t.Fatal("it is read-only")
+	}
+	s.must(s.logout("a", false))
+	if r, err := s.Login(t.Context(), control.LoginRequest{Target: s.specs[1], ReadOnly: true}); err != nil || !r.Devices[0].ReadOnly {
+		t.Fatalf("got %+v, %v", r, err)
+	}
+}
+
+func TestForcedLogoutFlushesAfterTheLastWriter(t *testing.T) {
+	s := loggedIn(t, "", 0)
+	c := s.client(0)
+	c.do(nbd.OpWrite, make([]byte, 512))
+	sockets := -1
+	s.loop.Call(func() {
+		s.target.Intercept = func(c sim.Command) sim.Fault {
+			if c.Op == sim.OpSyncCache {
+				left, _ := filepath.Glob(filepath.Join(s.dir, "*.sock"))
+				sockets = len(left)
+			}
+			return sim.Fault{}
+		}
+	})
+	if s.must(s.logout("a", true)); sockets != 0 {
+		t.Fatalf("%d sockets were open at the last flush", sockets)
+	}
+}

@@ -154,9 +154,7 @@ func (d *Daemon) beginLogin(ctx context.Context, l *login) error {
 			d.targets = append(d.targets, t)
 		}
 		for _, spec := range fresh {
-			p := d.connect(t, spec)
-			p.onTrial = t.origin != control.OriginConfig
-			l.paths = append(l.paths, p)
+			l.paths = append(l.paths, d.connect(t, spec, t.origin != control.OriginConfig))
 		}
 		for _, p := range l.paths {
 			if p.onTrial {
@@ -265,9 +263,11 @@ func (d *Daemon) endLogin(ctx context.Context, l *login, err error) ([]export.Ex
 	var mine []*path
 	var disks []*initiator.Disk
 	d.loop.Call(func() {
+		err = cmp.Or(err, d.wouldProtect(l.tried))
 		for _, p := range l.tried {
 			if p.logins--; p.onTrial && d.bySession[p.session] == p && (err == nil || p.logins == 0) {
 				p.onTrial, mine = err != nil, append(mine, p)
+				p.session.Configure(p.settings())
 			}
 		}
 		if err == nil && slices.ContainsFunc(l.paths, func(p *path) bool { return d.bySession[p.session] != p }) {
@@ -304,6 +304,18 @@ func (d *Daemon) endLogin(ctx context.Context, l *login, err error) ([]export.Ex
 		}
 	}
 	return exports, nil
+}
+
+// wouldProtect refuses a read-only path to a device that may be mounted for writing. It runs on the loop.
+func (d *Daemon) wouldProtect(paths []*path) error {
+	for _, disk := range disksOf(paths) {
+		dev := d.devices[disk]
+		if dev != nil && dev.export != nil && !disk.Info().ReadOnly &&
+			slices.ContainsFunc(paths, func(p *path) bool { return p.onTrial && p.target.effective().ReadOnly }) {
+			return invalid("%s is the same disk, and is logged in for writing; log out of it first", dev.export.Path())
+		}
+	}
+	return nil
 }
 
 // undoLogin spares a device that is in use, as one can be that the login took over.

@@ -1,7 +1,6 @@
 package daemon
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -74,17 +73,17 @@ func (d *Daemon) remove(ctx context.Context, s selection, force bool) (control.L
 			l.release()
 		}
 	}()
-	if err := d.makeSafe(ctx, leavers, force, &result); err != nil {
+	// Writers that are still there have to go before the flush, or it would not be the last.
+	if force {
+		d.unexport(leavers, &result)
+	} else if err := d.claim(ctx, leavers); err != nil {
 		return result, err
 	}
-	for _, l := range leavers {
-		if l.export != nil {
-			if err := l.export.Remove(); err != nil {
-				result.Notes = append(result.Notes, err.Error())
-			}
-			result.Devices = append(result.Devices, l.name)
-			d.log.Info("removed " + l.name)
-		}
+	if err := d.flushAll(ctx, leavers, force, &result); err != nil {
+		return result, err
+	}
+	if !force {
+		d.unexport(leavers, &result)
 	}
 
 	var closing sync.WaitGroup
@@ -92,8 +91,7 @@ func (d *Daemon) remove(ctx context.Context, s selection, force bool) (control.L
 		// A disk may have been found since the leavers were chosen.
 		late, _ := d.leavers(s, true)
 		for _, l := range late {
-			l.disk.Close()
-			delete(d.devices, l.disk)
+			d.close(l.disk)
 		}
 		for _, p := range s.paths {
 			closing.Add(1)
@@ -150,48 +148,68 @@ func (d *Daemon) needs(disk *initiator.Disk, paths []*path) (needed bool) {
 	return needed
 }
 
-// makeSafe claims every leaver, and then flushes them.
-func (d *Daemon) makeSafe(ctx context.Context, leavers []*leaver, force bool, result *control.LogoutResult) error {
+func (d *Daemon) unexport(leavers []*leaver, result *control.LogoutResult) {
+	for _, l := range leavers {
+		if l.export != nil {
+			if err := l.export.Remove(); err != nil {
+				result.Notes = append(result.Notes, err.Error())
+			}
+			result.Devices = append(result.Devices, l.name)
+			d.log.Info("removed " + l.name)
+		}
+	}
+}
+
+// claim makes sure that nobody uses the leavers, or can begin to.
+func (d *Daemon) claim(ctx context.Context, leavers []*leaver) error {
+	ctx, cancel := context.WithTimeout(ctx, flushTimeout)
+	defer cancel()
+	claims, ctx := errgroup.WithContext(ctx)
+	claims.SetLimit(claimsAtOnce)
+	inKernel := d.host.KernelDevices()
+	for _, l := range leavers {
+		claims.Go(func() error {
+			if l.export == nil {
+				if left := inKernel[initiator.DiskID(l.name)]; len(left) > 0 && d.devices[l.disk] != nil && d.devices[l.disk].adopted {
+					return &export.BusyError{Path: left[0].Path(), Use: "not yet taken over, and may be in use"}
+				}
+				return nil
+			}
+			release, err := l.export.Claim(ctx)
+			if err == nil {
+				l.release = release
+			}
+			return err
+		})
+	}
+	err := claims.Wait()
+	if err == nil {
+		return nil
+	}
+	code := control.CodeFailed
+	if _, busy := errors.AsType[*export.BusyError](err); busy {
+		code = control.CodeBusy
+	}
+	return failure(code, "%v; unmount or close it first, or use --force, which fails its I/O", err)
+}
+
+func (d *Daemon) flushAll(ctx context.Context, leavers []*leaver, force bool, result *control.LogoutResult) error {
 	timeout := flushTimeout
 	if force {
 		timeout = forcedFlushTimeout
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	claims, claimCtx := errgroup.WithContext(ctx)
-	claims.SetLimit(claimsAtOnce)
-	for _, l := range leavers {
-		if l.export != nil && !force {
-			claims.Go(func() error {
-				release, err := l.export.Claim(claimCtx)
-				if err == nil {
-					l.release = release
-				}
-				return err
-			})
-		}
-	}
-	if err := claims.Wait(); err != nil {
-		code := control.CodeFailed
-		if _, busy := errors.AsType[*export.BusyError](err); busy {
-			code = control.CodeBusy
-		}
-		return failure(code, "%v; unmount or close it first, or use --force, which fails its I/O", err)
-	}
-
 	errs := make([]error, len(leavers))
 	var flushes sync.WaitGroup
 	for i, l := range leavers {
-		if l.export != nil {
-			flushes.Go(func() { errs[i] = d.flushLeaver(ctx, l) })
-		}
+		flushes.Go(func() { errs[i] = d.flushLeaver(ctx, l) })
 	}
 	flushes.Wait()
-	if err := cmp.Or(append(errs, nil)...); err != nil && !force {
-		return fmt.Errorf("%w; try again, or use --force", err)
-	}
 	for _, err := range errs {
-		if err != nil {
+		if err != nil && !force {
+			return fmt.Errorf("%w; try again, or use --force", err)
+		} else if err != nil {
 			result.Notes = append(result.Notes, err.Error())
 		}
 	}
@@ -201,11 +219,13 @@ func (d *Daemon) makeSafe(ctx context.Context, leavers []*leaver, force bool, re
 func (d *Daemon) flushLeaver(ctx context.Context, l *leaver) (err error) {
 	var st initiator.DiskStatus
 	d.loop.Call(func() { st = l.disk.Status() })
-	switch {
-	case st.State == initiator.DiskServing && (!st.ReadOnly || st.UnflushedBytes > 0):
+	switch owed := st.UnflushedBytes > 0 || st.Lost; {
+	case st.State == initiator.DiskServing && (owed || l.export != nil && !st.ReadOnly):
 		err = d.flush(ctx, l.disk, false)
 	case st.UnflushedBytes > 0:
 		err = fmt.Errorf("it has %d unflushed bytes, and %s", st.UnflushedBytes, st.Reason)
+	case st.Lost:
+		err = initiator.ErrLost
 	}
 	if err != nil {
 		return fmt.Errorf("cannot flush %s: %w", l.name, err)

@@ -63,11 +63,10 @@ func (d *Daemon) afterRescan(ctx context.Context, s selection) error {
 	d.loop.Call(func() {
 		for disk, dev := range d.devices {
 			st := disk.Status()
-			if dev.export == nil && len(inKernel[st.ID]) == 0 && !slices.ContainsFunc(st.Paths, func(p initiator.PathStatus) bool {
+			if dev.export == nil && len(inKernel[st.ID]) == 0 && st.UnflushedBytes == 0 && !slices.ContainsFunc(st.Paths, func(p initiator.PathStatus) bool {
 				return p.State != initiator.PathMissing && p.State != initiator.PathRefused
 			}) {
-				disk.Close()
-				delete(d.devices, disk)
+				d.close(disk)
 				for _, lun := range st.Paths {
 					lun.Session.Rescan()
 				}

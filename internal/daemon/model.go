@@ -24,12 +24,46 @@ type model struct {
 	devices     map[*initiator.Disk]*device
 	// shunned holds discovered names that were logged out, which automatic login leaves alone.
 	shunned map[string]bool
+	// Debts to disks that are not open, paid when they next are: a fence, and a failed flush.
+	unfenced []initiator.DiskID
+	lost     map[initiator.DiskID]bool
+}
+
+// maxUnfenced bounds a list that disks which never come back would otherwise grow for ever.
+const maxUnfenced = initiator.MaxLUNs
+
+func (m *model) oweFence(id initiator.DiskID) {
+	if !slices.Contains(m.unfenced, id) {
+		m.unfenced = append(m.unfenced[max(len(m.unfenced)+1-maxUnfenced, 0):], id)
+	}
+}
+
+// open gives a disk its device, and settles what it is owed.
+func (m *model) open(disk *initiator.Disk, adopted bool) {
+	id := disk.Info().ID
+	m.devices[disk] = &device{adopted: adopted}
+	if i := slices.Index(m.unfenced, id); i >= 0 {
+		m.unfenced = slices.Delete(m.unfenced, i, i+1)
+		disk.Fence()
+	}
+	if m.lost[id] {
+		delete(m.lost, id)
+		disk.FailNextFlush()
+	}
+}
+
+func (m *model) close(disk *initiator.Disk) {
+	if st := disk.Status(); st.Unfenced {
+		m.oweFence(st.ID)
+	}
+	disk.Close()
+	delete(m.devices, disk)
 }
 
 func newModel(c *config.Config) model {
 	return model{
 		config: c, bySession: map[*initiator.Session]*path{},
-		devices: map[*initiator.Disk]*device{}, shunned: map[string]bool{},
+		devices: map[*initiator.Disk]*device{}, shunned: map[string]bool{}, lost: map[initiator.DiskID]bool{},
 	}
 }
 
@@ -157,9 +191,17 @@ func (m *model) disown(p *path) {
 	}
 }
 
-func (d *Daemon) connect(t *target, spec initiator.Target) *path {
-	p := &path{spec: spec, session: d.engine.Connect(spec, t.effective().Settings)}
+// settings keeps a path on trial from making a disk read-only that others are writing.
+func (p *path) settings() initiator.Settings {
+	s := p.target.effective().Settings
+	s.ReadOnly = s.ReadOnly && !p.onTrial
+	return s
+}
+
+func (d *Daemon) connect(t *target, spec initiator.Target, onTrial bool) *path {
+	p := &path{spec: spec, onTrial: onTrial}
 	t.adopt(p)
+	p.session = d.engine.Connect(spec, p.settings())
 	d.bySession[p.session] = p
 	return p
 }

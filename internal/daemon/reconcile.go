@@ -127,7 +127,7 @@ func (d *Daemon) newcomers() (all []newcomer) {
 			continue
 		}
 		if dev == nil {
-			d.devices[disk] = &device{}
+			d.open(disk, false)
 		}
 		all = append(all, n)
 	}
@@ -174,7 +174,7 @@ func (d *Daemon) logInToDiscovered() {
 			if t == nil {
 				t = d.addTarget(f.Name, control.OriginDiscovery)
 			}
-			d.connect(t, spec)
+			d.connect(t, spec, false)
 		})
 	}
 }

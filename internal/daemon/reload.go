@@ -89,7 +89,7 @@ func (d *Daemon) applyConfig() (result control.ReloadResult, dropped [][]*path) 
 		}
 		var gone []*path
 		for _, p := range t.paths {
-			p.session.Configure(t.effective().Settings)
+			p.session.Configure(p.settings())
 			if t.origin == control.OriginConfig && !d.configured(p.spec) {
 				gone = append(gone, p)
 			}
@@ -116,7 +116,7 @@ func (d *Daemon) configure(t *target, c config.Target) (changed bool) {
 	for _, spec := range c.Paths {
 		p := d.pathTo(spec)
 		if p == nil {
-			d.connect(t, spec)
+			d.connect(t, spec, false)
 			changed = true
 			continue
 		}

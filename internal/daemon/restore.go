@@ -11,15 +11,19 @@ import (
 	"srpd/config"
 	"srpd/initiator"
 	"srpd/internal/control"
+	"srpd/internal/export"
 	"srpd/internal/state"
 	"srpd/nbd"
 )
 
 // save writes what has changed. The caller holds change.
 func (d *Daemon) save() error {
-	s := state.State{Targets: []state.Target{}, Disks: []state.Disk{}}
+	s := state.State{Targets: []state.Target{}, Disks: []state.Disk{}, Unfenced: d.unfenced}
 	for _, t := range d.targets {
 		record := state.Target{Name: t.name, Origin: t.origin, Export: t.export, ReadOnly: t.readOnly}
+		if t.origin == control.OriginConfig {
+			record.Policy = state.NewPolicy(t.options.Settings)
+		}
 		for _, p := range t.paths {
 			if !p.onTrial {
 				record.Paths = append(record.Paths, state.Path{Name: p.name, Spec: config.FormatTarget(p.spec), Disabled: p.disabled})
@@ -60,15 +64,25 @@ func (d *Daemon) restore() error {
 	var err error
 	// One turn, so that every disk is expected before any session logs in.
 	d.loop.Call(func() {
+		d.unfenced = d.stored.Unfenced
 		byName := d.restoreTargets(inKernel)
 		d.applyConfig()
 		for _, record := range d.stored.Disks {
 			left := unflushed.Disks[record.ID]
 			left.Lost = left.Lost || lostErr != nil
+			for _, kernel := range inKernel[record.ID] { // It may have grown since the state was last saved.
+				record.SizeBytes = max(record.SizeBytes, export.SizeBytes(kernel))
+			}
 			if err = d.restoreDisk(record, byName, len(inKernel[record.ID]) > 0, left, unflushed); err != nil {
 				return
 			}
 			delete(inKernel, record.ID)
+			delete(unflushed.Disks, record.ID)
+		}
+		for id := range unflushed.Disks {
+			d.logGivenUp(id)
+			d.lost[id] = unflushed.Age != initiator.Forever
+			d.oweFence(id)
 		}
 	})
 	for _, orphans := range inKernel {
@@ -97,8 +111,11 @@ func (d *Daemon) restoreTargets(inKernel map[initiator.DiskID][]nbd.Device) map[
 			if t == nil {
 				t = d.addTarget(record.Name, record.Origin)
 				t.export, t.readOnly = record.Export, record.ReadOnly
+				if record.Policy != nil {
+					t.options.Settings = record.Policy.Settings()
+				}
 			}
-			p := d.connect(t, spec)
+			p := d.connect(t, spec, false)
 			p.name, p.disabled, byName[stored.Name] = stored.Name, stored.Disabled, p
 			p.session.SetEnabled(!p.disabled)
 		}
@@ -142,8 +159,7 @@ func (d *Daemon) restoreDisk(record state.Disk, byName map[string]*path, inKerne
 	}
 	rebooted := u.Age == initiator.Forever
 	if len(left.Writes) > 0 && (u.Age >= hold || len(homes) == 0) {
-		d.log.Error("giving up writes that were unflushed when the last daemon stopped; they are lost if the target lost its cache",
-			zap.String("disk", string(record.ID)))
+		d.logGivenUp(record.ID)
 		left = initiator.Leftovers{Lost: true}
 	}
 	if rebooted {
@@ -151,11 +167,19 @@ func (d *Daemon) restoreDisk(record state.Disk, byName map[string]*path, inKerne
 	}
 	// With no device left there is nothing to resume, so a LUN with no identity is simply found anew.
 	if !inKernel && (len(homes) == 0 || record.Fingerprint == "" && len(left.Writes) == 0) {
+		if d.lost[record.ID] = left.Lost; !record.ReadOnly {
+			d.oweFence(record.ID)
+		}
 		return nil
 	}
 	disk, err := d.engine.Adopt(record.Info(), homes, left)
 	if err == nil {
-		d.devices[disk] = &device{adopted: true}
+		d.open(disk, true)
 	}
 	return err
+}
+
+func (d *Daemon) logGivenUp(id initiator.DiskID) {
+	d.log.Error("giving up writes that were unflushed when the last daemon stopped; they are lost if the target lost its cache",
+		zap.String("disk", string(id)))
 }

@@ -13,7 +13,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strings"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -37,7 +36,6 @@ type job struct {
 	ID       int
 	Kind     jobKind
 	Device   nbd.Device
-	Sysfs    string
 	Fresh    bool
 	ReadOnly *bool // Nil leaves it alone.
 }
@@ -211,6 +209,9 @@ func RunAgent(in io.Reader, out io.Writer) {
 }
 
 func (j job) run() (claim *os.File, err error) {
+	if j.Device.Gone() {
+		return nil, nil
+	}
 	switch j.Kind {
 	case jobRelease:
 		return nil, nil
@@ -239,11 +240,11 @@ func (j job) run() (claim *os.File, err error) {
 }
 
 func (j job) tune() error {
-	queue := filepath.Join(j.Sysfs, "block", j.Device.Name(), "queue")
+	queue := filepath.Join(j.Device.Sysfs, "block", j.Device.Name(), "queue")
 	// io_timeout is how soon the kernel resends a request to a new daemon; it fails nothing. It is
 	// set last, so it also shows that the rest was.
 	const resendMillis = "1000"
-	if now, _ := os.ReadFile(filepath.Join(queue, "io_timeout")); !j.Fresh && strings.TrimSpace(string(now)) == resendMillis {
+	if !j.Fresh && j.Device.Attribute("queue/io_timeout") == resendMillis {
 		return nil
 	}
 	for _, setting := range [][2]string{

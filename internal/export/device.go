@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"math"
 	"os"
-	"path/filepath"
 	"strconv"
 	"strings"
 	"sync"
@@ -83,10 +82,10 @@ func (h *Host) KernelDevices() map[initiator.DiskID][]nbd.Device {
 	return found
 }
 
-func (h *Host) attribute(d nbd.Device, name string) int64 {
-	text, _ := os.ReadFile(filepath.Join(h.Sysfs, "block", d.Name(), name))
-	n, _ := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
-	return n
+// SizeBytes is the size that the kernel gives a device.
+func SizeBytes(d nbd.Device) int64 {
+	sectors, _ := strconv.ParseInt(d.Attribute("size"), 10, 64)
+	return sectors * 512
 }
 
 // Device exports a disk on one of the devices left for it, or else on a new one. If it takes one
@@ -118,9 +117,12 @@ func (h *Host) Device(disk *initiator.Disk, left []nbd.Device, fence func()) (Ex
 
 func (d *device) open(info initiator.Info, left []nbd.Device) (fd int, fresh bool, err error) {
 	for _, kernel := range left {
-		size, block := d.host.attribute(kernel, "size")*512, d.host.attribute(kernel, "queue/logical_block_size")
-		if size > info.SizeBytes || size > 0 && block != int64(info.BlockBytes) {
-			return -1, false, fmt.Errorf("%s has %d bytes in blocks of %d, but its LUN now has %d in blocks of %d",
+		if kernel.Gone() {
+			continue
+		}
+		size, block := SizeBytes(kernel), kernel.Attribute("queue/logical_block_size")
+		if size > info.SizeBytes || size > 0 && block != strconv.Itoa(info.BlockBytes) {
+			return -1, false, fmt.Errorf("%s has %d bytes in blocks of %s, but its LUN now has %d in blocks of %d",
 				kernel.Path(), size, block, info.SizeBytes, info.BlockBytes)
 		}
 		// The kernel may take a moment to notice that the last server has died.
@@ -137,7 +139,7 @@ func (d *device) open(info initiator.Info, left []nbd.Device) (fd int, fresh boo
 	}
 	export := describe(BackendPrefix+string(info.ID), info)
 	export.ReadOnly = false // That flag could never be cleared again, so prepare sets the device's own.
-	kernel, fd, err := nbd.Connect(export)
+	kernel, fd, err := nbd.Connect(d.host.Sysfs, export)
 	if err == nil {
 		d.setKernel(kernel, info.SizeBytes)
 	}
@@ -161,7 +163,7 @@ func (d *device) Path() string { return d.device().Path() }
 // prepare tunes the queue and reads the partition table. On takeover it finishes what a crash may
 // have cut short, but leaves what an administrator may have set.
 func (d *device) prepare(fresh, readOnly bool) error {
-	job := job{Kind: jobPrepare, Device: d.device(), Sysfs: d.host.Sysfs, Fresh: fresh}
+	job := job{Kind: jobPrepare, Device: d.device(), Fresh: fresh}
 	if fresh || readOnly {
 		job.ReadOnly = &readOnly
 	}
@@ -183,7 +185,7 @@ func (d *device) Ready(ctx context.Context) error {
 		select {
 		case <-wait:
 			kernel := d.device()
-			if d.host.attribute(kernel, "size")*512 >= now.info.SizeBytes && (!now.info.ReadOnly || d.host.attribute(kernel, "ro") == 1) || d.prepareErr != nil {
+			if SizeBytes(kernel) >= now.info.SizeBytes && (!now.info.ReadOnly || kernel.Attribute("ro") == "1") || d.prepareErr != nil {
 				return d.prepareErr
 			}
 			wait = nil
@@ -286,7 +288,7 @@ func (d *device) step() (pause time.Duration) {
 		return d.report("park", d.parkKernel())
 	case d.parked && (connected || holding):
 		// The old socket's requests must end first, or one could land after its own resent twin.
-		return 0
+		return lookAgain
 	case !connected:
 		return d.report("reconnect", d.reconnect(now.info))
 	case holding:
@@ -348,10 +350,13 @@ func (d *device) setReadOnly(on bool) error {
 
 func (d *device) Claim(ctx context.Context) (release func(), err error) {
 	kernel := d.device()
+	if kernel.Gone() {
+		return func() {}, nil
+	}
 	if err := d.host.awaitUnused(ctx, kernel); err != nil {
 		return nil, err
 	}
-	release, err = d.host.agent.hold(ctx, job{Kind: jobClaim, Device: kernel, Sysfs: d.host.Sysfs})
+	release, err = d.host.agent.hold(ctx, job{Kind: jobClaim, Device: kernel})
 	if errors.Is(err, errClaimed) {
 		err = &BusyError{kernel.Path(), "in use: mounted in another namespace, or held by swap, LVM, RAID or the like"}
 	}

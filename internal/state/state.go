@@ -11,6 +11,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -32,6 +33,8 @@ type State struct {
 	Version int      `json:"version"`
 	Targets []Target `json:"targets"`
 	Disks   []Disk   `json:"disks"`
+	// Unfenced lists disks that were given up while a write of ours could still land on them.
+	Unfenced []initiator.DiskID `json:"unfenced,omitempty"`
 }
 
 // A Target is remembered whatever its origin, so that a device in use never loses its way.
@@ -41,6 +44,41 @@ type Target struct {
 	Export   config.Export  `json:"export,omitempty"` // Empty follows the config.
 	ReadOnly bool           `json:"read_only,omitempty"`
 	Paths    []Path         `json:"paths"`
+	// Policy is for a configured target, in case the config drops it while its device is in use.
+	Policy *Policy `json:"policy,omitempty"`
+}
+
+// A Policy is the settings that must not fall back to their defaults under a live device.
+type Policy struct {
+	NoFence            bool            `json:"no_fence,omitempty"`
+	FUA                bool            `json:"fua,omitempty"`
+	Trust              bool            `json:"trust,omitempty"`
+	ReadOnly           bool            `json:"read_only,omitempty"`
+	ResumeUnidentified bool            `json:"resume_unidentified,omitempty"`
+	Hold               time.Duration   `json:"hold_ns,omitempty"`
+	LUNs               []initiator.LUN `json:"luns,omitempty"`
+}
+
+// NewPolicy records settings.
+func NewPolicy(s initiator.Settings) *Policy {
+	return &Policy{
+		s.Fence == initiator.FenceNone, s.Unflushed == initiator.UnflushedFUA, s.Unflushed == initiator.UnflushedTrust,
+		s.ReadOnly, s.ResumeUnidentified, s.Hold, s.LUNs,
+	}
+}
+
+// Settings gives the record back.
+func (p Policy) Settings() initiator.Settings {
+	s := initiator.Settings{ReadOnly: p.ReadOnly, ResumeUnidentified: p.ResumeUnidentified, Hold: p.Hold, LUNs: p.LUNs}
+	if p.NoFence {
+		s.Fence = initiator.FenceNone
+	}
+	if p.FUA {
+		s.Unflushed = initiator.UnflushedFUA
+	} else if p.Trust {
+		s.Unflushed = initiator.UnflushedTrust
+	}
+	return s
 }
 
 // A Path is one session.

@@ -42,6 +42,7 @@ func TestVersion1OpensWhole(t *testing.T) {
 		t.Fatal(err)
 	}
 	s.Disks[0] = NewDisk(s.Disks[0].Info(), s.Disks[0].Homes)
+	s.Targets[0].Policy = NewPolicy(s.Targets[0].Policy.Settings())
 	fresh := open(t, nil)
 	if err := fresh.Save(s); err != nil {
 		t.Fatal(err)

@@ -202,21 +202,35 @@ func without[T comparable](all []T, one T) []T {
 
 func (l *Loop) run() {
 	defer close(l.ended)
+	// Otherwise the runtime moves the loop to another thread every time that it preempts it.
+	runtime.LockOSThread()
 	canHoldP := runtime.GOMAXPROCS(0) > 1
 	var warmUntil time.Duration
+	var spin spinner
 	for !l.stopping {
-		timeout := time.Duration(0)
-		if !l.poll() && !l.armAndPoll() {
+		var timeout, before, after time.Duration
+		spinning := false
+		if l.poll() {
+			spin.found(l.now)
+			warmUntil = l.now + warmFor
+		} else if spinning = l.now < warmUntil && spin.next(l.now); spinning {
+			before = time.Since(l.began)
+			yield()
+			after = time.Since(l.began)
+		} else if !l.armAndPoll() {
 			timeout = l.untilNextTick()
 		}
 		n := l.wait(timeout, canHoldP && l.now < warmUntil)
-		l.now = time.Since(l.began)
+		if l.now = time.Since(l.began); spinning {
+			spin.spun(l.now, after-before, l.now-after)
+		}
 		for _, e := range l.events[:n] {
 			if w := l.watches[e.Fd]; w.serial == e.Pad {
 				w.handler(Events(e.Events))
 			}
 		}
 		if l.poll() || n > 0 {
+			spin.found(l.now)
 			warmUntil = l.now + warmFor
 		}
 		l.tick()

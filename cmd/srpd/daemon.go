@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
+	"runtime"
 	"syscall"
 	"time"
 
@@ -65,6 +66,9 @@ func runDaemon(g *globals, metricsListen string, load func() (*config.Config, er
 	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
 	// A log reader that goes away must not take the devices' server with it.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+
+	// The event loop keeps one processor to itself while I/O flows, and blocking calls hold others.
+	runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), 4))
 
 	level := zap.NewAtomicLevel()
 	toJournal, _ := journal.StderrIsJournalStream()

@@ -73,7 +73,7 @@ func runTarget(o options) error {
 		return err
 	}
 	defer logout()
-	behind, qemu, err := behindQemu(disk, o.write)
+	behind, qemu, err := behindQemu(disk, o)
 	if err != nil {
 		return err
 	}
@@ -121,7 +121,7 @@ func kernelLogin(t initiator.Target, port string, lun initiator.LUN) (disk strin
 	return disk, logout, nil
 }
 
-func behindQemu(disk string, write bool) (device string, s server, err error) {
+func behindQemu(disk string, o options) (device string, s server, err error) {
 	free, _ := filepath.Glob("/sys/block/nbd*")
 	free = slices.DeleteFunc(free, func(dir string) bool { _, err := os.Stat(dir + "/pid"); return err == nil })
 	if len(free) == 0 {
@@ -129,8 +129,8 @@ func behindQemu(disk string, write bool) (device string, s server, err error) {
 	}
 	device = "/dev/" + filepath.Base(free[0])
 	// --verbose keeps it in the foreground.
-	args := []string{"--verbose", "--format=raw", "--cache=none", "--aio=native", "--connect=" + device, disk}
-	if !write {
+	args := []string{"--verbose", "--format=raw", "--cache=none", "--aio=native", "--socket=" + o.dir + "/qemu", "--connect=" + device, disk}
+	if !o.write {
 		args = append(args, "--read-only")
 	}
 	s, err = startServer(free[0]+"/pid", "qemu-nbd", args...)

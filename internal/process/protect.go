@@ -9,12 +9,17 @@ package process
 
 static int flusher_errno = ENOTSUP;
 
-// The flag belongs to a thread and is inherited, so it has to be set before Go starts any.
-__attribute__((constructor)) static void become_io_flusher(int argc, char **argv)
+// These settings belong to a thread and are inherited, so they have to be made before Go starts any.
+__attribute__((constructor)) static void set_up_threads(int argc, char **argv)
 {
-	for (int i = 1; i < argc; i++)
-		if (!strcmp(argv[i], "daemon"))
-			flusher_errno = prctl(57, 1, 0, 0, 0) ? errno : 0; // PR_SET_IO_FLUSHER
+	for (int i = 1; i < argc; i++) {
+		if (strcmp(argv[i], "daemon"))
+			continue;
+		flusher_errno = prctl(57, 1, 0, 0, 0) ? errno : 0; // PR_SET_IO_FLUSHER
+		// While C calls keep coming, Go's monitor thread wakes every 20 µs, which cost a fifth of the
+		// daemon's time. No timer of ours needs to be finer than this.
+		prctl(PR_SET_TIMERSLACK, 10000000, 0, 0, 0);
+	}
 }
 
 static int srpd_flusher_errno(void) { return flusher_errno; }
@@ -24,7 +29,6 @@ import "C"
 import (
 	"fmt"
 	"os"
-	"runtime"
 
 	"golang.org/x/sys/unix"
 )
@@ -41,10 +45,6 @@ func Protect() (warnings []error) {
 	}
 	warn("cannot lock memory (%w; it takes CAP_IPC_LOCK or an unlimited memlock): I/O may stall when memory is short", lockMemory())
 	warn("cannot leave the OOM killer's list (%w; it takes CAP_SYS_RESOURCE)", os.WriteFile("/proc/self/oom_score_adj", []byte("-1000"), 0))
-	// The event loop keeps one processor to itself while I/O flows.
-	if runtime.GOMAXPROCS(0) < 2 {
-		runtime.GOMAXPROCS(2)
-	}
 	return warnings
 }
 

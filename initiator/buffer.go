@@ -18,7 +18,7 @@ const (
 	pagesPerChunk = chunkBytes / pageBytes
 
 	// keepIdleChunk is how long a disk keeps an empty chunk, and with it the registrations.
-	keepIdleChunk = time.Minute
+	keepIdleChunk = 30 * time.Second
 )
 
 // A pool counts the chunks that all disks have borrowed.

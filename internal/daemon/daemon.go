@@ -103,7 +103,8 @@ func Open(opts Options) (*Daemon, error) {
 			return held
 		},
 	})
-	d.host = &export.Host{Loop: d.loop, Log: d.log, Sysfs: string(opts.Sysfs), SocketDir: opts.SocketDir}
+	// opts.Sysfs may stand in for the RDMA ports, but NBD devices are always this kernel's.
+	d.host = &export.Host{Loop: d.loop, Log: d.log, Sysfs: "/sys", SocketDir: opts.SocketDir}
 	d.life, d.end = context.WithCancel(context.Background())
 	return d, nil
 }

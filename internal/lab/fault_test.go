@@ -53,7 +53,10 @@ func TestTargetRestarts(t *testing.T) {
 	load.Finish()
 	load.Verify(backingFile(0))
 
-	// An idle disk gives back the buffers that it borrowed.
+	// A new connection has no buffers registered, so whatever is still there has leaked.
+	l.Sh("sync $1", device)
+	l.Target("target off; target on")
+	l.Await("the path", Patience, func() bool { return l.Status().Targets[0].Paths[0].State == "up" })
 	for end := time.Now().Add(Patience); grown(before, l.resources()); time.Sleep(time.Second) {
 		if time.Now().After(end) {
 			t.Fatalf("leak: before, %s\nafter, %s", before, l.resources())

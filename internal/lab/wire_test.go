@@ -164,6 +164,9 @@ func TestWritingFourTimesMemory(t *testing.T) {
 	l.On(Peer, `modprobe -a crc32_generic rdma_rxe rdma_ucm nbd
 		ip link set eth0 address 02:00:00:00:00:02 mtu 9000 up
 		ip address add 192.0.2.2/24 dev eth0
+		# Unlike an adapter, Soft-RoCE allocates each packet, and crawls once it has lost some.
+		sysctl -q vm.min_free_kbytes=16384
+		tc qdisc replace dev eth0 root pfifo limit 20000
 		rdma link add rxe0 type rxe netdev eth0
 		srpd daemon &>/dev/console &
 		until srpd list &>/dev/null; do kill -0 $!; sleep 0.2; done

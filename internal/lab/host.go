@@ -27,8 +27,9 @@ var (
 const (
 	roleVariable = "SRPD_LAB_ROLE"
 	workVariable = "SRPD_LAB_WORK"
-	// firstKernelOnly names the slow tests whose subject is not the kernel.
-	firstKernelOnly = "^(TestSystemd|TestFirstLoginPage|TestWritingFourTimesMemory|TestSocketExport)$"
+	// firstKernelOnly names the slow tests whose subject is not the kernel's NBD driver.
+	firstKernelOnly = "^Test(Systemd|FirstLogin|WritingFourTimes|SocketExport|Stuck|Stalled|Swapped|Refused|" +
+		"Remembered|Discovery|Wire|TargetLosesPower|Multipath)"
 )
 
 // Main plays the part that this process was started for, and returns its exit status.

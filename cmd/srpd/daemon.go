@@ -102,6 +102,11 @@ func runDaemon(g *globals, metricsListen string, load func() (*config.Config, er
 	for _, warning := range process.Protect() {
 		log.Warn(warning.Error())
 	}
+	stopCalming, err := process.CalmMonitor()
+	if err != nil {
+		log.Warn(err.Error())
+	}
+	defer stopCalming()
 	if err := d.Start(); err != nil {
 		return err
 	}

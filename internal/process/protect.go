@@ -9,16 +9,13 @@ package process
 
 static int flusher_errno = ENOTSUP;
 
-// These settings belong to a thread and are inherited, so they have to be made before Go starts any.
+// This setting belongs to a thread and is inherited, so it has to be made before Go starts any.
 __attribute__((constructor)) static void set_up_threads(int argc, char **argv)
 {
 	for (int i = 1; i < argc; i++) {
 		if (strcmp(argv[i], "daemon"))
 			continue;
 		flusher_errno = prctl(57, 1, 0, 0, 0) ? errno : 0; // PR_SET_IO_FLUSHER
-		// While C calls keep coming, Go's monitor thread wakes every 20 µs, which cost a fifth of the
-		// daemon's time. No timer of ours needs to be finer than this.
-		prctl(PR_SET_TIMERSLACK, 10000000, 0, 0, 0);
 	}
 }
 

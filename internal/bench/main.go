@@ -15,6 +15,7 @@ type options struct {
 	time      time.Duration
 	work, who *regexp.Regexp
 	chart     string
+	plugin    string
 	spec      string
 	write     bool
 	luns      int
@@ -43,6 +44,7 @@ func run(args []string) (err error) {
 	flags.Func("work", "only the workloads that match", func(s string) (err error) { o.work, err = regexp.Compile(s); return })
 	flags.Func("who", "only the contenders that match", func(s string) (err error) { o.who, err = regexp.Compile(s); return })
 	flags.StringVar(&o.chart, "chart", "", "draw the chart into this file")
+	flags.StringVar(&o.plugin, "plugin", "memory", "nbdkit's memory plugin")
 	flags.StringVar(&o.spec, "spec", "", "the target, as an add_target string")
 	flags.BoolVar(&o.write, "write", false, "also write, destroying data")
 	flags.IntVar(&o.luns, "luns", 1, "simulated LUNs to serve")

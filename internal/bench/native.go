@@ -90,7 +90,7 @@ func runNative(o options) error {
 	}
 	defer ours.stop()
 	at := func(name string) string { return filepath.Join(o.dir, name) }
-	nbdkit, err := startServer(at("nbdkit"), "nbdkit", "--foreground", "--unix", at("nbdkit"), "memory", fmt.Sprint(spanBytes))
+	nbdkit, err := startServer(at("nbdkit"), "nbdkit", "--foreground", "--unix", at("nbdkit"), o.plugin, fmt.Sprint(spanBytes))
 	if err != nil {
 		return err
 	}

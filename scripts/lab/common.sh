@@ -96,5 +96,5 @@ unpack() (
 # with_unpacked COMMAND... runs a command on the host with the unpacked programs within reach.
 with_unpacked() {
 	local lib=$unpacked/usr/lib/x86_64-linux-gnu
-	PATH=$PATH:$unpacked/usr/bin:$unpacked/usr/sbin LD_LIBRARY_PATH=$lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} "$@"
+	PATH=$PATH:$unpacked/usr/bin:$unpacked/usr/sbin LD_LIBRARY_PATH=$lib:$lib/ceph${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} "$@"
 }

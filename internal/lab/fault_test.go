@@ -79,6 +79,7 @@ func TestLongOutage(t *testing.T) {
 	}
 
 	outage := Pick(12*time.Second, 5*time.Minute)
+	l.HoldsLong = outage > 2*time.Minute
 	l.Target("target off")
 	time.Sleep(outage / 2)
 	kernelBefore, ownBefore := logLines()

@@ -44,6 +44,8 @@ type Lab struct {
 	daemon *daemon
 	// Config is the text of the config file for the next start of the daemon.
 	Config string
+	// HoldsLong says that I/O waits for minutes on purpose, which the kernel reports as hung tasks.
+	HoldsLong bool
 }
 
 // Start gives a test a target with no LUNs, and undoes its logins and LUNs when it ends.
@@ -135,7 +137,11 @@ func (l *Lab) finish() {
 	if layout != Bare {
 		l.Target("target unlun '*'; rm -f /dev/shm/lun*")
 	}
-	if oops := Grep(KernelLog(), "BUG:", "Oops", "blocked for more than"); oops != "" {
+	complaints := []string{"BUG:", "Oops"}
+	if !l.HoldsLong {
+		complaints = append(complaints, "blocked for more than")
+	}
+	if oops := Grep(KernelLog(), complaints...); oops != "" {
 		l.Errorf("the kernel complained:\n%s", oops)
 	}
 	l.Must(os.RemoveAll(daemonLog))

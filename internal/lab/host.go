@@ -27,9 +27,8 @@ var (
 const (
 	roleVariable = "SRPD_LAB_ROLE"
 	workVariable = "SRPD_LAB_WORK"
-	// firstKernelOnly names the slow tests whose subject is not the kernel's NBD driver.
-	firstKernelOnly = "^Test(Systemd|FirstLogin|WritingFourTimes|SocketExport|Stuck|Stalled|Swapped|Refused|" +
-		"Remembered|Discovery|Wire|TargetLosesPower|Multipath)"
+	// everyKernel names the tests of data and takeover, where kernels differ most.
+	everyKernel = "^Test(Bytes|Fio|Filesystems|Discard|Flush|LUNPast|ReadOnly|HoldTime|Kills)"
 )
 
 // Main plays the part that this process was started for, and returns its exit status.
@@ -98,13 +97,14 @@ func runHost() (err error) {
 	}
 	defer lock.Close()
 
+	chosen := flag.Lookup("test.run").Value.String() != ""
 	for i, kernel := range series {
 		var skip []string
 		if own := flag.Lookup("test.skip").Value.String(); own != "" {
 			skip = append(skip, own)
 		}
-		if i > 0 && !*soak {
-			skip = append(skip, firstKernelOnly)
+		if i > 0 && !*soak && !chosen {
+			err = errors.Join(err, flag.Set("test.run", everyKernel))
 		}
 		h.kernel = kernel
 		err = errors.Join(err, h.runTests(skip))

@@ -97,13 +97,12 @@ func runHost() (err error) {
 	}
 	defer lock.Close()
 
-	chosen := flag.Lookup("test.run").Value.String() != ""
+	var skip []string
+	if own := flag.Lookup("test.skip").Value.String(); own != "" {
+		skip = []string{own}
+	}
 	for i, kernel := range series {
-		var skip []string
-		if own := flag.Lookup("test.skip").Value.String(); own != "" {
-			skip = append(skip, own)
-		}
-		if i > 0 && !*soak && !chosen {
+		if i > 0 && !*soak && flag.Lookup("test.run").Value.String() == "" {
 			err = errors.Join(err, flag.Set("test.run", everyKernel))
 		}
 		h.kernel = kernel

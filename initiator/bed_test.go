@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"srpd/initiator"
-	"srpd/internal/sim"
+	sim "srpd/internal/testing/simtarget"
 )
 
 const (

@@ -10,7 +10,7 @@ import (
 	"testing"
 
 	"srpd/initiator"
-	"srpd/internal/sim"
+	sim "srpd/internal/testing/simtarget"
 	"srpd/reactor"
 	"srpd/transport"
 )

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"srpd/initiator"
-	"srpd/internal/sim"
+	sim "srpd/internal/testing/simtarget"
 )
 
 // A script is a hostile target's decisions. It starts again when it runs out, so the target never relents.

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"srpd/initiator"
-	"srpd/internal/sim"
+	sim "srpd/internal/testing/simtarget"
 	"srpd/transport"
 )
 

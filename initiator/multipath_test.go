@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"srpd/initiator"
-	"srpd/internal/sim"
+	sim "srpd/internal/testing/simtarget"
 )
 
 var (

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"srpd/initiator"
-	"srpd/internal/sim"
+	sim "srpd/internal/testing/simtarget"
 )
 
 func TestIOResumesWithin2SecondsOfTheTargetsReturn(t *testing.T) {

@@ -12,7 +12,7 @@ import (
 
 	"srpd/internal/control"
 	"srpd/internal/export"
-	"srpd/internal/sim"
+	sim "srpd/internal/testing/simtarget"
 	"srpd/nbd"
 )
 

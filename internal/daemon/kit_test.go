@@ -17,7 +17,7 @@ import (
 	"srpd/config"
 	"srpd/initiator"
 	"srpd/internal/control"
-	"srpd/internal/sim"
+	sim "srpd/internal/testing/simtarget"
 	"srpd/nbd"
 	"srpd/reactor"
 	"srpd/transport"

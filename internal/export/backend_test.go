@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"srpd/initiator"
-	"srpd/internal/sim"
+	sim "srpd/internal/testing/simtarget"
 	"srpd/nbd"
 	"srpd/reactor"
 )

@@ -1,0 +1,294 @@
+//go:build lab
+
+package lab
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"os/signal"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+)
+
+var (
+	kernels   = flag.String("kernels", "6.12,6.1", "kernel series to test, in order")
+	soak      = flag.Bool("soak", false, "run the long counts, and every test on every kernel")
+	useKernel = flag.Bool("kernel-initiator", false, "log in with ib_srp, to show that a test's fault is real")
+)
+
+const (
+	roleVariable = "SRPD_LAB_ROLE"
+	workVariable = "SRPD_LAB_WORK"
+	// everyKernel names the tests of data and takeover, where kernels differ most.
+	everyKernel = "^Test(Bytes|Fio|Filesystems|Discard|Flush|LUNPast|ReadOnly|HoldTime|Kills)"
+)
+
+// Main plays the part that this process was started for, and returns its exit status.
+func Main(m *testing.M) int {
+	flag.Parse()
+	var err error
+	switch role := os.Getenv(roleVariable); {
+	case role == "tests":
+		return m.Run()
+	case role == "agent":
+		err = serveAgent()
+	case flag.Lookup("test.list").Value.String() != "":
+		return m.Run()
+	default:
+		err = runHost()
+	}
+	if err != nil {
+		fmt.Println("lab:", err)
+		return 1
+	}
+	return 0
+}
+
+// A host boots guests, and does for the tests what they cannot do from inside one.
+type host struct {
+	ctx              context.Context
+	repo, work, self string
+	kernel           string
+	peer             *guest
+}
+
+// A guest is a running scripts/lab/vm.
+type guest struct {
+	kill context.CancelFunc
+	done chan struct{}
+	err  error // Set before done is closed.
+}
+
+func runHost() (err error) {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM, syscall.SIGQUIT, syscall.SIGPIPE)
+	defer stop()
+	h := &host{ctx: ctx}
+	if h.repo, err = filepath.Abs("../../.."); err != nil {
+		return err
+	}
+	if h.self, err = os.Executable(); err != nil {
+		return err
+	}
+	if h.work, err = os.MkdirTemp("", "srpd-lab"); err != nil {
+		return err
+	}
+	defer os.RemoveAll(h.work)
+
+	series := strings.Split(*kernels, ",")
+	if err := h.run(nil, "scripts/lab/prepare", series...); err != nil {
+		return err
+	}
+	if !*useKernel {
+		if err := h.run(nil, "go", "build", "-o", h.path("bin/srpd"), "./cmd/srpd"); err != nil {
+			return err
+		}
+	}
+	lock, err := takeLock()
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+
+	var skip []string
+	if own := flag.Lookup("test.skip").Value.String(); own != "" {
+		skip = []string{own}
+	}
+	for i, kernel := range series {
+		if i > 0 && !*soak && flag.Lookup("test.run").Value.String() == "" {
+			err = errors.Join(err, flag.Set("test.run", everyKernel))
+		}
+		h.kernel = kernel
+		err = errors.Join(err, h.runTests(skip))
+	}
+	return err
+}
+
+func takeLock() (*os.File, error) {
+	lock, err := os.OpenFile(filepath.Join(os.TempDir(), "srpd-lab.lock"), os.O_RDONLY|os.O_CREATE, 0o666)
+	if err != nil {
+		return nil, err
+	}
+	if syscall.Flock(int(lock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB) != nil {
+		fmt.Println("lab: waiting for another lab to finish")
+		err = syscall.Flock(int(lock.Fd()), syscall.LOCK_EX)
+	}
+	return lock, err
+}
+
+func (h *host) path(name string) string { return filepath.Join(h.work, name) }
+
+func (h *host) run(env []string, name string, args ...string) error {
+	cmd := exec.CommandContext(h.ctx, name, args...)
+	cmd.Dir, cmd.Env = h.repo, append(os.Environ(), env...)
+	if out, err := cmd.CombinedOutput(); err != nil {
+		return fmt.Errorf("%s: %w\n%s", cmd, err, out)
+	}
+	return nil
+}
+
+// runTests runs the tests on one kernel. A failed test may leave its guest wedged, so the guest
+// stops there and a new one takes the tests that have not begun.
+func (h *host) runTests(skip []string) error {
+	var failed error
+	for h.ctx.Err() == nil {
+		fmt.Printf("lab: booting Linux %s\n", h.kernel)
+		if err := os.RemoveAll(h.path("out")); err != nil {
+			return err
+		}
+		args := append(h.wires("a", "b"), "-t", "0", "-o", h.path("out"))
+		args = append(args, h.command("tests")...)
+		flag.Visit(func(f *flag.Flag) {
+			switch f.Name {
+			case "test.run", "test.v", "test.count", "test.failfast", "soak", "kernel-initiator":
+				args = append(args, "-"+f.Name+"="+f.Value.String())
+			}
+		})
+		tests := h.boot(os.Stdout, "3G", append(args, "-test.skip="+strings.Join(skip, "|")))
+		h.serve(tests)
+		h.killPeer()
+		if tests.err == nil {
+			return failed
+		}
+		failed = fmt.Errorf("tests failed on Linux %s", h.kernel)
+		begun, _ := os.ReadFile(h.path("out/begun"))
+		var exit *exec.ExitError
+		reachedEnd := errors.As(tests.err, &exit) && exit.ExitCode() == 1
+		if reachedEnd || len(begun) == 0 || flag.Lookup("test.failfast").Value.String() == "true" {
+			return failed
+		}
+		skip = append(skip, "^("+strings.Join(strings.Fields(string(begun)), "|")+")$")
+	}
+	return h.ctx.Err()
+}
+
+// command is how a guest runs this binary.
+func (h *host) command(role string) []string {
+	return []string{"env", roleVariable + "=" + role, workVariable + "=" + h.work, h.self}
+}
+
+// wires gives a guest eth0 and eth1 for RDMA and eth2 for the peer's commands.
+func (h *host) wires(mine, theirs string) (args []string) {
+	for i := range 3 {
+		args = append(args, "-w", fmt.Sprintf("%s%d:%s%d", h.path(mine), i, h.path(theirs), i))
+	}
+	return args
+}
+
+func (h *host) boot(console io.Writer, memory string, args []string) *guest {
+	ctx, kill := context.WithCancel(h.ctx)
+	g := &guest{kill: kill, done: make(chan struct{})}
+	cmd := exec.CommandContext(ctx, "scripts/lab/vm", append([]string{"-k", h.kernel}, args...)...)
+	cmd.Dir, cmd.Stdout, cmd.Stderr = h.repo, console, console
+	cmd.Env = append(os.Environ(), "LAB_LOCKED=1", "LAB_MEM="+memory, "TMPDIR="+h.work,
+		"PATH="+h.path("bin")+":"+os.Getenv("PATH"))
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
+	go func() {
+		defer kill()
+		g.err = cmd.Run()
+		close(g.done)
+	}()
+	return g
+}
+
+// serve answers the tests' requests (see askHost) until their guest ends. It ends a guest whose
+// heartbeat stops, since a hung kernel cannot time out its own tests.
+func (h *host) serve(tests *guest) {
+	beat := time.Now()
+	for {
+		select {
+		case <-tests.done:
+			return
+		case <-time.After(100 * time.Millisecond):
+		}
+		if os.Remove(h.path("out/heartbeat")) == nil {
+			beat = time.Now()
+		} else if time.Since(beat) > 3*time.Minute {
+			fmt.Println("lab: the guest has hung")
+			tests.kill()
+		}
+		request, err := os.ReadFile(h.path("out/request"))
+		if err != nil {
+			continue
+		}
+		os.Remove(h.path("out/request"))
+		reply := ""
+		if err := h.do(strings.Fields(string(request))); err != nil {
+			reply = err.Error()
+		}
+		if err := publish(h.path("out/reply"), reply); err != nil {
+			fmt.Println("lab:", err)
+			tests.kill()
+		}
+		beat = time.Now()
+	}
+}
+
+func (h *host) do(request []string) error {
+	switch request[0] {
+	case "boot": // boot MEMORY
+		return h.bootPeer(request[1], "-d", h.path("disk"), "scripts/lab/peer", "plain")
+	case "boot-systemd":
+		return h.bootPeer("1G", "-s", "-r", h.path("disk"), "scripts/lab/peer", "systemd")
+	case "kill":
+		h.killPeer()
+		return nil
+	case "await-shutdown":
+		select {
+		case <-h.peer.done:
+			return h.peer.err
+		case <-time.After(80 * time.Second): // Below the 90 s after which systemd gives up on a unit.
+			return errors.New("the peer did not shut down")
+		}
+	case "new-disk": // new-disk [ext4]
+		h.killPeer()
+		os.Remove(h.path("disk"))
+		if err := h.run(nil, "truncate", "-s", "512M", h.path("disk")); err != nil || len(request) == 1 {
+			return err
+		}
+		return h.run(nil, "bash", "-c", `source scripts/lab/common.sh; with_unpacked mkfs.ext4 -q "$0"`, h.path("disk"))
+	case "package": // package VERSION
+		return h.run([]string{"SRPD_VERSION=" + request[1]}, "scripts/package", "-o", h.path("dist"), "deb")
+	}
+	return fmt.Errorf("unknown request %q", request)
+}
+
+func (h *host) bootPeer(memory string, args ...string) error {
+	h.killPeer()
+	console, err := os.Create(h.path("out/peer.log"))
+	if err != nil {
+		return err
+	}
+	args = append(append(h.wires("b", "a"), "-t", "3600"), args...)
+	peer := h.boot(console, memory, append(args, h.command("agent")...))
+	go func() {
+		<-peer.done
+		console.Close()
+	}()
+	h.peer = peer
+	return nil
+}
+
+func (h *host) killPeer() {
+	if h.peer != nil {
+		h.peer.kill()
+		<-h.peer.done
+		h.peer = nil
+	}
+}
+
+// publish writes a file so that a reader never sees part of it.
+func publish(path, text string) error {
+	if err := os.WriteFile(path+".new", []byte(text), 0o644); err != nil {
+		return err
+	}
+	return os.Rename(path+".new", path)
+}

@@ -1,0 +1,82 @@
+package simtarget
+
+// ABORT TASK and LUN RESET as LIO does them: a command that has not reached the backend dies, one
+// in the backend is waited for and still lands, and one that is already replying is left alone.
+
+import "slices"
+
+const managementFailed = 5
+
+func (k *task) manage(victim uint64) {
+	k.intercept()
+	k.stage = waiting
+	switch {
+	case k.lun == nil || k.fault.Status != StatusGood || k.fault.Sense != Sense{}:
+		k.code = managementFailed
+	case k.Op == OpAbortTask:
+		k.abortTask(k.channel.find(victim))
+	case k.Op == OpLUNReset:
+		k.resetLUN()
+	default:
+		k.code = managementFailed
+	}
+	k.answerIfDone()
+}
+
+func (k *task) abortTask(victim *task) {
+	found := victim != nil && victim.lun == k.lun && victim.stage < waiting
+	switch {
+	case k.Port.target.config.Kind == Illumos:
+		if found {
+			victim.aborted, victim.disowned = true, true
+		}
+	case found:
+		k.abort(victim)
+	default:
+		k.code = managementFailed
+	}
+}
+
+func (k *task) resetLUN() {
+	k.lun.Resets++
+	k.lun.eachTask(func(victim *task) {
+		if victim.stage < waiting {
+			k.abort(victim)
+		}
+	})
+}
+
+func (k *task) abort(victim *task) {
+	victim.disowned = false
+	victim.aborted = victim.aborted || victim.channel == k.channel
+	if victim.stage == fetching {
+		victim.life++
+		victim.finish(StatusTaskAborted, Sense{})
+		return
+	}
+	victim.awaited = true
+	k.victims = append(k.victims, victim.ref())
+}
+
+func (k *task) answerIfDone() {
+	if slices.ContainsFunc(k.victims, func(v taskRef) bool { return v.alive() && v.task.stage != replying }) {
+		return
+	}
+	if k.Op == OpLUNReset && k.code == 0 {
+		k.lun.Attention(SenseReset)
+	}
+	k.stage = replying
+	k.later(k.fault.Reply, (*task).respond)
+}
+
+func (k *task) releaseWaiters() {
+	if !k.awaited {
+		return
+	}
+	k.awaited = false
+	k.lun.eachTask(func(waiter *task) {
+		if waiter.stage == waiting {
+			waiter.answerIfDone()
+		}
+	})
+}

@@ -182,6 +182,13 @@ func (h *host) wires(mine, theirs string) (args []string) {
 	return args
 }
 
+// moveWire renames the sockets at both ends of a wire. QEMU sends each packet by name, and drops
+// it if no socket has that name.
+func (h *host) moveWire(wire, from, to string) error {
+	a, b := h.path("a"+wire), h.path("b"+wire)
+	return errors.Join(os.Rename(a+from, a+to), os.Rename(b+from, b+to))
+}
+
 func (h *host) boot(console io.Writer, memory string, args []string) *guest {
 	ctx, kill := context.WithCancel(h.ctx)
 	g := &guest{kill: kill, done: make(chan struct{})}
@@ -241,6 +248,17 @@ func (h *host) do(request []string) error {
 	case "kill":
 		h.killPeer()
 		return nil
+	case "check":
+		select {
+		case <-h.peer.done:
+			return errors.Join(errors.New("the peer has ended"), h.peer.err)
+		default:
+			return nil
+		}
+	case "silence": // silence WIRE
+		return h.moveWire(request[1], "", ".silent")
+	case "restore": // restore WIRE
+		return h.moveWire(request[1], ".silent", "")
 	case "await-shutdown":
 		select {
 		case <-h.peer.done:

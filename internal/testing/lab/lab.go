@@ -160,12 +160,13 @@ func releaseDevices() {
 
 func evidence() string {
 	list, _ := Here("timeout 10 srpd list")
+	queuePairs, _ := Here("timeout 10 rdma resource show qp")
 	log, _ := os.ReadFile(daemonLog)
 	peer, _ := os.ReadFile(outDir + "/peer.log")
 	chatter := regexp.MustCompile(`(?m)^.*(speed is unknown|ib_srpt receiving failed|callbacks suppressed).*\n`)
 	kernel := chatter.ReplaceAllString(KernelLog(), "")
-	return fmt.Sprintf("srpd list:\n%s\ndaemon log:\n%s\nkernel log:\n%s\npeer console:\n%s",
-		list, tail(string(log), 40), tail(kernel, 20), tail(string(peer), 15))
+	return fmt.Sprintf("srpd list:\n%s\nqueue pairs:\n%s\ndaemon log:\n%s\nkernel log:\n%s\npeer console:\n%s",
+		list, tail(queuePairs, 20), tail(string(log), 40), tail(kernel, 20), tail(string(peer), 15))
 }
 
 func tail(text string, lines int) string {

@@ -90,12 +90,17 @@ func (l *Lab) BootPeer(request string) {
 	l.askHost(request)
 	l.Sh("modprobe virtio_net; ip address replace 203.0.113.1/24 dev eth2; ip link set eth2 up")
 	l.Await("the peer to boot", 3*time.Minute, func() bool {
+		l.askHost("check")
 		conn, err := net.DialTimeout("tcp", agentAddress, time.Second)
 		if err == nil {
 			agent = rpc.NewClient(conn)
 		}
 		return err == nil
 	})
+	console, _ := os.ReadFile(outDir + "/peer.log")
+	if Grep(string(console), "booting it again") != "" {
+		l.Logf("the peer had to be booted again:\n%s", console)
+	}
 }
 
 // KillPeer cuts the peer's power.
@@ -110,13 +115,11 @@ func (l *Lab) KillPeer() {
 
 // Silence makes a wire drop everything in both directions, with its link still up, until the
 // returned function is called.
+//
+// The host does the dropping. While tc replaces a qdisc the interface refuses packets, and Soft-RoCE
+// answers a refusal by failing the queue pair. If that is QP1, the port never connects again.
 func (l *Lab) Silence(wire int) (restore func()) {
 	l.Helper()
-	onBoth := func(script string) {
-		l.Helper()
-		l.Sh(script)
-		l.On(Peer, script)
-	}
-	onBoth(fmt.Sprintf("tc qdisc add dev eth%d root netem loss 100%%", wire))
-	return func() { onBoth(fmt.Sprintf("tc qdisc del dev eth%d root", wire)) }
+	l.askHost(fmt.Sprint("silence ", wire))
+	return func() { l.askHost(fmt.Sprint("restore ", wire)) }
 }

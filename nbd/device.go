@@ -39,11 +39,18 @@ const (
 	// waitForServerSeconds is how long a device with no socket holds requests: in effect, for ever.
 	waitForServerSeconds = 1<<31 - 1
 	socketBufferBytes    = 4 << 20
+	// queueBufferBytes, the most that Linux takes, lets the kernel's end hold its whole queue of 128
+	// requests. A sender that waits for room can be interrupted, and newer kernels fail a half-sent
+	// request if the socket then dies. It is a limit, and allocates nothing.
+	queueBufferBytes = 1<<30 - 1
 )
 
 // Failures that callers tell apart.
 var (
 	ErrNoModule = errors.New("this kernel has no NBD driver loaded: run 'modprobe nbd', or use --export socket")
+	// ErrOldKernel is a driver without backend identifiers. Its devices could not be found again
+	// after a restart, nor told from a stranger's.
+	ErrOldKernel = errors.New("this kernel's NBD driver keeps no backend identifier: use Linux 5.14 or later, or --export socket")
 	// ErrServed is a device whose socket is alive.
 	ErrServed = errors.New("another process is serving the device")
 	// ErrGone is a device that has been disconnected.
@@ -123,6 +130,10 @@ func Connect(sysfs string, e Export) (d Device, fd int, err error) {
 		d = Device{Backend: e.Name, Sysfs: sysfs}
 		d.Index, err = indexIn(reply)
 	}
+	// An old kernel ignores the attribute. Its version would not tell of a backport.
+	if err == nil && d.Attribute("backend") == "" {
+		err = errors.Join(ErrOldKernel, d.disconnect())
+	}
 	if err != nil {
 		closeFD(ours)
 		return d, -1, fmt.Errorf("create an NBD device: %w", err)
@@ -174,6 +185,10 @@ func (d Device) Disconnect() error {
 	if d.Gone() {
 		return nil
 	}
+	return d.disconnect()
+}
+
+func (d Device) disconnect() error {
 	_, err := call(commandDisconnect, func(a *netlink.AttributeEncoder) { a.Uint32(attrIndex, uint32(d.Index)) })
 	return err
 }
@@ -263,14 +278,16 @@ func socketPair() (ours, theirs int, err error) {
 		return -1, -1, fmt.Errorf("create a socket pair: %w", err)
 	}
 	Enlarge(fds[0])
-	Enlarge(fds[1])
+	setSendBuffer(fds[1], queueBufferBytes)
 	return fds[0], fds[1], nil
 }
 
 // Enlarge lets a socket hold several large requests or replies, as far as privilege allows.
-func Enlarge(fd int) {
-	if unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, socketBufferBytes) != nil {
-		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, socketBufferBytes)
+func Enlarge(fd int) { setSendBuffer(fd, socketBufferBytes) }
+
+func setSendBuffer(fd, bytes int) {
+	if unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, bytes) != nil {
+		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, bytes)
 	}
 }
 

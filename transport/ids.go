@@ -68,7 +68,7 @@ type Address struct {
 	DGID      GID
 	PKey      PKey
 	ServiceID ServiceID
-	Port      PortName // Optional.
+	Port      PortName // If zero, every active port is tried.
 
 	// RetryCount is how often the adapter resends a packet: 2 to 7, or 0 for 7.
 	RetryCount uint8

@@ -27,9 +27,17 @@ type DialRequest struct {
 	// Timeout bounds the wait for the peer's answer, once a route is known.
 	Timeout time.Duration
 
+	// AckWait is how long the caller waits for a send to complete before it gives the connection
+	// up. The adapter resends a lost packet well within it. Zero means one second.
+	AckWait time.Duration
+
 	// PrivateData builds the login request, which depends on the port that the route leaves by.
-	// It may be called from any goroutine.
+	// It may be called from any goroutine, and once for each port that is tried.
 	PrivateData func(local Endpoint) []byte
+
+	// CloseDelayed, if set, is called on the loop, at most once, if the adapter refuses to give up
+	// the queue pair or a region. Close keeps trying, and the memory is the peer's until it is done.
+	CloseDelayed func(err error)
 }
 
 // A Handler hears what happens on a connection. It hears nothing after Failed or Close.
@@ -48,6 +56,7 @@ type Handler interface {
 type Conn interface {
 	// Register pins mem, which must lie outside the Go heap.
 	Register(mem []byte, access Access) (Region, error)
+	// Deregister unpins a region. If it fails, the memory may be unmapped but not reused.
 	Deregister(r Region) error
 
 	// PostSend and PostRecv return how many requests were posted; the rest were not. A send holds

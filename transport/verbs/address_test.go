@@ -14,17 +14,22 @@ import (
 )
 
 func sysfsWith(t *testing.T, linkLayer, state string) ports.Sysfs {
-	root := t.TempDir()
-	port := filepath.Join(root, "devices/hca0/ports/1")
+	sysfs := ports.Sysfs(t.TempDir())
+	addPort(t, sysfs, "hca0", linkLayer, state)
+	return sysfs
+}
+
+func addPort(t *testing.T, sysfs ports.Sysfs, device, linkLayer, state string) {
+	root := string(sysfs)
+	port := filepath.Join(root, "devices", device, "ports/1")
 	err := errors.Join(os.MkdirAll(port+"/gids", 0o755), os.MkdirAll(root+"/class/infiniband", 0o755),
-		os.Symlink("../../devices/hca0", root+"/class/infiniband/hca0"))
+		os.Symlink("../../devices/"+device, root+"/class/infiniband/"+device))
 	for name, text := range map[string]string{"link_layer": linkLayer, "state": state, "gids/0": "fe80:0000:0000:0000:0200:c0ff:ee00:0021"} {
 		err = errors.Join(err, os.WriteFile(filepath.Join(port, name), []byte(text+"\n"), 0o644))
 	}
 	if err != nil {
 		t.Fatal(err)
 	}
-	return ports.Sysfs(root)
 }
 
 var native = transport.Address{

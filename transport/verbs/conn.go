@@ -41,11 +41,24 @@ type conn struct {
 	handler transport.Handler
 	cancel  context.CancelFunc
 	dialled chan struct{}
+	delayed func(error) // DialRequest.CloseDelayed, until it has been called.
 
 	// Owned in turn by the dialling goroutine, the loop, and the destroying goroutine.
+	attempt
+
+	// Owned by the loop.
+	over         bool // The handler hears no more.
+	removePoller func()
+	notice       notice
+	done         [batch]transport.Completion
+}
+
+// An attempt is all that is made to connect from one port.
+type attempt struct {
 	channel     *C.struct_rdma_event_channel
 	id          *C.struct_rdma_cm_id
-	files       *adapterFiles
+	hasAdapter  bool
+	files       *adapterFiles // Of a software adapter only.
 	pd          *C.struct_ibv_pd
 	completions *C.struct_ibv_comp_channel
 	cq          *C.struct_ibv_cq
@@ -55,12 +68,6 @@ type conn struct {
 	inlineBytes uint32
 	established bool
 	peerLeft    bool
-
-	// Owned by the loop.
-	over         bool // The handler hears no more.
-	removePoller func()
-	notice       notice
-	done         [batch]transport.Completion
 }
 
 // start takes the connection over from the dialling goroutine.
@@ -185,6 +192,8 @@ func (c *conn) PostRecv(work []transport.Work) (int, error) { return c.post(work
 
 func (c *conn) post(work []transport.Work, op transport.Opcode) (posted int, err error) {
 	s := c.scratch
+	// Given &array[0] as an argument, cgo copies the whole array to the heap to check its pointers.
+	sends, recvs, sges, errno := &s.sends[0], &s.recvs[0], &s.sges[0], &s.err
 	for posted < len(work) {
 		n := min(len(work)-posted, batch)
 		for i, w := range work[posted:][:n] {
@@ -203,9 +212,9 @@ func (c *conn) post(work []transport.Work, op transport.Opcode) (posted int, err
 			}
 		}
 		if op == transport.OpRecv {
-			posted += int(C.srpd_post_recv(c.id.qp, &s.recvs[0], &s.sges[0], C.int(n), &s.err))
+			posted += int(C.srpd_post_recv(c.id.qp, recvs, sges, C.int(n), errno))
 		} else {
-			posted += int(C.srpd_post_send(c.id.qp, &s.sends[0], &s.sges[0], C.int(n), &s.err))
+			posted += int(C.srpd_post_send(c.id.qp, sends, sges, C.int(n), errno))
 		}
 		if s.err != 0 {
 			// Providers disagree on the sign.

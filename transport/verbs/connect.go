@@ -26,7 +26,20 @@ const (
 	goodbyeTimeout = 100 * time.Millisecond
 	// inlineBytes lets a command with one data descriptor travel inside its work request.
 	inlineBytes = 64
+	// releaseEvery is how often an adapter that refuses to free something is asked again.
+	releaseEvery = 250 * time.Millisecond
 )
+
+// dial connects from whichever port will do.
+func (c *conn) dial(ctx context.Context, req transport.DialRequest) (reply []byte, err error) {
+	c.local, err = c.dialer.chooser.dial(ctx, req.Address, c.dialer.sysfs, func(a transport.Address) (_ transport.Endpoint, err error) {
+		c.destroy() // The attempt from the port before.
+		c.attempt, req.Address = attempt{}, a
+		reply, err = c.connect(ctx, req)
+		return c.local, err
+	})
+	return reply, err
+}
 
 // connect returns the peer's private data. Whatever it made, destroy frees.
 func (c *conn) connect(ctx context.Context, req transport.DialRequest) ([]byte, error) {
@@ -43,6 +56,12 @@ func (c *conn) connect(ctx context.Context, req transport.DialRequest) ([]byte, 
 	if err := c.resolve(ctx, src, dst); err != nil {
 		return nil, err
 	}
+	if err := c.checkPartition(req.Address); err != nil {
+		return nil, err
+	}
+	// Set before the route, it would shorten the target's timeout too. Kernels before 5.1 refuse it,
+	// and keep the fabric's.
+	C.srpd_set_ack_timeout(c.id, C.uint8_t(ackTimeout(req.AckWait)))
 	login := req.PrivateData(c.local)
 	if err := c.createQueuePair(req.SendDepth, req.RecvDepth); err != nil {
 		return nil, err
@@ -61,6 +80,34 @@ func (c *conn) connect(ctx context.Context, req transport.DialRequest) ([]byte, 
 	}
 	c.established = true
 	return e.data, nil
+}
+
+// ackTimeout gives n for a resend after 4.096 µs × 2^n. The fabric's own is often 2 s, longer than the
+// caller waits. At most a third of the wait leaves room for an adapter's coarse timer; over a sixth
+// keeps the adapter's eight tries from running out first.
+func ackTimeout(wait time.Duration) (n uint8) {
+	const unit, least, most = 4096 * time.Nanosecond, 12, 19 // 17 ms to 2.1 s.
+	wait = cmp.Or(wait, time.Second)
+	for n = most; n > least && unit<<n > wait/3; {
+		n--
+	}
+	return n
+}
+
+// checkPartition is for ibacm, which librdmacm asks for the path without naming a partition. The
+// login would go in whichever one it answered for.
+func (c *conn) checkPartition(a transport.Address) error {
+	const partition = 0x7fff // Without the membership bit.
+	want, got := a.PKey, transport.PKey(C.srpd_path_pkey(c.id))
+	if !a.Native() {
+		want = transport.PKey(C.srpd_address_pkey(c.id))
+	}
+	// Ethernet has no partitions.
+	if want&partition == 0 || got&partition == 0 || want&partition == got&partition {
+		return nil
+	}
+	return fmt.Errorf("the path to the target was resolved in partition %s, not %s; stop ibacm and its socket, "+
+		"so that the kernel resolves it", got, want)
 }
 
 func (c *conn) createID(native bool) error {
@@ -167,14 +214,14 @@ func (c *conn) destroy() {
 	if c.established && C.rdma_disconnect(c.id) == 0 && !c.peerLeft {
 		_, _ = c.await(context.Background(), goodbyeTimeout)
 	}
-	if c.id != nil && c.id.qp != nil {
-		C.rdma_destroy_qp(c.id)
-	}
-	for _, mr := range c.regions {
-		if rc := C.ibv_dereg_mr(mr); rc != 0 && unix.Errno(rc) != unix.EIO { // EIO: the adapter is gone.
-			// The caller is about to reuse memory that the peer might still reach.
-			panic("verbs: cannot deregister memory: " + unix.Errno(rc).Error())
+	// The caller reuses the memory as soon as we return. An adapter that is being reset refuses to
+	// let go of it, and some drivers then claim to have destroyed a queue pair that they have not.
+	for err := c.release(); err != nil; err = c.release() {
+		if delayed := c.delayed; delayed != nil {
+			c.delayed = nil
+			c.dialer.loop.Post(func() { delayed(err) })
 		}
+		time.Sleep(releaseEvery)
 	}
 	if c.cq != nil {
 		C.ibv_destroy_cq(c.cq)
@@ -194,6 +241,28 @@ func (c *conn) destroy() {
 	C.free(unsafe.Pointer(c.scratch))
 }
 
+// release frees what it can of the queue pair and the regions, and reports one that is left.
+func (c *conn) release() (err error) {
+	freed := func(what string, rc C.int) bool {
+		errno := unix.Errno(max(rc, -rc))
+		if errno == 0 || errno == unix.EIO { // EIO: the adapter is gone.
+			return true
+		}
+		err = fmt.Errorf("%s on %s: %w", what, c.local.Port, errno)
+		return false
+	}
+	// rdma_destroy_qp would hide a failure.
+	if c.id != nil && c.id.qp != nil && freed("destroy the queue pair", C.ibv_destroy_qp(c.id.qp)) {
+		c.id.qp = nil
+	}
+	for key, mr := range c.regions {
+		if freed("deregister memory", C.ibv_dereg_mr(mr)) {
+			delete(c.regions, key)
+		}
+	}
+	return err
+}
+
 // An event is a connection manager event, copied out and acknowledged.
 type event struct {
 	kind   C.enum_rdma_cm_event_type
@@ -202,13 +271,9 @@ type event struct {
 }
 
 func (c *conn) takeEvent() (event, error) {
-	var raw *C.struct_rdma_cm_event
-	opened.Lock()
-	rc, errno := C.rdma_get_cm_event(c.channel, &raw)
-	c.holdLocked()
-	opened.Unlock()
-	if rc != 0 {
-		return event{}, failed("read a connection event", errno)
+	raw, err := c.getEvent()
+	if err != nil {
+		return event{}, err
 	}
 	defer C.rdma_ack_cm_event(raw)
 	e := event{kind: raw.event, status: int(raw.status)}

@@ -3,11 +3,14 @@ package verbs
 // librdmacm opens an adapter on first use, and does not close it even when it has been removed,
 // unless another appears. Soft-RoCE's removal waits for that close. So once a removed adapter has no
 // connection left, /dev/null is put in place of its two files, for librdmacm to close when it likes.
+// Drivers of real adapters take the files away from us instead, so theirs are left alone.
 
 // #include "glue.h"
 import "C"
 
 import (
+	"os"
+	"path/filepath"
 	"sync"
 	"time"
 
@@ -16,7 +19,8 @@ import (
 
 const sweepEvery = time.Second
 
-// opened is locked across every call in which librdmacm may open or close an adapter.
+// opened is locked across every call in which librdmacm may open an adapter or close a software
+// one. Those calls block, so the loop never takes it.
 var opened = struct {
 	sync.Mutex
 	byInode  map[uint64]*adapterFiles
@@ -29,10 +33,36 @@ type adapterFiles struct {
 	users          int
 }
 
-// holdLocked counts the connection as a user of its adapter, once it has one.
+// software reports whether the adapter with this sysfs folder has no hardware of its own. Soft-RoCE
+// and Soft-iWARP have no device; on older kernels they borrow that of a "parent" interface.
+func software(dir string) bool {
+	has := func(name string) bool { _, err := os.Stat(filepath.Join(dir, name)); return err == nil }
+	return has("parent") || !has("device")
+}
+
+// getEvent reads an event. librdmacm opens an adapter only for the one that gives an ID its
+// adapter, which comes before the connection reaches the loop.
+func (c *conn) getEvent() (*C.struct_rdma_cm_event, error) {
+	if !c.hasAdapter {
+		opened.Lock()
+		defer opened.Unlock()
+		defer c.holdLocked()
+	}
+	var raw *C.struct_rdma_cm_event
+	if rc, errno := C.rdma_get_cm_event(c.channel, &raw); rc != 0 {
+		return nil, failed("read a connection event", errno)
+	}
+	return raw, nil
+}
+
+// holdLocked notes that the connection has an adapter, and counts it as a user of a software one.
 func (c *conn) holdLocked() {
+	if c.id.verbs == nil {
+		return
+	}
+	c.hasAdapter = true
 	var node unix.Stat_t
-	if c.files != nil || c.id.verbs == nil || unix.Fstat(int(c.id.verbs.cmd_fd), &node) != nil {
+	if !software(C.GoString(&c.id.verbs.device.ibdev_path[0])) || unix.Fstat(int(c.id.verbs.cmd_fd), &node) != nil {
 		return
 	}
 	if c.files = opened.byInode[node.Ino]; c.files == nil {
@@ -43,8 +73,10 @@ func (c *conn) holdLocked() {
 }
 
 func (c *conn) destroyID() {
-	opened.Lock()
-	defer opened.Unlock()
+	if c.files != nil || !c.hasAdapter {
+		opened.Lock()
+		defer opened.Unlock()
+	}
 	C.rdma_destroy_id(c.id)
 	if c.files != nil {
 		c.files.users--

@@ -27,6 +27,7 @@ import (
 type Dialer struct {
 	loop     *reactor.Loop
 	sysfs    ports.Sysfs
+	chooser  portChooser
 	adapters map[*C.struct_ibv_context]*adapter
 }
 
@@ -38,10 +39,10 @@ func NewDialer(loop *reactor.Loop, sysfs ports.Sysfs) *Dialer {
 // Dial implements transport.Dialer.
 func (d *Dialer) Dial(req transport.DialRequest, h transport.Handler) transport.Conn {
 	ctx, cancel := context.WithCancel(context.Background())
-	c := &conn{dialer: d, handler: h, cancel: cancel, dialled: make(chan struct{})}
+	c := &conn{dialer: d, handler: h, cancel: cancel, dialled: make(chan struct{}), delayed: req.CloseDelayed}
 	go func() {
 		defer close(c.dialled)
-		reply, err := c.connect(ctx, req)
+		reply, err := c.dial(ctx, req)
 		d.loop.Post(func() { c.start(reply, err) })
 	}()
 	return c
@@ -59,11 +60,13 @@ type adapter struct {
 func (d *Dialer) attach(c *conn) error {
 	a := d.adapters[c.id.verbs]
 	if a == nil {
-		a = &adapter{loop: d.loop, context: c.id.verbs}
+		a = &adapter{loop: d.loop, context: c.id.verbs, stop: func() {}}
 		if err := watch(d.loop, a.context.async_fd, a.takeEvent); err != nil {
 			return err
 		}
-		a.stop = d.loop.Every(sweepEvery, a.checkPresence)
+		if files := c.files; files != nil {
+			a.stop = d.loop.Every(sweepEvery, func() { a.checkPresence(files) })
+		}
 		d.adapters[a.context] = a
 	}
 	a.conns = append(a.conns, c)
@@ -101,12 +104,10 @@ func (a *adapter) takeEvent(reactor.Events) {
 }
 
 // checkPresence is for Soft-RoCE, whose removal may wait for us before it sends any event.
-func (a *adapter) checkPresence() {
-	if files := a.conns[0].files; files != nil {
-		if _, removed := files.look(); removed {
-			for _, c := range slices.Clone(a.conns) {
-				c.fail(errAdapterGone)
-			}
+func (a *adapter) checkPresence(files *adapterFiles) {
+	if _, removed := files.look(); removed {
+		for _, c := range slices.Clone(a.conns) {
+			c.fail(errAdapterGone)
 		}
 	}
 }

@@ -78,6 +78,16 @@ struct rdma_conn_param *srpd_event_param(struct rdma_cm_event *event) { return &
 
 struct sockaddr *srpd_local_addr(struct rdma_cm_id *id) { return rdma_get_local_addr(id); }
 
+uint16_t srpd_address_pkey(struct rdma_cm_id *id) { return be16toh(id->route.addr.addr.ibaddr.pkey); }
+
+// Returns 0 on iWARP, which has no path record.
+uint16_t srpd_path_pkey(struct rdma_cm_id *id) { return id->route.num_paths ? be16toh(id->route.path_rec->pkey) : 0; }
+
+int srpd_set_ack_timeout(struct rdma_cm_id *id, uint8_t exponent)
+{
+	return rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &exponent, sizeof exponent);
+}
+
 int srpd_connect(struct rdma_cm_id *id, void *data, int length, int retries)
 {
 	struct rdma_conn_param param = {

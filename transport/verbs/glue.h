@@ -14,4 +14,7 @@ int srpd_port_is_down(struct ibv_context *context, int port);
 int srpd_take_async_event(struct ibv_context *context, int *port);
 struct rdma_conn_param *srpd_event_param(struct rdma_cm_event *event);
 struct sockaddr *srpd_local_addr(struct rdma_cm_id *id);
+uint16_t srpd_address_pkey(struct rdma_cm_id *id);
+uint16_t srpd_path_pkey(struct rdma_cm_id *id);
+int srpd_set_ack_timeout(struct rdma_cm_id *id, uint8_t exponent);
 int srpd_connect(struct rdma_cm_id *id, void *data, int length, int retries);

@@ -80,13 +80,13 @@ func TestDiscoveryToIO(t *testing.T) {
 	load.Verify("/dev/shm/lun0")
 	l.Srpd("logout", name)
 
-	// A line of "discover -c" names no local port, so the kernel chooses.
+	// A line of "discover -c" names no local port, so srpd chooses.
 	discover, err := fabric.Command(nil, "srpd", "discover", "-c")
 	l.Must(err)
 	line, err := discover.Output()
 	l.Must(err)
 	load.Verify(l.Login(strings.TrimSpace(string(line)))[0])
-	wantLogin("")
+	wantLogin(hostPort)
 	l.LogOutAndStop()
 
 	// A session made by automatic login outlives the loss of its target from the subnet, and of the
@@ -106,6 +106,47 @@ func TestDiscoveryToIO(t *testing.T) {
 	load.Finish()
 	load.Verify("/dev/shm/lun0")
 	wantLogin(hostPort)
+	l.LogOutAndStop()
+}
+
+func TestNativeLoginFindsItsPortAndPartition(t *testing.T) {
+	l := Start(t, Local)
+	l.Target("target lun 0 16M")
+	fabric, err := rig.Start(rig.Options{SecondPort: true})
+	l.Must(err)
+	defer fabric.Close()
+	env, err := fabric.Env(rig.NativeLogin)
+	l.Must(err)
+	local, calls := ports.Sysfs(fabric.Sysfs()).List(), filepath.Join(t.TempDir(), "calls")
+	l.StartDaemon(slices.Concat([]string{"env"}, env, []string{
+		"SRPD_RIG_NATIVE_LOG=" + calls, "SRPD_RIG_NATIVE_DEST=192.0.2.1:5555",
+		"SRPD_RIG_NATIVE_ASTRAY=" + local[0].GID.Colons(), "SRPD_RIG_NATIVE_ACM_PKEY=7fff",
+	})...)
+	// since returns what has reached librdmacm since the last call.
+	since := func() string {
+		text, err := os.ReadFile(calls)
+		l.Must(errors.Join(err, os.Remove(calls)))
+		return string(text)
+	}
+	const spec = targetID + ",dgid=fe800000000000000002c90300030001,service_id=5002c90300030000"
+
+	l.Refused(Here, "srpd login "+spec+",pkey=8001", "partition 7fff, not 8001", "ibacm")
+	if sent := Grep(since(), "request"); sent != "" {
+		t.Errorf("a login went out in the wrong partition: %s", sent)
+	}
+
+	// Limited and full members are in one partition.
+	load := l.StartLoad(l.Login(spec + ",pkey=ffff")[0])
+	if got := since(); Grep(got, local[0].GID.String()) == "" || Grep(got, local[1].GID.String()) == "" {
+		t.Errorf("not every port was tried:\n%s", got)
+	}
+	l.Target("target off; target on")
+	l.Await("a new login", Patience, func() bool { return l.Status().Targets[0].Paths[0].Reconnects > 0 })
+	if got := since(); Grep(got, local[0].GID.String()) != "" {
+		t.Errorf("the port that worked was left:\n%s", got)
+	}
+	load.Finish()
+	load.Verify(backingFile(0))
 	l.LogOutAndStop()
 }
 

@@ -124,7 +124,7 @@ func (r *Rig) Command(shims []Shim, name string, args ...string) (*exec.Cmd, err
 func (r *Rig) env(host string, shims ...Shim) ([]string, error) {
 	var preload []string
 	for _, s := range append([]Shim{shimUMAD}, shims...) {
-		path, err := s.build()
+		path, err := s.Build()
 		if err != nil {
 			return nil, err
 		}

@@ -22,10 +22,12 @@ const (
 	Verbs Shim = "verbs"
 	// NativeLogin checks a native login as it reaches librdmacm, and sends it by IP instead.
 	NativeLogin Shim = "native"
+	// Adapter makes the real libibverbs refuse to free things, and records ACK timeouts.
+	Adapter Shim = "adapter"
 )
 
-// build compiles the shim, unless an earlier run has, and returns its path.
-func (s Shim) build() (string, error) {
+// Build compiles the shim, unless an earlier run has, and returns its path.
+func (s Shim) Build() (string, error) {
 	source, err := shimSources.ReadFile("shim/" + string(s) + ".c")
 	if err != nil {
 		return "", err

@@ -3,6 +3,9 @@
  * login. It refuses what the kernel would refuse of an AF_IB connection, appends
  * the bytes it was given to the file SRPD_RIG_NATIVE_LOG, and sends the same
  * login by IP to the IPv4 address and port in SRPD_RIG_NATIVE_DEST.
+ *
+ * If set, SRPD_RIG_NATIVE_ASTRAY is the GID of a local port that is on another
+ * fabric, and SRPD_RIG_NATIVE_ACM_PKEY the partition that ibacm answers for.
  */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
@@ -18,6 +21,8 @@
 
 /* The context of an ID that was asked for in the InfiniBand port space. */
 static char native;
+/* The partition of the latest login. */
+static __be16 pkey;
 
 static void record(const char *what, const void *bytes, size_t length)
 {
@@ -52,6 +57,8 @@ int rdma_resolve_addr(struct rdma_cm_id *id, struct sockaddr *src, struct sockad
 {
 	struct sockaddr_ib *from = (struct sockaddr_ib *)src, *to = (struct sockaddr_ib *)dst;
 	struct sockaddr_in ip = { .sin_family = AF_INET };
+	const char *astray = getenv("SRPD_RIG_NATIVE_ASTRAY");
+	struct in6_addr gid;
 	char host[16];
 	unsigned short port;
 
@@ -63,11 +70,26 @@ int rdma_resolve_addr(struct rdma_cm_id *id, struct sockaddr *src, struct sockad
 		return refuse("the kernel would use the source's P_Key, which differs");
 	record("source", from, from ? sizeof *from : 0);
 	record("destination", to, sizeof *to);
+	if (from && astray && inet_pton(AF_INET6, astray, &gid) == 1 && !memcmp(&gid, &from->sib_addr, sizeof gid)) {
+		errno = EHOSTUNREACH;
+		return -1;
+	}
+	pkey = to->sib_pkey;
 
 	if (sscanf(getenv("SRPD_RIG_NATIVE_DEST"), "%15[^:]:%hu", host, &port) != 2 || !inet_aton(host, &ip.sin_addr))
 		abort();
 	ip.sin_port = htons(port);
 	return NEXT(rdma_resolve_addr)(id, NULL, (struct sockaddr *)&ip, timeout_ms);
+}
+
+int rdma_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event **event)
+{
+	const char *acm = getenv("SRPD_RIG_NATIVE_ACM_PKEY");
+	int rc = NEXT(rdma_get_cm_event)(channel, event);
+
+	if (!rc && (*event)->event == RDMA_CM_EVENT_ROUTE_RESOLVED)
+		(*event)->id->route.path_rec->pkey = acm ? htons(strtoul(acm, NULL, 16)) : pkey;
+	return rc;
 }
 
 /* An IP header takes 36 of a request's 92 private bytes, so that form of SRP_LOGIN_REQ is shorter. */

@@ -1,0 +1,93 @@
+//go:build lab
+
+package lab
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"srpd/internal/control"
+	"srpd/internal/testing/rig"
+)
+
+// startOnAdapterShim starts the daemon over rig.Adapter, and returns the shim's folder and a reader
+// of the lines in its log that hold a word.
+func (l *Lab) startOnAdapterShim() (dir string, logged func(word string) []string) {
+	l.Helper()
+	shim, err := rig.Adapter.Build()
+	l.Must(err)
+	dir = l.TempDir()
+	l.StartDaemon("env", "LD_PRELOAD="+shim, "SRPD_RIG_ADAPTER="+dir)
+	return dir, func(word string) []string {
+		text, _ := os.ReadFile(filepath.Join(dir, "log"))
+		return slices.Collect(strings.Lines(Grep(string(text), word)))
+	}
+}
+
+func TestAdapterResendsBeforeThePathIsGivenUp(t *testing.T) {
+	l := Start(t, Local)
+	l.Target("target lun 0 16M")
+	_, logged := l.startOnAdapterShim()
+	l.Login(Spec)
+	// 268 ms, in the second that a probe is given. Left alone, RoCE takes 17 or more.
+	if got := logged("timeout"); !slices.Equal(got, []string{"timeout 16\n"}) {
+		t.Errorf("the queue pair was given %q", got)
+	}
+	l.LogOutAndStop()
+}
+
+func TestAdapterThatWillNotLetGo(t *testing.T) {
+	l := Start(t, Local)
+	l.Target("target lun 0 16M")
+	dir, logged := l.startOnAdapterShim()
+	device := l.Login(Spec)[0]
+	load := l.StartLoad(device)
+	for _, call := range []string{"ibv_dereg_mr", "ibv_destroy_qp"} {
+		connections := len(logged("timeout"))
+		l.Must(os.WriteFile(filepath.Join(dir, call), nil, 0o644))
+		l.Target("target off; target on")
+		l.Await(call+" to be refused eight times for one object", Patience, func() bool {
+			refusals := logged(call)
+			return len(refusals) > 0 && strings.Count(strings.Join(refusals, ""), refusals[0]) >= 8
+		})
+		// A new connection would be lent the buffers that the old one still has.
+		if state := l.Device(device).State; state != control.DeviceHolding || len(logged("timeout")) != connections {
+			t.Fatalf("while %s fails the device is %s, after %d new connections", call, state, len(logged("timeout"))-connections)
+		}
+		l.Must(os.Remove(filepath.Join(dir, call)))
+		l.AwaitState(device, control.DeviceUp)
+		load.AwaitProgress()
+	}
+	load.Finish()
+	load.Verify(backingFile(0))
+	l.LogOutAndStop()
+}
+
+// The simulated target stands in for the verbs layer, so only here can its garbage be seen.
+func TestIOMakesNoGarbage(t *testing.T) {
+	l := Start(t, Local)
+	l.Target("target lun 0 16M")
+	l.StartDaemon("env", "GODEBUG=gctrace=1")
+	front, _ := l.openBoth(l.Login(Spec)[0], 0)
+	collections := func() int {
+		log, err := os.ReadFile(daemonLog)
+		l.Must(err)
+		return strings.Count(string(log), " MB goal, ")
+	}
+	const requests = 3000
+	before, buf := collections(), Buffer(Block)
+	for i := range int64(requests / 2) {
+		offset := i % 64 * Block
+		l.write(front, Stamp(buf, offset, uint64(i+1)), offset)
+		l.expect(front, buf, offset)
+	}
+	l.Must(errors.Join(front.Sync(), front.Close()))
+	// The login's garbage may be due for one.
+	if n := collections() - before; n > 1 {
+		t.Errorf("%d collections during %d requests", n, requests)
+	}
+}

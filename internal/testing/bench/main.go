@@ -23,7 +23,7 @@ type options struct {
 }
 
 var parts = map[string]func(options) error{
-	"lab": runLab, "target": runTarget, "scale": runScale, "native": runNative, "serve": serveSimulator,
+	"lab": runLab, "icount": runCount, "target": runTarget, "scale": runScale, "native": runNative, "serve": serveSimulator,
 }
 
 func main() {

@@ -6,14 +6,17 @@ import (
 	"fmt"
 	"time"
 
+	"srpd/initiator/internal/buffers"
+	"srpd/initiator/internal/channel"
 	"srpd/initiator/internal/scsi"
 	"srpd/initiator/internal/srp"
-	"srpd/transport"
 )
 
 const (
 	// maxTries bounds the retries of a command that the target fails.
 	maxTries = 5
+	// maxAttentions bounds the unit attentions that a command is resent for without a pause.
+	maxAttentions = 16
 	// A LUN may stay busy for this many command timeouts.
 	busyTimeouts = 4
 	// maxQuarantined is how many buffers of one disk may wait for a channel's death.
@@ -43,12 +46,13 @@ const (
 // A command is part of a request, a replayed write or the disk's flush. It goes in as many rounds
 // as the limits of the paths that it meets require.
 type command struct {
-	task
+	task           channel.Task
+	path           *lunPath // Of the latest round.
 	disk           *Disk
 	request        *Request // Nil for a replay or a flush.
 	op             Op
 	offset, length int64
-	buf            buffer
+	buf            buffers.Buffer
 
 	done  int64
 	round int64
@@ -62,67 +66,67 @@ type command struct {
 	rechecked  bool
 }
 
-func (p *path) mayCache() bool { return p.facts.mode.WriteCache || !p.facts.mode.CacheKnown }
+func (p *lunPath) mayCache() bool { return p.info.Mode.WriteCache || !p.info.Mode.CacheKnown }
 
 // blocks turns a limit in blocks, of which zero is none, into bytes.
-func (p *path) blocks(limit uint32, mostBytes int64) int64 {
+func (p *lunPath) blocks(limit uint32, mostBytes int64) int64 {
 	if limit == 0 {
 		return mostBytes
 	}
-	return min(int64(limit)*int64(p.facts.capacity.BlockBytes), mostBytes)
+	return min(int64(limit)*int64(p.info.Capacity.BlockBytes), mostBytes)
 }
 
-func (p *path) transferBytes() int64 {
-	block := int64(p.facts.capacity.BlockBytes)
-	asked := cmp.Or(int64(p.s.target.MaxTransferBytes), chunkBytes)
-	return p.blocks(p.facts.limits.Transfer, max(min(asked, chunkBytes)&^(block-1), block))
+func (p *lunPath) transferBytes() int64 {
+	block := int64(p.info.Capacity.BlockBytes)
+	asked := cmp.Or(int64(p.s.target.MaxTransferBytes), buffers.ChunkBytes)
+	return p.blocks(p.info.Limits.Transfer, max(min(asked, buffers.ChunkBytes)&^(block-1), block))
 }
 
-func (p *path) trimForm() form {
-	f := &p.facts
+func (p *lunPath) trimForm() form {
+	f := &p.info
 	switch {
-	case !f.capacity.Thin:
+	case !f.Capacity.Thin:
 		return formNone
-	case !p.noUnmap && f.limits.Unmap > 0 && (f.provisioning.Unmap || !f.provisioning.Known):
+	case !p.noUnmap && f.Limits.Unmap > 0 && (f.Provisioning.Unmap || !f.Provisioning.Known):
 		return formUnmap
-	case !p.noUnmapBit && (f.provisioning.WriteSame || !f.provisioning.Known):
+	case !p.noUnmapBit && (f.Provisioning.WriteSame || !f.Provisioning.Known):
 		return formUnmapBit
 	}
 	return formNone
 }
 
 // plan chooses the next round's form and length, and returns its CDB and data.
-func (c *command) plan(p *path) (cdb scsi.CDB, data buffer) {
+func (c *command) plan(p *lunPath) (cdb scsi.CDB, data buffers.Buffer) {
 	d, block := c.disk, int64(c.disk.info.BlockBytes)
 	lba, left := scsi.LBA((c.offset+c.done)/block), c.length-c.done
-	sameBytes := p.blocks(cmp.Or(p.writeSameBlocks, p.facts.limits.WriteSame, unstatedWriteSameBlocks), maxWriteSameBytes)
+	sameBytes := p.blocks(cmp.Or(p.writeSameBlocks, p.info.Limits.WriteSame, unstatedWriteSameBlocks), maxWriteSameBytes)
 	durable := c.request != nil && (c.request.durable || d.settings.Unflushed == UnflushedFUA && c.op != OpTrim)
 
 	switch {
 	case c.op == OpFlush:
 		c.form = formSync
-		return scsi.SynchronizeCache(), buffer{}
+		return scsi.SynchronizeCache(), buffers.Buffer{}
 	case c.op == OpRead:
 		c.form, c.round = formRead, min(left, p.transferBytes())
-		return scsi.Read(lba, uint32(c.round/block)), c.buf.slice(c.done, c.round)
+		return scsi.Read(lba, uint32(c.round/block)), c.buf.Slice(c.done, c.round)
 	case c.op == OpTrim && p.trimForm() == formUnmap:
-		c.form, c.round = formUnmap, min(left, p.blocks(p.facts.limits.Unmap, maxUnmapBytes))
-		data = c.buf.slice(0, scsi.UnmapBytes)
-		cdb = scsi.Unmap(data.bytes(), lba, uint32(c.round/block))
+		c.form, c.round = formUnmap, min(left, p.blocks(p.info.Limits.Unmap, maxUnmapBytes))
+		data = c.buf.Slice(0, scsi.UnmapBytes)
+		cdb = scsi.Unmap(data.Bytes(), lba, uint32(c.round/block))
 	case c.op == OpTrim:
 		c.form, c.round = formUnmapBit, min(left, sameBytes)
-		cdb, data = scsi.WriteSame(lba, uint32(c.round/block), true), c.buf.slice(0, block)
-		clear(data.bytes()) // A target may write it instead, and an earlier round may have used it.
+		cdb, data = scsi.WriteSame(lba, uint32(c.round/block), true), c.buf.Slice(0, block)
+		clear(data.Bytes()) // A target may write it instead, and an earlier round may have used it.
 	case c.op == OpZero && !p.noWriteSame:
 		c.form, c.round = formWriteSame, min(left, sameBytes)
-		cdb, data = scsi.WriteSame(lba, uint32(c.round/block), false), c.buf.slice(0, block)
+		cdb, data = scsi.WriteSame(lba, uint32(c.round/block), false), c.buf.Slice(0, block)
 	default:
-		c.form, c.round = formWrite, min(left, p.transferBytes(), int64(c.buf.length))
-		if data = c.buf.slice(0, c.round); c.op == OpWrite {
-			data = c.buf.slice(c.done, c.round)
+		c.form, c.round = formWrite, min(left, p.transferBytes(), c.buf.Len())
+		if data = c.buf.Slice(0, c.round); c.op == OpWrite {
+			data = c.buf.Slice(c.done, c.round)
 		}
 		// LIO refuses the FUA bit unless its cache is on.
-		if durable && p.mayCache() && p.facts.mode.FUA && !p.noFUA {
+		if durable && p.mayCache() && p.info.Mode.FUA && !p.noFUA {
 			c.form = formWriteFUA
 		}
 		cdb = scsi.Write(lba, uint32(c.round/block), c.form == formWriteFUA)
@@ -135,47 +139,35 @@ func (c *command) plan(p *path) (cdb scsi.CDB, data buffer) {
 	return cdb, data
 }
 
-func (c *command) send(p *path) {
+func (c *command) send(p *lunPath) {
 	d, ch := c.disk, p.s.ch
 	if c.op == OpTrim && p.trimForm() == formNone {
 		c.finish(nil) // It was only a hint.
 		return
 	}
 	cdb, data := c.plan(p)
-	out := c.op != OpRead
-	immediate := out && data.chunk != nil && int(data.length) <= ch.immediateBytes
-	var region transport.Region
-	if data.chunk != nil && !immediate {
-		var err error
-		if region, err = data.chunk.region(ch); err != nil {
-			ch.fail(err)
-			c.retry(err)
-			return
-		}
-	}
-	timeout := p.s.settings.CommandTimeout
+	scsiCommand := channel.Command{CDB: cdb, Data: data, Out: c.op != OpRead, Timeout: p.s.settings.CommandTimeout}
 	if c.op == OpFlush {
-		timeout *= 2
-	} else if out {
+		scsiCommand.Timeout *= 2
+	}
+	if err := ch.Send(&c.task, c, p.unit, &scsiCommand); err != nil {
+		ch.Fail(err)
+		c.retry(err)
+		return
+	}
+	if c.op != OpRead && c.op != OpFlush {
 		d.writing = append(d.writing, extent{c.offset + c.done, c.offset + c.length, c})
 	}
-	c.path, c.lun = p, p.wire
+	c.path = p
 	p.commands++
 	p.seenAt = d.in.now()
-	iu := ch.begin(&c.task, timeout)
-	srp.PutCommand(iu, c.tag, c.lun, &cdb)
-	if immediate {
-		srp.PutImmediate(iu, data.bytes())
-	} else if data.chunk != nil {
-		srp.PutDirect(iu, out, region.Addr+uint64(data.offset), region.RKey, int(data.length))
-	}
 }
 
 // landed undoes send's bookkeeping.
 func (c *command) landed() {
 	d := c.disk
 	c.path.commands--
-	d.work.soon()
+	d.work.Soon()
 	if c.op == OpRead || c.op == OpFlush {
 		return
 	}
@@ -188,11 +180,11 @@ func (c *command) landed() {
 	}
 }
 
-func (c *command) answered(_ *channel, m *srp.Message) {
+func (c *command) Answered(_ *channel.Channel, m *srp.Message) {
 	c.landed()
-	p, r := c.path, result(m)
+	p, r := c.path, channel.Result(m)
 	if r.Status != scsi.Good {
-		p.notice(r.Sense)
+		p.HandleSense(r.Sense)
 	}
 	switch r.Action() {
 	case scsi.Done:
@@ -202,14 +194,14 @@ func (c *command) answered(_ *channel, m *srp.Message) {
 	case scsi.RetryLater:
 		c.retryLater(r)
 	case scsi.Attend:
-		p.doubt()
+		p.revalidate()
 		if c.attentions++; c.attentions > maxAttentions {
 			c.retryLater(r)
 		} else {
 			c.requeue()
 		}
 	case scsi.Unreachable:
-		p.doubt()
+		p.revalidate()
 		p.pausedUntil = p.s.in.now() + retrySoon
 		c.requeue()
 	case scsi.Unsupported, scsi.Fail:
@@ -224,7 +216,7 @@ func (c *command) succeeded(m *srp.Message) {
 		c.finish(nil)
 		return
 	}
-	if c.op == OpRead && d.owesReplay {
+	if c.op == OpRead && d.replayPending {
 		c.requeue() // It may have missed a write that has yet to be replayed.
 		return
 	}
@@ -243,7 +235,7 @@ func (c *command) succeeded(m *srp.Message) {
 	if c.op <= OpWrite {
 		p.requests++
 		p.bytes += uint64(moved)
-		p.busy += d.in.now() - c.sentAt
+		p.busy += d.in.now() - c.task.SentAt()
 	}
 	if c.op != OpRead && c.request != nil {
 		d.record(c, moved)
@@ -264,12 +256,12 @@ func (c *command) refused(r scsi.Result) {
 	p := c.path
 	if !c.rechecked {
 		c.rechecked = true
-		p.doubt()
+		p.revalidate()
 		c.requeue()
 		return
 	}
 	if r.Action() == scsi.Unsupported {
-		if c.form == formSync && !p.facts.mode.WriteCache {
+		if c.form == formSync && !p.info.Mode.WriteCache {
 			c.finish(nil) // It claims no cache, and has no way to flush one.
 			return
 		}
@@ -300,7 +292,7 @@ func (c *command) fallBack(r scsi.Result) bool {
 	case formUnmapBit:
 		p.noUnmapBit = true
 	case formWriteSame:
-		if r.Sense.Code == scsi.InvalidField && int64(c.buf.length) < c.round/2 {
+		if r.Sense.Code == scsi.InvalidField && c.buf.Len() < c.round/2 {
 			p.writeSameBlocks = blocks / 2 // It may have a limit that it does not state.
 		} else {
 			p.noWriteSame = true
@@ -311,38 +303,37 @@ func (c *command) fallBack(r scsi.Result) bool {
 	return true
 }
 
-func (c *command) unanswered(ch *channel, fenced bool) {
+func (c *command) Unanswered(ch *channel.Channel, fenced bool) {
 	c.landed()
 	if c.op != OpRead && c.op != OpFlush && !fenced {
-		c.disk.oweFence()
+		c.disk.needFence()
 	}
 	c.requeue() // Only the hold time bounds this.
 }
 
-func (c *command) overdue(ch *channel) { ch.escalate(&c.task) }
+func (c *command) Overdue(ch *channel.Channel) { ch.Escalate(&c.task) }
 
-// quarantine leaves a write its buffer, whose bytes do not change, and gives a read a fresh one.
-func (c *command) quarantine(ch *channel) bool {
+// Quarantine leaves a write its buffer, whose bytes do not change, and gives a read a fresh one.
+func (c *command) Quarantine(ch *channel.Channel) bool {
 	d, old := c.disk, c.buf
-	if old.chunk == nil {
+	if old.None() {
 		return true
 	}
-	if d.quarantined >= maxQuarantined || old.inReserve() || d.closed {
+	if d.memory.Quarantined() >= maxQuarantined || old.InReserve() || d.closed {
 		return false
 	}
 	if c.op == OpRead || c.op == OpTrim {
-		fresh, ok := d.memory.take(int64(old.length))
+		fresh, ok := d.memory.Take(old.Len())
 		if !ok {
 			return false
 		}
 		if c.buf = fresh; c.op == OpRead {
-			copy(fresh.bytes(), old.bytes()[:c.done])
+			copy(fresh.Bytes(), old.Bytes()[:c.done])
 		}
 	} else {
-		old.retain()
+		old.Retain()
 	}
-	d.quarantined++
-	ch.quarantined = append(ch.quarantined, quarantined{d, old})
+	ch.Quarantine(old)
 	return true
 }
 
@@ -371,18 +362,18 @@ func (c *command) retryLater(cause error) {
 
 func (c *command) requeue() {
 	d := c.disk
-	d.work.soon()
+	d.work.Soon()
 	switch {
 	case c.op == OpFlush:
 		d.flushAgain()
 	case c.request == nil && (d.phase != replaying || d.closed):
 		c.finish(nil) // The next replay is planned afresh.
 	case c.request == nil:
-		d.replay.pushFront(c)
+		d.replay.PushFront(c)
 	case d.in.now()-c.request.began >= d.settings.Hold:
 		c.finish(ErrHoldOver)
 	default:
-		d.queue.pushFront(c)
+		d.queue.PushFront(c)
 	}
 }
 
@@ -408,6 +399,6 @@ func (c *command) finish(err error) {
 		if err != nil {
 			c.disk.lose()
 		}
-		c.buf.release()
+		c.buf.Release()
 	}
 }

@@ -6,6 +6,12 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"srpd/initiator/internal/buffers"
+	"srpd/initiator/internal/deque"
+	"srpd/initiator/internal/inspect"
+	"srpd/initiator/internal/step"
+	"srpd/initiator/internal/writelog"
 )
 
 // minSegmentBytes keeps a target with a tiny transfer limit from splitting a request into
@@ -20,22 +26,22 @@ type Disk struct {
 	in       *Initiator
 	info     Info
 	settings Settings
-	paths    []*path
+	paths    []*lunPath
 	turn     int // Rotates the choice among equal paths.
 
-	memory       memory
+	memory       *buffers.Account
 	segmentBytes int64
-	quarantined  int
 
-	waiting deque[*Request] // For buffers, in order of arrival.
-	queue   deque[*command] // For a path.
-	writing []extent        // Commands in flight that change the medium, with all their rounds to come.
-	work    step
+	waiting deque.Deque[*Request] // For buffers, in order of arrival.
+	queue   deque.Deque[*command] // For a path.
+	writing []extent              // Commands in flight that change the medium, with all their rounds to come.
+	work    step.Step
 	closed  bool
 
 	recovery
 	flusher
-	kept keptLog
+	kept   writelog.Log
+	keptAt time.Duration
 
 	ops [OpZero + 1]OpStats
 
@@ -49,13 +55,12 @@ type extent struct {
 }
 
 func (in *Initiator) newDisk(info Info) *Disk {
-	d := &Disk{in: in, info: info, settings: Settings{}.withDefaults(), segmentBytes: chunkBytes}
-	d.memory = memory{in: in, freed: &d.work}
-	d.work.bind(in.sched, d.step)
+	d := &Disk{in: in, info: info, settings: Settings{}.withDefaults(), segmentBytes: buffers.ChunkBytes}
+	d.memory = in.pool.NewAccount(d.work.Soon)
+	d.work.Bind(in.sched, d.step)
 	d.sync = command{disk: d, op: OpFlush}
-	d.sync.owner = &d.sync
 	d.former = in.unfenced[info.ID]
-	d.owesFence = d.former != nil
+	d.fencePending = d.former != nil
 	delete(in.unfenced, info.ID)
 
 	in.disks = append(in.disks, d)
@@ -70,39 +75,39 @@ func (d *Disk) Info() Info { return d.info }
 
 // refresh derives the disk's settings and description from its paths.
 func (d *Disk) refresh() {
-	d.work.soon()
+	d.work.Soon()
 	if len(d.paths) == 0 {
 		return
 	}
 	d.settings = d.paths[0].s.settings
-	info, size, transfer := d.info, int64(0), int64(chunkBytes)
+	info, size, transfer := d.info, int64(0), int64(buffers.ChunkBytes)
 	var protected, cached, trims bool
 	for _, p := range d.paths {
 		d.settings.ReadOnly = d.settings.ReadOnly || p.s.settings.ReadOnly
-		if p.state != PathUp && p.state != PathChecking || p.fingerprint != info.Fingerprint || p.facts.capacity.Bytes == 0 {
+		if p.state != PathUp && p.state != PathChecking || p.fingerprint != info.Fingerprint || p.info.Capacity.Bytes == 0 {
 			continue
 		}
-		if size == 0 || p.facts.capacity.Bytes < size {
-			size = p.facts.capacity.Bytes
+		if size == 0 || p.info.Capacity.Bytes < size {
+			size = p.info.Capacity.Bytes
 		}
 		transfer = min(transfer, p.transferBytes())
-		protected = protected || p.facts.mode.ReadOnly
+		protected = protected || p.info.Mode.ReadOnly
 		cached = cached || p.mayCache()
 		trims = trims || p.trimForm() != formNone
-		info.Rotational = p.facts.rotational
+		info.Rotational = p.info.Rotational
 	}
 	if size > 0 {
 		info.ReadOnly, info.WriteCache, info.CanTrim = protected, cached, trims
 		d.segmentBytes = max(int64(1)<<(bits.Len64(uint64(transfer))-1), minSegmentBytes)
 	}
 	info.ReadOnly = info.ReadOnly || d.settings.ReadOnly
-	if size > info.SizeBytes && !slices.ContainsFunc(d.paths, func(p *path) bool { return p.state == PathChecking }) {
+	if size > info.SizeBytes && !slices.ContainsFunc(d.paths, func(p *lunPath) bool { return p.state == PathChecking }) {
 		d.in.logf(LevelInfo, nil, d, "grew from %d to %d bytes", info.SizeBytes, size)
 		info.SizeBytes = size
 	}
 	if info != d.info {
 		d.info = info
-		d.in.changed.soon()
+		d.in.changed.Soon()
 	}
 }
 
@@ -124,25 +129,25 @@ func (d *Disk) step() {
 
 func (d *Disk) tick() {
 	now := d.in.now()
-	d.memory.shrink(keepIdleChunk)
+	d.memory.Shrink(keepIdleChunk)
 	d.watchHold(now)
 	d.failQueued(now-d.settings.Hold, ErrHoldOver)
-	if len(d.kept.writes) > 0 && now-d.kept.lastAt >= flushWhenIdle && !d.syncing {
+	if d.kept.Len() > 0 && now-d.keptAt >= flushWhenIdle && !d.syncing {
 		d.wantFlush = true
 	}
-	if d.waiting.n > 0 && now-d.waiting.front().began >= min(starvedAfter, d.settings.Hold/2) && !d.held() {
+	if d.waiting.Len() > 0 && now-d.waiting.Front().began >= min(starvedAfter, d.settings.Hold/2) && !d.held() {
 		d.in.endQuarantine(d)
 	}
-	if d.phase != serving || d.queue.n > 0 || d.flushDue() {
-		d.work.soon()
+	if d.phase != serving || d.queue.Len() > 0 || d.flushDue() {
+		d.work.Soon()
 	}
 }
 
 // endQuarantine kills the channels whose quarantine holds memory that d could use.
 func (in *Initiator) endQuarantine(d *Disk) {
 	for _, s := range in.sessions {
-		if s.Up() && slices.ContainsFunc(s.ch.quarantined, func(q quarantined) bool { return q.disk == d || d.memory.short }) {
-			s.ch.fail(errors.New("buffers of aborted commands are needed again"))
+		if s.Up() && (s.ch.Quarantines(d.memory) || d.memory.Short() && s.ch.Quarantines(nil)) {
+			s.ch.Fail(errors.New("buffers of aborted commands are needed again"))
 		}
 	}
 }
@@ -150,22 +155,22 @@ func (in *Initiator) endQuarantine(d *Disk) {
 // failQueued ends the waiting requests that began before a time. Those in flight are the target's,
 // and meet their fate when they come back.
 func (d *Disk) failQueued(before time.Duration, err error) {
-	for n := d.queue.n; n > 0 && d.queue.front().request.began < before; n-- {
-		d.queue.pop().finish(err)
+	for n := d.queue.Len(); n > 0 && d.queue.Front().request.began < before; n-- {
+		d.queue.Pop().finish(err)
 	}
-	for n := d.flushers.n; n > 0 && d.flushers.front().began < before; n-- {
-		d.flushers.pop().finish(err)
+	for n := d.flushers.Len(); n > 0 && d.flushers.Front().began < before; n-- {
+		d.flushers.Pop().finish(err)
 	}
-	for n := d.waiting.n; n > 0 && d.waiting.n > 0 && d.waiting.front().began < before; n-- {
-		d.waiting.pop().finish(err)
-		d.work.soon()
+	for n := d.waiting.Len(); n > 0 && d.waiting.Len() > 0 && d.waiting.Front().began < before; n-- {
+		d.waiting.Pop().finish(err)
+		d.work.Soon()
 	}
 }
 
 // dispatch sends commands in order until one has to wait.
-func (d *Disk) dispatch(queue *deque[*command]) {
-	for phase := d.phase; queue.n > 0 && d.phase == phase && !d.owes(); {
-		c := queue.front()
+func (d *Disk) dispatch(queue *deque.Deque[*command]) {
+	for phase := d.phase; queue.Len() > 0 && d.phase == phase && !d.recoveryPending(); {
+		c := queue.Front()
 		if c.op != OpRead && c.request != nil && !d.mayWrite(c) {
 			return
 		}
@@ -173,14 +178,14 @@ func (d *Disk) dispatch(queue *deque[*command]) {
 		if p == nil {
 			return
 		}
-		queue.pop().send(p)
+		queue.Pop().send(p)
 	}
 }
 
 // mayWrite holds a write back while an overlapping one is in flight: the target could apply the two
 // in one order and answer in the other, and a replay would then change what reads had shown.
 func (d *Disk) mayWrite(c *command) bool {
-	if len(d.kept.writes)+len(d.writing) >= maxKeptWrites {
+	if d.kept.Len()+len(d.writing) >= maxKeptWrites {
 		return false
 	}
 	start, end := c.offset+c.done, c.offset+c.length
@@ -193,9 +198,9 @@ func (d *Disk) mayWrite(c *command) bool {
 }
 
 // rank orders paths; the lowest is best.
-func (p *path) rank() int {
+func (p *lunPath) rank() int {
 	rank := 0
-	if p.facts.access == AccessNonOptimized {
+	if p.info.Access == inspect.NonOptimized {
 		rank++
 	}
 	if p.s.in.now() < p.s.trustedAt {
@@ -206,8 +211,8 @@ func (p *path) rank() int {
 
 // pick chooses among the best paths one that can take a command now. If it finds none, it has
 // arranged for the disk to be woken.
-func (d *Disk) pick() *path {
-	var first *path
+func (d *Disk) pick() *lunPath {
+	var first *lunPath
 	for _, p := range d.paths {
 		if p.usable() && (first == nil || p.rank() < first.rank()) {
 			first = p
@@ -219,37 +224,34 @@ func (d *Disk) pick() *path {
 		}
 		return nil
 	}
-	var best *path
+	var best *lunPath
 	d.turn++
 	for i := range d.paths {
 		p := d.paths[(d.turn+i)%len(d.paths)]
-		if p.usable() && p.rank() == first.rank() && (best == nil || p.s.ch.inFlight < best.s.ch.inFlight) && p.takesCommand() {
+		if p.usable() && p.rank() == first.rank() && (best == nil || p.s.ch.InFlight() < best.s.ch.InFlight()) && p.takesCommand() {
 			best = p
 		}
 	}
 	return best
 }
 
-func (p *path) takesCommand() bool {
+func (p *lunPath) takesCommand() bool {
 	if p.s.in.now() < p.pausedUntil {
 		return false
 	}
 	ch := p.s.ch
-	room := ch.room(ordinary)
+	room := ch.Room()
 	if len(p.s.paths) > 1 && p.commands > 0 {
-		// A LUN leaves as much as it takes, so that one which stalls cannot stop the others.
+		// Cap a LUN at half the free credits, so that a stalled one cannot starve the others.
 		room -= p.commands - 1
 	}
 	if limit := p.s.target.MaxPerLUN; room > 0 && (limit == 0 || p.commands < limit) {
 		if !p.fresh() {
-			p.examine(identityOnly)
+			p.examine(inspect.IdentityOnly)
 		}
 		return p.fresh()
 	}
-	if !p.starved {
-		p.starved = true
-		ch.starved.pushBack(p)
-	}
+	ch.AwaitRoom(p.unit)
 	return false
 }
 
@@ -263,7 +265,8 @@ func (d *Disk) Close() {
 	if d.unfenced() {
 		in.unfenced[d.info.ID] = d
 	}
-	d.closed, d.memory.closed = true, true
+	d.closed = true
+	d.memory.Close()
 	for _, p := range d.paths {
 		p.unbind()
 	}
@@ -273,16 +276,16 @@ func (d *Disk) Close() {
 		delete(in.byFingerprint, d.info.Fingerprint)
 	}
 	d.dropKept()
-	d.memory.shrink(0)
-	d.work.soon()
-	in.changed.soon()
+	d.memory.Shrink(0)
+	d.work.Soon()
+	in.changed.Soon()
 }
 
 // Status returns a snapshot.
 func (d *Disk) Status() DiskStatus {
 	st := DiskStatus{
 		Info: d.info, State: DiskServing, Ops: d.ops, Replays: d.replays, Lost: d.lost, Unfenced: d.unfenced(),
-		UnflushedBytes: d.kept.bytes, BufferBytes: int64(len(d.memory.chunks)) * chunkBytes,
+		UnflushedBytes: d.kept.Bytes(), BufferBytes: d.memory.Bytes(),
 	}
 	for _, p := range d.paths {
 		st.Paths = append(st.Paths, p.status())
@@ -311,4 +314,4 @@ func (d *Disk) State() (state DiskState, heldFor time.Duration) {
 }
 
 // Starved reports whether requests are waiting for buffers that other requests hold.
-func (d *Disk) Starved() bool { return d.waiting.n > 0 && !d.held() }
+func (d *Disk) Starved() bool { return d.waiting.Len() > 0 && !d.held() }

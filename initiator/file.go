@@ -7,6 +7,8 @@ import (
 	"context"
 	"fmt"
 	"io"
+
+	"srpd/initiator/internal/buffers"
 )
 
 // Open logs in and returns the session with its disks, in LUN order. A failure leaves nothing
@@ -112,7 +114,7 @@ func (d *Disk) WriteAt(p []byte, offset int64) (int, error) {
 func inPieces(p []byte, offset int64, block int, each func(piece []byte, at int64, skip int) error) (done int, err error) {
 	for done < len(p) {
 		left, skip := len(p)-done, int((offset+int64(done))%int64(block))
-		n := min(left, chunkBytes) &^ (block - 1)
+		n := min(left, buffers.ChunkBytes) &^ (block - 1)
 		if skip > 0 || n == 0 {
 			n = min(left, block-skip)
 		}

@@ -3,34 +3,17 @@ package initiator
 import (
 	"cmp"
 	"crypto/sha256"
-	"encoding/hex"
 	"fmt"
 
 	"srpd/initiator/internal/scsi"
 )
 
-// fingerprint digests every name that a LUN has. The NAA alone would not do: LIO makes it from the
-// hex digits of the serial, so "lun-1" and "lun-10" share one.
-//
-// Fingerprints and IDs are stored, and name devices. They must never change for the same LUN.
-func (f *facts) fingerprint() string {
-	if !f.designators.Unique && len(f.serial) == 0 {
-		return ""
-	}
-	text := fmt.Appendf(nil, "%x", f.serial)
-	for _, name := range f.designators.Unit {
-		text = fmt.Appendf(text, " %x", name)
-	}
-	sum := sha256.Sum256(text)
-	return hex.EncodeToString(sum[:])
-}
-
 // newIdentity names the disk at p. Its ID leads with the WWID, for people, and ends in a digest.
-func (in *Initiator) newIdentity(p *path) Identity {
-	f := &p.facts
+func (in *Initiator) newIdentity(p *lunPath) Identity {
+	f := &p.info
 	id := Identity{
-		Fingerprint: p.fingerprint, BlockBytes: f.capacity.BlockBytes,
-		WWID: f.designators.WWID, Vendor: f.inquiry.Vendor, Model: f.inquiry.Model, Serial: scsi.Text(f.serial),
+		Fingerprint: p.fingerprint, BlockBytes: f.Capacity.BlockBytes,
+		WWID: f.Designators.WWID, Vendor: f.Inquiry.Vendor, Model: f.Inquiry.Model, Serial: scsi.Text(f.Serial),
 	}
 	base := fmt.Sprintf("%s-%.12s", cmp.Or(id.WWID, "serial"), id.Fingerprint)
 	if id.Fingerprint == "" {

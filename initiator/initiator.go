@@ -18,12 +18,21 @@ import (
 	"time"
 
 	"srpd/descriptors"
+	"srpd/initiator/internal/buffers"
+	"srpd/initiator/internal/step"
 	"srpd/reactor"
 	"srpd/transport"
 )
 
-// tickEvery is the resolution of every deadline.
-const tickEvery = 50 * time.Millisecond
+const (
+	// MaxLUNs is the most LUNs that a session uses.
+	MaxLUNs = 4096
+
+	// tickEvery is the resolution of every deadline.
+	tickEvery = 50 * time.Millisecond
+	// keepIdleChunk is how long a disk keeps an empty chunk, and with it the registrations.
+	keepIdleChunk = 30 * time.Second
+)
 
 // A Level says how much an Event matters.
 type Level uint8
@@ -63,7 +72,7 @@ type Initiator struct {
 	dialer transport.Dialer
 	opts   Options
 	random *rand.Rand
-	pool   pool
+	pool   *buffers.Pool
 
 	sessions []*Session
 	disks    []*Disk
@@ -75,7 +84,7 @@ type Initiator struct {
 
 	lastTag  descriptors.Tag
 	stopTick func()
-	changed  step
+	changed  step.Step
 }
 
 // New returns an initiator with no sessions. It may be called from any goroutine.
@@ -85,12 +94,12 @@ func New(sched reactor.Scheduler, dialer transport.Dialer, opts Options) *Initia
 	in := &Initiator{
 		sched: sched, dialer: dialer, opts: opts,
 		random:        rand.New(rand.NewPCG(opts.Seed, 0)),
-		pool:          pool{limit: int(opts.PoolBytes / chunkBytes)},
+		pool:          buffers.NewPool(sched.Now, opts.PoolBytes, opts.DiskBytes),
 		byID:          map[DiskID]*Disk{},
 		byFingerprint: map[string][]*Disk{},
 		unfenced:      map[DiskID]*Disk{},
 	}
-	in.changed.bind(sched, func() {
+	in.changed.Bind(sched, func() {
 		if opts.Changed != nil {
 			opts.Changed()
 		}
@@ -126,7 +135,7 @@ func (in *Initiator) Close(done func()) {
 	for _, s := range slices.Clone(in.sessions) {
 		s.Close(one)
 		if s.ch != nil {
-			s.ch.fail(nil)
+			s.ch.Fail(nil)
 		}
 	}
 	one()
@@ -134,7 +143,7 @@ func (in *Initiator) Close(done func()) {
 
 // Outstanding counts what has not come home: buffer pages in use, and bytes borrowed from the pool.
 func (in *Initiator) Outstanding() (pages int, poolBytes int64) {
-	return in.pool.pagesInUse, int64(in.pool.lent) * chunkBytes
+	return in.pool.Outstanding()
 }
 
 func (in *Initiator) keepTicking() {
@@ -148,14 +157,13 @@ func (in *Initiator) tick() {
 	for _, s := range in.sessions {
 		s.tick()
 	}
-	if in.pool.short {
-		in.pool.short = false
+	if in.pool.RanShort() {
 		for _, d := range in.disks {
-			d.memory.shrink(0)
+			d.memory.Shrink(0)
 		}
 		// Whoever asks first gets what was freed, so take turns.
 		for i, first := 0, in.random.IntN(max(len(in.disks), 1)); i < len(in.disks); i++ {
-			in.disks[(first+i)%len(in.disks)].work.soon()
+			in.disks[(first+i)%len(in.disks)].work.Soon()
 		}
 	}
 	for _, d := range in.disks {
@@ -172,24 +180,6 @@ func (in *Initiator) now() time.Duration { return in.sched.Now() }
 func (in *Initiator) logf(level Level, s *Session, d *Disk, format string, args ...any) {
 	if in.opts.Log != nil {
 		in.opts.Log(Event{level, s, d, fmt.Sprintf(format, args...)})
-	}
-}
-
-// A step is a function that runs later in the turn, once, however often it is asked for.
-type step struct {
-	sched reactor.Scheduler
-	run   func()
-	due   bool
-}
-
-func (s *step) bind(sched reactor.Scheduler, f func()) {
-	s.sched, s.run = sched, func() { s.due = false; f() }
-}
-
-func (s *step) soon() {
-	if !s.due {
-		s.due = true
-		s.sched.Defer(s.run)
 	}
 }
 

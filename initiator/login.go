@@ -7,7 +7,7 @@ import (
 	"strings"
 	"time"
 
-	"srpd/descriptors"
+	"srpd/initiator/internal/channel"
 	"srpd/initiator/internal/srp"
 	"srpd/transport"
 )
@@ -65,10 +65,8 @@ func (s *Session) dial() {
 		timeout = patientLogin
 	}
 
-	ch := newChannel(s, request)
-	s.ch = ch
-	ch.conn = s.in.dialer.Dial(transport.DialRequest{
-		Address: target.Address, SendDepth: sendDepth, RecvDepth: ch.maxInFlight + spareDescriptors, Timeout: timeout,
+	s.ch = channel.Dial(s.in.dialer, transport.DialRequest{
+		Address: target.Address, Timeout: timeout,
 		PrivateData: func(local transport.Endpoint) []byte {
 			r := request
 			r.Initiator = target.InitiatorID(local)
@@ -78,8 +76,7 @@ func (s *Session) dial() {
 			}
 			return r.OverIP()
 		},
-	}, ch)
-	ch.queues = descriptors.NewConnection(ch.conn, sendDepth)
+	}, channel.Config{Sched: s.in.sched, Session: channelEvents{s}, LastTag: &s.in.lastTag, Request: request, QueueSize: target.QueueSize})
 }
 
 // loginFailed asks for less if that may help, and otherwise records the failure in words.
@@ -181,7 +178,7 @@ func (s *Session) loginOutcome(waited time.Duration) (over bool, err error) {
 	case s.disabled:
 		return true, errors.New("the path is down for maintenance")
 	case s.scan.done:
-		return waited >= spinUpLimit || !slices.ContainsFunc(s.paths, (*path).starting), nil
+		return waited >= spinUpLimit || !slices.ContainsFunc(s.paths, (*lunPath).starting), nil
 	case s.failures > 0 && !passing:
 		return true, s.err
 	case waited < firstLoginLimit:

@@ -5,6 +5,8 @@ import (
 	"math/bits"
 	"slices"
 	"time"
+
+	"srpd/initiator/internal/buffers"
 )
 
 // An Op is what a request does.
@@ -98,13 +100,13 @@ func (r *Request) Begin(op Op, offset, length int64, fua bool) (ready bool, err 
 	r.op, r.offset, r.length, r.began, r.drops = op, offset, length, d.in.now(), d.drops
 	r.durable = op != OpRead && fua
 	r.needsFlush, r.kept, r.err = op == OpFlush, false, nil
-	if op == OpFlush || d.waiting.n == 0 && r.borrow() {
+	if op == OpFlush || d.waiting.Len() == 0 && r.borrow() {
 		r.stage = lent
 		return true, nil
 	}
 	r.stage = awaitingBuffers
-	d.waiting.pushBack(r)
-	d.work.soon()
+	d.waiting.PushBack(r)
+	d.work.Soon()
 	return false, nil
 }
 
@@ -114,7 +116,7 @@ func (d *Disk) check(op Op, offset, length int64) error {
 		return ErrClosed
 	case op > OpZero, op != OpFlush && length <= 0, offset < 0, offset > d.info.SizeBytes-length,
 		(offset|length)&int64(d.info.BlockBytes-1) != 0,
-		op <= OpWrite && length > min(MaxRequestBytes, max(d.in.opts.DiskBytes&^(chunkBytes-1), chunkBytes)):
+		op <= OpWrite && length > min(MaxRequestBytes, max(d.in.opts.DiskBytes&^(buffers.ChunkBytes-1), buffers.ChunkBytes)):
 		return ErrInvalid
 	case d.info.ReadOnly && op != OpRead && op != OpFlush:
 		return ErrReadOnly
@@ -126,12 +128,12 @@ func (d *Disk) check(op Op, offset, length int64) error {
 
 // lend serves the requests that wait for buffers.
 func (d *Disk) lend() {
-	for !d.closed && d.waiting.n > 0 && d.waiting.front().borrow() {
-		r := d.waiting.pop()
+	for !d.closed && d.waiting.Len() > 0 && d.waiting.Front().borrow() {
+		r := d.waiting.Pop()
 		r.stage = lent
 		r.waiter.Ready()
 	}
-	if d.waiting.n > 0 && d.kept.bytes > 0 && !d.syncing {
+	if d.waiting.Len() > 0 && d.kept.Bytes() > 0 && !d.syncing {
 		d.wantFlush = true
 	}
 }
@@ -141,7 +143,7 @@ func (r *Request) borrow() bool {
 	if r.split(false) {
 		return true
 	}
-	if (r.op > OpWrite || r.length <= chunkBytes) && r.split(true) {
+	if (r.op > OpWrite || r.length <= buffers.ChunkBytes) && r.split(true) {
 		// A kept write would stay in the reserve after its request.
 		r.durable = r.op == OpWrite || r.op == OpZero || r.durable
 		return true
@@ -157,27 +159,26 @@ func (r *Request) split(fromReserve bool) bool {
 		size := length
 		switch r.op {
 		case OpTrim:
-			length, size = r.length, pageBytes
+			length, size = r.length, buffers.PageBytes
 		case OpZero:
 			length, size = r.length, min(r.length, zeroBytes)
 		}
-		var buf buffer
+		var buf buffers.Buffer
 		var ok bool
 		if fromReserve {
-			buf, ok = d.memory.takeReserve(size)
+			buf, ok = d.memory.TakeReserve(size)
 		} else {
-			buf, ok = d.memory.take(size)
+			buf, ok = d.memory.Take(size)
 		}
 		if !ok {
-			// Nothing is freed that was not free before, so this wakes nobody.
 			for i := range r.commands {
-				r.commands[i].buf.drop()
+				r.commands[i].buf.Undo()
 			}
 			r.commands = r.commands[:0]
 			return false
 		}
 		if r.op > OpWrite {
-			clear(buf.bytes())
+			clear(buf.Bytes())
 		}
 		r.commands = append(r.commands, command{disk: d, request: r, op: r.op, offset: r.offset + at, length: length, buf: buf})
 		at += length
@@ -191,7 +192,7 @@ func (r *Request) Buffers() [][]byte {
 	r.buffers = r.buffers[:0]
 	if r.op <= OpWrite {
 		for i := range r.commands {
-			r.buffers = append(r.buffers, r.commands[i].buf.bytes())
+			r.buffers = append(r.buffers, r.commands[i].buf.Bytes())
 		}
 	}
 	return r.buffers
@@ -205,14 +206,12 @@ func (r *Request) Start() {
 	d := r.disk
 	r.stage, r.pending = started, len(r.commands)
 	if r.op == OpFlush {
-		d.flushers.pushBack(r)
+		d.flushers.PushBack(r)
 	}
 	for i := range r.commands {
-		c := &r.commands[i]
-		c.owner = c
-		d.queue.pushBack(c)
+		d.queue.PushBack(&r.commands[i])
 	}
-	d.work.soon()
+	d.work.Soon()
 }
 
 func (r *Request) commandEnded(err error) {
@@ -223,8 +222,8 @@ func (r *Request) commandEnded(err error) {
 		return
 	}
 	if r.err == nil && r.needsFlush {
-		r.disk.flushers.pushBack(r)
-		r.disk.work.soon()
+		r.disk.flushers.PushBack(r)
+		r.disk.work.Soon()
 		return
 	}
 	r.finish(r.err)
@@ -256,12 +255,12 @@ func (r *Request) Release() {
 	case started:
 		panic("initiator: Release of a request that is in flight")
 	case awaitingBuffers:
-		r.disk.waiting.remove(r)
-		r.disk.work.soon()
+		r.disk.waiting.Remove(r)
+		r.disk.work.Soon()
 	case idle, lent, ended:
 	}
 	for i := range r.commands {
-		r.commands[i].buf.release()
+		r.commands[i].buf.Release()
 	}
 	r.commands, r.stage = slices.Delete(r.commands, 0, len(r.commands)), idle
 }

@@ -1,6 +1,6 @@
 package initiator
 
-// A session lists and surveys its LUNs at every login and every few seconds after, because LIO
+// A session lists and inspections its LUNs at every login and every few seconds after, because LIO
 // gives no notice of growth. LUNs that belong to no disk yet are admitted together, in LUN order,
 // so that the outcome does not depend on which answered first.
 
@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"srpd/descriptors"
+	"srpd/initiator/internal/channel"
+	"srpd/initiator/internal/inspect"
 	"srpd/initiator/internal/scsi"
 )
 
@@ -43,8 +45,8 @@ func (s *Session) Rescan() {
 	}
 	s.scan.listed, s.scan.done, s.scan.acceptSwaps = false, false, true
 	for _, p := range s.paths {
-		if p.survey != nil {
-			p.examine(thorough)
+		if p.inspection != nil {
+			p.examine(inspect.Thorough)
 		}
 	}
 	s.listLUNs()
@@ -55,9 +57,9 @@ func (s *Session) pollLUNs(now time.Duration) {
 		s.listLUNs()
 	}
 	for _, p := range s.paths {
-		if p.surveyAt != 0 && now >= p.surveyAt {
-			p.surveyAt = 0
-			p.examine(thorough)
+		if p.inspectAt != 0 && now >= p.inspectAt {
+			p.inspectAt = 0
+			p.examine(inspect.Thorough)
 		}
 	}
 }
@@ -69,7 +71,7 @@ func (s *Session) listLUNs() {
 	}
 	s.scan.listing = true
 	s.scan.due = s.in.now() + scanEvery*time.Duration(1+len(s.paths)/lunsPerPeriod)
-	s.ch.ask(nil, scsi.ReportLUNs(lunListBytes), lunListBytes, s.listed)
+	s.ch.Ask(nil, scsi.ReportLUNs(channel.LUNListBytes), channel.LUNListBytes, s.listed)
 }
 
 func (s *Session) listed(data []byte, r scsi.Result) {
@@ -99,7 +101,7 @@ func (s *Session) listed(data []byte, r scsi.Result) {
 		offered[LUN(scsi.SwapLUN(wire))] = true
 	}
 	for _, p := range s.paths {
-		if whole && !offered[p.lun] && p.survey == nil || p.disk == nil && !s.settings.wants(p.lun) {
+		if whole && !offered[p.lun] && p.inspection == nil || p.disk == nil && !s.settings.wants(p.lun) {
 			p.vanish()
 		}
 	}
@@ -109,21 +111,22 @@ func (s *Session) listed(data []byte, r scsi.Result) {
 		}
 	}
 	for _, p := range s.paths {
-		if p.survey == nil && (offered[p.lun] || !whole) {
-			p.examine(thorough)
+		if p.inspection == nil && (offered[p.lun] || !whole) {
+			p.examine(inspect.Thorough)
 		}
 	}
-	s.surveyEnded()
+	s.inspectionEnded()
 }
 
 func (s *Session) find(lun LUN) (int, bool) {
-	return slices.BinarySearchFunc(s.paths, lun, func(p *path, lun LUN) int { return cmp.Compare(p.lun, lun) })
+	return slices.BinarySearchFunc(s.paths, lun, func(p *lunPath, lun LUN) int { return cmp.Compare(p.lun, lun) })
 }
 
-func (s *Session) pathAt(lun LUN) *path {
+func (s *Session) pathAt(lun LUN) *lunPath {
 	i, ok := s.find(lun)
 	if !ok {
-		p := &path{s: s, lun: lun, wire: descriptors.LUN(scsi.SwapLUN(uint64(lun))), state: PathDown, joining: true}
+		p := &lunPath{s: s, lun: lun, state: PathDown, cacheSuspect: true}
+		p.unit = channel.NewUnit(descriptors.LUN(scsi.SwapLUN(uint64(lun))), p)
 		if s.Up() {
 			p.state = PathChecking
 		}
@@ -134,24 +137,24 @@ func (s *Session) pathAt(lun LUN) *path {
 
 // asyncEvent handles sense data that came with no command of that LUN.
 func (s *Session) asyncEvent(wire descriptors.LUN, sense scsi.Sense) {
-	// A target may send an event only to return credits, and so with every answer to a survey.
+	// A target may send an event only to return credits, and so with every answer to an inspection.
 	if !sense.Deferred && (sense.Key <= scsi.RecoveredError || sense.Code.ASC() == ascEventStatus) {
 		return
 	}
 	if i, ok := s.find(LUN(scsi.SwapLUN(uint64(wire)))); ok {
 		p := s.paths[i]
-		if p.notice(sense); p.state != PathNotReady || p.surveyAt == 0 {
-			p.doubt() // Otherwise its next survey is due soon enough.
+		if p.HandleSense(sense); p.state != PathNotReady || p.inspectAt == 0 {
+			p.revalidate() // Otherwise its next inspection is due soon enough.
 		}
 	} else if sense.Code == scsi.LUNsChanged {
 		for _, p := range s.paths {
-			p.doubt()
+			p.revalidate()
 		}
 		s.scan.due = 0
 	}
 }
 
-func (s *Session) surveyEnded() {
+func (s *Session) inspectionEnded() {
 	if !s.scan.concluding {
 		s.scan.concluding = true
 		s.in.sched.Defer(s.conclude)
@@ -162,25 +165,25 @@ func (s *Session) surveyEnded() {
 func (s *Session) conclude() {
 	s.scan.concluding = false
 	if !s.Up() || s.stopping() || s.scan.listing ||
-		slices.ContainsFunc(s.paths, func(p *path) bool { return p.survey != nil && p.disk == nil }) {
+		slices.ContainsFunc(s.paths, func(p *lunPath) bool { return p.inspection != nil && p.disk == nil }) {
 		return
 	}
 	for _, p := range s.paths {
-		if p.candidate && p.inFlight == 0 {
+		if p.candidate && p.unit.InFlight() == 0 {
 			s.admit(p)
 		}
 	}
-	if !s.scan.done && s.scan.listed && !slices.ContainsFunc(s.paths, func(p *path) bool { return p.survey != nil }) {
+	if !s.scan.done && s.scan.listed && !slices.ContainsFunc(s.paths, func(p *lunPath) bool { return p.inspection != nil }) {
 		s.scan.done, s.scan.acceptSwaps = true, false
-		s.in.changed.soon()
+		s.in.changed.Soon()
 		s.reportLogin()
 	}
 }
 
 // admit gives a LUN to the disk that it proves to be, or else makes a new disk of it.
-func (s *Session) admit(p *path) {
+func (s *Session) admit(p *lunPath) {
 	d, undecided := s.diskFor(p)
-	fit := p.facts.unfit() == ""
+	fit := p.info.Unfit() == ""
 	switch {
 	case undecided || p.disk == nil && !s.settings.wants(p.lun):
 		return
@@ -191,7 +194,7 @@ func (s *Session) admit(p *path) {
 		return
 	case d == nil:
 		p.unbind()
-		d = s.in.newDisk(Info{Identity: s.in.newIdentity(p), SizeBytes: p.facts.capacity.Bytes})
+		d = s.in.newDisk(Info{Identity: s.in.newIdentity(p), SizeBytes: p.info.Capacity.Bytes})
 		p.unbroken = true
 		s.in.logf(LevelInfo, s, d, "found LUN %v: %d bytes in blocks of %d", p.lun, d.info.SizeBytes, d.info.BlockBytes)
 	case fit && d.objection(p) != "":
@@ -211,17 +214,17 @@ func (s *Session) admit(p *path) {
 
 // diskFor finds the known disk that p is a path to. Two LUNs of one session are never merged:
 // a target that gives two disks one name is likelier than one that maps a disk twice.
-func (s *Session) diskFor(p *path) (d *Disk, undecided bool) {
+func (s *Session) diskFor(p *lunPath) (d *Disk, undecided bool) {
 	if p.fingerprint == "" {
 		return nil, false
 	}
 	known := s.in.byFingerprint[p.fingerprint]
-	twins := len(known) > 1 || slices.ContainsFunc(s.paths, func(o *path) bool {
+	twins := len(known) > 1 || slices.ContainsFunc(s.paths, func(o *lunPath) bool {
 		return o != p && o.candidate && o.fingerprint == p.fingerprint
 	})
 	for _, d := range known {
 		if old := d.pathOn(s); old != nil {
-			if old.state == PathChecking || !old.named && old.state != PathMissing || old.inFlight > 0 && old.state != PathUp {
+			if old.state == PathChecking || !old.identityCurrent && old.state != PathMissing || old.unit.InFlight() > 0 && old.state != PathUp {
 				return nil, true
 			}
 			if old.state != PathMissing && !old.candidate {
@@ -229,36 +232,36 @@ func (s *Session) diskFor(p *path) (d *Disk, undecided bool) {
 			}
 		}
 		// Only the LUN number can tell twins apart.
-		if !twins || slices.ContainsFunc(d.paths, func(o *path) bool { return o.lun == p.lun }) {
+		if !twins || slices.ContainsFunc(d.paths, func(o *lunPath) bool { return o.lun == p.lun }) {
 			return d, false
 		}
 	}
 	return nil, false
 }
 
-func (d *Disk) pathOn(s *Session) *path {
-	if i := slices.IndexFunc(d.paths, func(p *path) bool { return p.s == s }); i >= 0 {
+func (d *Disk) pathOn(s *Session) *lunPath {
+	if i := slices.IndexFunc(d.paths, func(p *lunPath) bool { return p.s == s }); i >= 0 {
 		return d.paths[i]
 	}
 	return nil
 }
 
 // objection says why a new path may not join the disk, or "" if it may.
-func (d *Disk) objection(p *path) string {
-	c := p.facts.capacity
+func (d *Disk) objection(p *lunPath) string {
+	c := p.info.Capacity
 	for _, o := range d.paths {
-		if o.state == PathUp && o.facts.capacity.Bytes != c.Bytes && d.disagreement(c) == "" {
-			return fmt.Sprintf("the LUN has %d bytes here, but %d on another path", c.Bytes, o.facts.capacity.Bytes)
+		if o.state == PathUp && o.info.Capacity.Bytes != c.Bytes && d.disagreement(c) == "" {
+			return fmt.Sprintf("the LUN has %d bytes here, but %d on another path", c.Bytes, o.info.Capacity.Bytes)
 		}
 	}
 	return d.disagreement(c)
 }
 
 // examineAll takes a fresh look on every path but one, without stopping I/O.
-func (d *Disk) examineAll(except *path) {
+func (d *Disk) examineAll(except *lunPath) {
 	for _, p := range d.paths {
-		if p != except && p.survey == nil && p.state != PathMissing {
-			p.surveyAt = cmp.Or(p.surveyAt, d.in.now())
+		if p != except && p.inspection == nil && p.state != PathMissing {
+			p.inspectAt = cmp.Or(p.inspectAt, d.in.now())
 		}
 	}
 }

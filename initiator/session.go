@@ -5,6 +5,10 @@ import (
 	"slices"
 	"time"
 
+	"srpd/descriptors"
+	"srpd/initiator/internal/channel"
+	"srpd/initiator/internal/inspect"
+	"srpd/initiator/internal/scsi"
 	"srpd/transport"
 )
 
@@ -29,8 +33,8 @@ type Session struct {
 	settings Settings
 
 	// ch is the only channel, from its dial until its queue pair is dead.
-	ch    *channel
-	paths []*path // In LUN order.
+	ch    *channel.Channel
+	paths []*lunPath // In LUN order.
 	login loginState
 	scan  scanState
 
@@ -92,16 +96,16 @@ func (s *Session) Close(done func()) {
 func (s *Session) roleChanged() {
 	s.drainBy = s.in.now() + drainTimeout
 	for _, p := range s.paths {
-		p.wakeDisk()
+		p.Wake()
 	}
-	s.in.changed.soon()
+	s.in.changed.Soon()
 	s.in.sched.Defer(s.tick)
 }
 
 func (s *Session) stopping() bool { return s.disabled || s.closing }
 
 // Up reports whether the session is logged in.
-func (s *Session) Up() bool { return s.ch != nil && s.ch.up }
+func (s *Session) Up() bool { return s.ch != nil && s.ch.Up() }
 
 func (s *Session) tick() {
 	now := s.in.now()
@@ -114,19 +118,48 @@ func (s *Session) tick() {
 			s.dial()
 		}
 	case s.stopping():
-		busy := slices.ContainsFunc(s.paths, func(p *path) bool { return p.inFlight > 0 })
+		busy := slices.ContainsFunc(s.paths, func(p *lunPath) bool { return p.unit.InFlight() > 0 })
 		if !busy || now >= s.drainBy {
-			s.ch.fail(nil)
+			s.ch.Fail(nil)
 		}
-	case s.ch.up:
-		s.ch.watch(now)
+	case s.ch.Up():
+		s.ch.Watch(now)
 		s.pollLUNs(now)
 	}
 	s.reportLogin()
 }
 
+func (s *Session) timeouts() channel.Timeouts {
+	return channel.Timeouts{Command: s.settings.CommandTimeout, Path: s.settings.PathTimeout}
+}
+
+// channelEvents keeps a channel's calls out of the session's exported methods.
+type channelEvents struct{ s *Session }
+
+func (e channelEvents) Timeouts() channel.Timeouts                       { return e.s.timeouts() }
+func (e channelEvents) Routed(local transport.Endpoint)                  { e.s.local = local }
+func (e channelEvents) LoggedIn(took time.Duration)                      { e.s.connected(took) }
+func (e channelEvents) LoginFailed(err error)                            { e.s.loginFailed(err) }
+func (e channelEvents) Lost(age time.Duration, err error)                { e.s.lost(age, err) }
+func (e channelEvents) AsyncEvent(lun descriptors.LUN, sense scsi.Sense) { e.s.asyncEvent(lun, sense) }
+
+func (e channelEvents) Dead() {
+	e.s.ch = nil
+	e.s.tick()
+}
+
+func (e channelEvents) ProbeLUN() descriptors.LUN {
+	for _, p := range e.s.paths {
+		if p.state == PathUp {
+			return p.unit.LUN()
+		}
+	}
+	return 0
+}
+
 // connected runs when a channel has come up.
-func (s *Session) connected() {
+func (s *Session) connected(took time.Duration) {
+	s.login.took, s.login.timeouts = took, 0
 	s.logins++
 	s.failures, s.loggedAt, s.trustedAt = 0, 0, 0
 	if s.flaps > 1 {
@@ -136,10 +169,10 @@ func (s *Session) connected() {
 	s.scan = scanState{acceptSwaps: s.scan.acceptSwaps}
 	for _, p := range s.paths {
 		p.setState(PathChecking, "")
-		p.examine(thorough)
+		p.examine(inspect.Thorough)
 	}
 	s.listLUNs()
-	s.in.changed.soon()
+	s.in.changed.Soon()
 }
 
 // lost runs the moment that a channel which was up fails. err is nil if we ended it.
@@ -148,7 +181,7 @@ func (s *Session) lost(age time.Duration, err error) {
 		p.channelLost()
 	}
 	s.scan = scanState{acceptSwaps: s.scan.acceptSwaps}
-	s.in.changed.soon()
+	s.in.changed.Soon()
 	if err == nil {
 		return
 	}
@@ -199,7 +232,7 @@ func (s *Session) finish() {
 	}
 	s.paths = nil
 	s.in.sessions = without(s.in.sessions, s)
-	s.in.changed.soon()
+	s.in.changed.Soon()
 	for _, done := range s.whenClosed {
 		done()
 	}
@@ -224,7 +257,7 @@ func (s *Session) Status() SessionStatus {
 		st.State = SessionReconnecting
 	}
 	if s.Up() {
-		st.Credits, st.InFlight = s.ch.credits, s.ch.inFlight
+		st.Credits, st.InFlight = s.ch.Credits(), s.ch.InFlight()
 	}
 	for _, p := range s.paths {
 		st.Paths = append(st.Paths, p.status())

@@ -4,7 +4,9 @@ import (
 	"fmt"
 	"slices"
 
+	"srpd/initiator/internal/buffers"
 	"srpd/initiator/internal/scsi"
+	"srpd/initiator/internal/writelog"
 )
 
 // A Home is where a disk was last seen.
@@ -29,10 +31,10 @@ type KeptWrite struct {
 // overwritten afterwards, and give them to Adopt at most once.
 func (d *Disk) Leftovers() Leftovers {
 	left := Leftovers{Lost: d.lost}
-	for _, w := range d.kept.newest() {
-		kept := KeptWrite{Offset: w.offset, Length: w.length}
-		if !w.zero {
-			kept.Data = slices.Clone(w.buf.bytes())
+	for _, w := range d.kept.Newest() {
+		kept := KeptWrite{Offset: w.Offset, Length: w.Length}
+		if !w.Zero {
+			kept.Data = slices.Clone(w.Buf.Bytes())
 		}
 		left.Writes = append(left.Writes, kept)
 	}
@@ -64,10 +66,10 @@ func (in *Initiator) Adopt(info Info, homes []Home, left Leftovers) (*Disk, erro
 		}
 	}
 	if !info.ReadOnly {
-		d.oweFence()
+		d.needFence()
 		d.wantFlush = true
 	}
-	d.oweReplay()
+	d.needReplay()
 	return d, nil
 }
 
@@ -77,14 +79,14 @@ func (d *Disk) restore(w KeptWrite) bool {
 		size = min(w.Length, zeroBytes)
 	}
 	if d.check(OpRead, w.Offset, int64(d.info.BlockBytes)) != nil || w.Length <= 0 || w.Length > d.info.SizeBytes-w.Offset ||
-		w.Length%int64(d.info.BlockBytes) != 0 || !zero && size != w.Length || size > chunkBytes {
+		w.Length%int64(d.info.BlockBytes) != 0 || !zero && size != w.Length || size > buffers.ChunkBytes {
 		return false
 	}
-	buf, ok := d.memory.overdraw(size)
+	buf, ok := d.memory.Overdraw(size)
 	if ok {
-		clear(buf.bytes()[copy(buf.bytes(), w.Data):])
-		d.kept.writes = append(d.kept.writes, keptWrite{offset: w.Offset, length: w.Length, buf: buf, zero: zero})
-		d.kept.bytes += size
+		clear(buf.Bytes()[copy(buf.Bytes(), w.Data):])
+		d.kept.Append(writelog.Write{Offset: w.Offset, Length: w.Length, Buf: buf, Zero: zero})
+		buf.Release()
 	}
 	return ok
 }
@@ -92,7 +94,7 @@ func (d *Disk) restore(w KeptWrite) bool {
 // Fence says that another process may have left writes in flight, or unflushed. I/O is held until
 // the LUN has been fenced, and a flush follows.
 func (d *Disk) Fence() {
-	d.oweFence()
+	d.needFence()
 	d.wantFlush = true
 }
 

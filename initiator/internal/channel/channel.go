@@ -1,0 +1,299 @@
+// Package channel is one SRP connection: its login, credits, tasks, probes and task management.
+// It knows a LUN only as a Unit, and nothing of disks. A channel is thrown away at its first fault.
+package channel
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"srpd/descriptors"
+	"srpd/initiator/internal/buffers"
+	"srpd/initiator/internal/deque"
+	"srpd/initiator/internal/scsi"
+	"srpd/initiator/internal/srp"
+	"srpd/initiator/internal/step"
+	"srpd/reactor"
+	"srpd/transport"
+)
+
+const (
+	// maxCommands matches the queue of a kernel NBD device, and the credits that targets give.
+	maxCommands = 128
+	// spareDescriptors serve probes, task management, and requests from the target.
+	spareDescriptors = 12
+	sendDepth        = 256
+	// responseBytes holds any response: 36 bytes, a response code and at most 252 bytes of sense.
+	responseBytes = 1024
+	// maxCredits keeps a target's arithmetic from overflowing ours.
+	maxCredits = 1 << 20
+)
+
+type send = descriptors.Send[*Task]
+
+// Timeouts are a channel's two clocks.
+type Timeouts struct {
+	Command time.Duration // For an answer.
+	Path    time.Duration // For any sign of life.
+}
+
+// Management is how long each rung of error recovery may take.
+func (t Timeouts) Management() time.Duration { return t.Command / 6 }
+
+// A Session is what a channel needs of its owner, and what it tells it.
+type Session interface {
+	Timeouts() Timeouts
+	// ProbeLUN names a LUN that is likely to answer.
+	ProbeLUN() descriptors.LUN
+
+	// Routed names the local port of the attempt.
+	Routed(local transport.Endpoint)
+	LoggedIn(took time.Duration)
+	LoginFailed(err error)
+	// Lost runs the moment that a channel which was up fails. err is nil if that was asked for.
+	Lost(age time.Duration, err error)
+	// Dead runs when the queue pair is gone, and every task has come back.
+	Dead()
+	AsyncEvent(lun descriptors.LUN, sense scsi.Sense)
+}
+
+// Config describes a channel.
+type Config struct {
+	Sched   reactor.Scheduler
+	Session Session
+	// LastTag is shared by all channels, so that no tag is ever used twice.
+	LastTag   *descriptors.Tag
+	Request   srp.LoginRequest
+	QueueSize int // The most commands in flight; 0 means as many as the target allows.
+}
+
+type state uint8
+
+const (
+	dialling state = iota
+	up
+	failed
+)
+
+// A Channel is one connection: its credits, its descriptors and what is in flight on it.
+type Channel struct {
+	config  Config
+	session Session
+	conn    transport.Conn
+	queues  *descriptors.Connection
+	ring    descriptors.Ring
+	sends   descriptors.Pool[*Task]
+	sent    descriptors.List[*Task]
+
+	state          state
+	since          time.Duration // When it was dialled, and then when it came up.
+	immediateBytes int
+
+	credits     int
+	mostCredits int // The most that the target has shown it will give.
+	inFlight    int
+	maxInFlight int
+
+	batch   []*send // Built in this turn, and not yet posted.
+	post    step.Step
+	replies []*send            // Answers to the target's requests, until their sends complete.
+	owed    []reply            // Such answers that wait for room.
+	starved deque.Deque[*Unit] // Those that wait for room.
+	message srp.Message
+
+	queries
+	liveness
+	quarantined []buffers.Buffer
+}
+
+type reply struct {
+	to  srp.Kind
+	tag descriptors.Tag
+}
+
+// Dial starts a login. It sets the depths of req.
+func Dial(dialer transport.Dialer, req transport.DialRequest, config Config) *Channel {
+	ch := &Channel{config: config, session: config.Session, since: config.Sched.Now(), maxInFlight: maxCommands}
+	if n := config.QueueSize; n > 0 {
+		ch.maxInFlight = min(n, maxCommands)
+	}
+	ch.post.Bind(config.Sched, ch.postBatch)
+	req.SendDepth, req.RecvDepth = sendDepth, ch.maxInFlight+spareDescriptors
+	ch.conn = dialer.Dial(req, ch)
+	ch.queues = descriptors.NewConnection(ch.conn, sendDepth)
+	return ch
+}
+
+func (ch *Channel) now() time.Duration { return ch.config.Sched.Now() }
+
+// Up reports whether the channel is logged in.
+func (ch *Channel) Up() bool { return ch.state == up }
+
+// Credits is how many more commands the target would take.
+func (ch *Channel) Credits() int { return ch.credits }
+
+// InFlight counts the tasks that await a response.
+func (ch *Channel) InFlight() int { return ch.inFlight }
+
+// Register implements buffers.Registrar.
+func (ch *Channel) Register(mem []byte) (transport.Region, error) {
+	return ch.conn.Register(mem, transport.RemoteReadWrite)
+}
+
+// Deregister implements buffers.Registrar.
+func (ch *Channel) Deregister(r transport.Region) {
+	if err := ch.conn.Deregister(r); err != nil {
+		ch.Fail(err)
+	}
+}
+
+// Connected implements transport.Handler.
+func (ch *Channel) Connected(local transport.Endpoint, privateData []byte) {
+	ch.session.Routed(local)
+	granted, err := srp.ParseLoginResponse(privateData)
+	if err != nil {
+		ch.Fail(err)
+		return
+	}
+	iuBytes := min(granted.IUBytes, ch.config.Request.IUBytes)
+	if granted.Immediate && ch.config.Request.Immediate {
+		ch.immediateBytes = iuBytes - srp.ImmediateOffset
+	}
+	ch.queues.Established(iuBytes, srp.ImmediateOffset)
+	n := ch.maxInFlight + spareDescriptors
+	if err = ch.sends.SetUp(ch.queues, n); err == nil {
+		if err = ch.setUpScratch(); err == nil {
+			err = ch.ring.SetUp(ch.queues, n, responseBytes)
+		}
+	}
+	if err != nil {
+		ch.Fail(err)
+		return
+	}
+	now, dialled := ch.now(), ch.since
+	ch.state, ch.since = up, now
+	ch.heardAt, ch.answeredAt = now, now
+	ch.addCredits(granted.Credits)
+	ch.session.LoggedIn(now - dialled)
+}
+
+// Failed implements transport.Handler.
+func (ch *Channel) Failed(local transport.Endpoint, err error) {
+	if local != (transport.Endpoint{}) {
+		ch.session.Routed(local)
+	}
+	ch.Fail(err)
+}
+
+// Fail ends the channel; err is nil if that was asked for. Tasks stay where they are until the
+// queue pair is dead, because until then their memory is the target's.
+func (ch *Channel) Fail(err error) {
+	if ch.state == failed {
+		return
+	}
+	wasUp := ch.Up()
+	ch.state = failed
+	for _, s := range ch.batch {
+		ch.sent.Add(s)
+	}
+	ch.batch = nil
+	if wasUp {
+		ch.session.Lost(ch.now()-ch.since, err)
+	} else if err != nil {
+		ch.session.LoginFailed(err)
+	}
+	ch.queues.Close(ch.dead)
+}
+
+func (ch *Channel) dead() {
+	for s := ch.sent.RemoveHead(); s != nil; s = ch.sent.RemoveHead() {
+		ch.retire(s).owner.Unanswered(ch, false)
+	}
+	for _, b := range ch.quarantined {
+		b.EndQuarantine()
+	}
+	ch.quarantined = nil
+	ch.ring.Destroy()
+	ch.sends.Destroy()
+	ch.freeScratch()
+	ch.session.Dead()
+}
+
+// postBatch sends everything that this turn has built, in one call.
+func (ch *Channel) postBatch() {
+	if !ch.Up() || len(ch.batch) == 0 {
+		return
+	}
+	n, err := ch.sent.Post(ch.queues, ch.batch...)
+	ch.batch = append(ch.batch[:0], ch.batch[n:]...)
+	if err != nil {
+		ch.Fail(err)
+	}
+}
+
+// Completed implements transport.Handler.
+func (ch *Channel) Completed(done []transport.Completion) {
+	ch.heardAt, ch.unackedAt = ch.now(), 0
+	ch.wakeStarved()
+	for _, c := range done {
+		if c.Opcode == transport.OpRecv {
+			ch.receive(ch.ring.Take(c))
+		} else {
+			ch.queues.SendCompleted()
+			if len(ch.replies) > 0 && ch.replies[0].Delivered() {
+				ch.sends.Put(ch.replies[0])
+				ch.replies = ch.replies[1:]
+			}
+		}
+		if !ch.Up() {
+			return
+		}
+	}
+	if err := ch.ring.Repost(); err != nil {
+		ch.Fail(err)
+		return
+	}
+	ch.sendReplies()
+	ch.sendQueries()
+}
+
+func (ch *Channel) receive(iu []byte) {
+	m := &ch.message
+	if err := m.Parse(iu); err != nil {
+		ch.Fail(err)
+		return
+	}
+	ch.addCredits(m.Credits)
+	switch m.Kind {
+	case srp.Response:
+		ch.answeredAt = ch.heardAt
+		if s := ch.sent.FindByTag(m.Tag); s != nil {
+			ch.retire(s).owner.Answered(ch, m)
+		}
+	case srp.Logout:
+		ch.Fail(fmt.Errorf("the target logged us out: %s", srp.LogoutReason(m.Reason)))
+	case srp.AsyncEvent:
+		if sense := scsi.ParseSense(m.Sense); sense.Key != scsi.NoSense {
+			ch.session.AsyncEvent(m.LUN, sense)
+		}
+		fallthrough
+	case srp.CreditRequest:
+		// The standard allows a target one open request.
+		if ch.owed = append(ch.owed, reply{m.Kind, m.Tag}); len(ch.owed) > maxCommands {
+			ch.Fail(errors.New("the target sends requests faster than it takes their answers"))
+		}
+	}
+}
+
+func (ch *Channel) sendReplies() {
+	for ch.Up() && len(ch.owed) > 0 && ch.sends.Free() > 0 && ch.queues.Room() > len(ch.batch) {
+		s := ch.sends.Get()
+		s.Build(ch.owed[0].tag, nil)
+		srp.PutReply(s.IU, ch.owed[0].to, s.Tag)
+		ch.owed = append(ch.owed[:0], ch.owed[1:]...)
+		ch.replies = append(ch.replies, s)
+		if err := s.PostReply(); err != nil {
+			ch.Fail(err)
+		}
+	}
+}

@@ -1,0 +1,142 @@
+package channel
+
+import (
+	"errors"
+	"slices"
+	"time"
+
+	"srpd/descriptors"
+	"srpd/initiator/internal/buffers"
+	"srpd/initiator/internal/scsi"
+	"srpd/initiator/internal/srp"
+)
+
+// A Task is anything that is sent and awaits a response.
+type Task struct {
+	owner    Owner
+	lun      descriptors.LUN
+	unit     *Unit // Nil for a probe, or a question about the whole target.
+	tag      descriptors.Tag
+	sentAt   time.Duration
+	deadline time.Duration
+	aborting bool
+}
+
+// LUN implements descriptors.Request.
+func (t *Task) LUN() descriptors.LUN { return t.lun }
+
+// SentAt is when the task was last sent.
+func (t *Task) SentAt() time.Duration { return t.sentAt }
+
+// An Owner hears exactly one of Answered and Unanswered for each send.
+type Owner interface {
+	Answered(ch *Channel, m *srp.Message)
+	// Unanswered runs once no response can matter and the task's memory is safe to use. fenced
+	// says that a LUN reset has ended the task.
+	Unanswered(ch *Channel, fenced bool)
+	// Overdue runs at every tick past the deadline.
+	Overdue(ch *Channel)
+	// Quarantine gives up, for the life of the channel, memory that the target may still touch.
+	// If it cannot, the channel must die instead.
+	Quarantine(ch *Channel) bool
+}
+
+// NoBuffer is the Quarantine of tasks that lend the target no memory.
+type NoBuffer struct{}
+
+// Quarantine implements Owner.
+func (NoBuffer) Quarantine(*Channel) bool { return true }
+
+// A Command is a SCSI command with its data, if it has any.
+type Command struct {
+	CDB     scsi.CDB
+	Data    buffers.Buffer
+	Out     bool // The data goes to the target.
+	Timeout time.Duration
+}
+
+// Send spends a credit on a command. An error means that its memory cannot be registered.
+func (ch *Channel) Send(t *Task, o Owner, u *Unit, c *Command) error {
+	if c.Data.None() || c.Out && int(c.Data.Len()) <= ch.immediateBytes {
+		iu := ch.beginCommand(t, o, u, &c.CDB, c.Timeout)
+		if !c.Data.None() {
+			srp.PutImmediate(iu, c.Data.Bytes())
+		}
+		return nil
+	}
+	addr, key, err := c.Data.Remote(ch)
+	if err == nil {
+		srp.PutDirect(ch.beginCommand(t, o, u, &c.CDB, c.Timeout), c.Out, addr, key, int(c.Data.Len()))
+	}
+	return err
+}
+
+func (ch *Channel) beginCommand(t *Task, o Owner, u *Unit, cdb *scsi.CDB, timeout time.Duration) []byte {
+	iu := ch.begin(t, o, u, timeout)
+	srp.PutCommand(iu, t.tag, t.lun, cdb)
+	return iu
+}
+
+// begin spends a credit on t, and returns the IU for the caller to fill at once.
+func (ch *Channel) begin(t *Task, o Owner, u *Unit, timeout time.Duration) []byte {
+	*ch.config.LastTag++
+	t.owner, t.unit = o, u
+	t.tag, t.sentAt, t.aborting = *ch.config.LastTag, ch.now(), false
+	t.deadline = t.sentAt + timeout
+	ch.credits--
+	ch.inFlight++
+	if u != nil {
+		t.lun = u.lun
+		u.inFlight++
+	}
+	s := ch.sends.Get()
+	s.Build(t.tag, t)
+	ch.batch = append(ch.batch, s)
+	ch.post.Soon()
+	return s.IU
+}
+
+// retire frees the descriptor of a task that has left the sent list.
+func (ch *Channel) retire(s *send) *Task {
+	t := s.Request
+	ch.sends.Put(s)
+	ch.inFlight--
+	if u := t.unit; u != nil {
+		u.inFlight--
+		u.owner.Wake()
+	}
+	return t
+}
+
+// abandon gives up on a task that has left the sent list with no response, while the queue pair
+// lives on.
+func (ch *Channel) abandon(s *send, fenced bool) {
+	if s == nil {
+		return
+	}
+	if !s.Request.owner.Quarantine(ch) {
+		ch.sent.Add(s)
+		ch.Fail(errors.New("too many buffers of aborted commands are in quarantine"))
+		return
+	}
+	ch.retire(s).owner.Unanswered(ch, fenced)
+}
+
+// Quarantine takes over one holder of a buffer, until the queue pair is dead.
+func (ch *Channel) Quarantine(b buffers.Buffer) {
+	b.Quarantine()
+	ch.quarantined = append(ch.quarantined, b)
+}
+
+// Quarantines reports whether the channel holds a buffer of the account; of any, if that is nil.
+func (ch *Channel) Quarantines(a *buffers.Account) bool {
+	return slices.ContainsFunc(ch.quarantined, func(b buffers.Buffer) bool { return a == nil || b.Account() == a })
+}
+
+// Result reads a command's outcome. A response code means that the target did not like the IU.
+func Result(m *srp.Message) scsi.Result {
+	if m.HasCode && m.Code != 0 {
+		return scsi.Result{Status: scsi.TaskAborted}
+	}
+	return scsi.Result{Status: scsi.Status(m.Status), Sense: scsi.ParseSense(m.Sense)}
+}

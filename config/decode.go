@@ -35,11 +35,11 @@ type decoder struct {
 
 	// Where each name and path was first seen.
 	names map[string]int
-	paths map[initiator.Target]int
+	paths map[pathKey][]listedPath
 }
 
 func decode(file string, data []byte) (*Config, error) {
-	d := decoder{file: file, config: Default(), names: map[string]int{}, paths: map[initiator.Target]int{}}
+	d := decoder{file: file, config: Default(), names: map[string]int{}, paths: map[pathKey][]listedPath{}}
 	data = bytes.TrimPrefix(data, []byte(byteOrderMark))
 	root, mistake := parseTree(data)
 	if mistake == nil {
@@ -249,19 +249,29 @@ func (d *decoder) targetPaths(list *node) []initiator.Target {
 		for _, note := range notes {
 			d.note(n, note)
 		}
-		if line, taken := d.paths[withoutLimits(path)]; taken {
-			d.fail(n, "paths: this path is already on line %d, and the two logins would evict each other", line)
-		}
-		d.paths[withoutLimits(path)] = n.line
+		d.checkRepeat(n, path)
 		paths = append(paths, path)
 	}
 	return paths
 }
 
-// withoutLimits leaves what makes two paths the same path.
-func withoutLimits(t initiator.Target) initiator.Target {
-	t.MaxIUBytes, t.QueueSize, t.MaxPerLUN, t.MaxTransferBytes, t.Address.RetryCount = 0, 0, 0, 0, 0
-	return t
+// A listedPath is a path and the line that it is on.
+type listedPath struct {
+	initiator.Target
+	line int
+}
+
+// checkRepeat refuses a path that is listed twice. Two spellings of one path are allowed, and the
+// daemon makes one session of them.
+func (d *decoder) checkRepeat(n *node, path initiator.Target) {
+	key := keyOf(path)
+	for _, earlier := range slices.Backward(d.paths[key]) {
+		if earlier.Address.Port == path.Address.Port && earlier.Address.PKey == path.Address.PKey && earlier.OldIOClass == path.OldIOClass {
+			d.fail(n, "paths: this path is already on line %d, and the two logins would evict each other", earlier.line)
+			break
+		}
+	}
+	d.paths[key] = append(d.paths[key], listedPath{path, n.line})
 }
 
 func (d *decoder) discovery(table *node) {

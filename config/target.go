@@ -28,6 +28,29 @@ func DefaultInitiatorExt(a transport.Address) transport.GUID {
 	return 0
 }
 
+// SamePath reports whether two specs would make the same session. Their limits do not count, and one
+// that names no local port matches any.
+func SamePath(a, b initiator.Target) bool {
+	x, y, anyPort := a.Address.Port, b.Address.Port, transport.PortName{}
+	return (x == y || x == anyPort || y == anyPort) && keyOf(a) == keyOf(b)
+}
+
+// A pathKey is what makes two specs the same path, the local port aside.
+type pathKey struct {
+	address      transport.Address
+	target       initiator.PortID
+	initiatorExt transport.GUID
+}
+
+func keyOf(t initiator.Target) pathKey {
+	a := t.Address
+	a.Port, a.RetryCount = transport.PortName{}, 0
+	if a.Native() { // Partitions that reach one target share a session.
+		a.PKey = 0
+	}
+	return pathKey{a, t.TargetID(), t.InitiatorExt}
+}
+
 // reversedInitiatorExt is what "srp_daemon -n" made before 2017.
 func reversedInitiatorExt(a transport.Address) transport.GUID {
 	return transport.GUID(bits.ReverseBytes64(uint64(DefaultInitiatorExt(a))))

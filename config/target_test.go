@@ -140,3 +140,24 @@ func FuzzParseTarget(f *testing.F) {
 		}
 	})
 }
+
+func TestSamePath(t *testing.T) {
+	const native = "id_ext=0000000000000001,ioc_guid=0000000000000001,dgid=fe800000000000000000000000000002,service_id=0000000000000001"
+	for _, c := range []struct {
+		a, b string
+		want bool
+	}{
+		{"", ",queue_size=4,tl_retry_count=3", true},
+		{"", ",pkey=8001", true},
+		{"", ",port=hca:1", true},
+		{",port=hca:2", ",port=hca:1", false},
+		{"", ",initiator_ext=0000000000000007", false},
+		{"", ",service_id=0000000000000002", false},
+	} {
+		a, _, errA := ParseTarget(native + c.a)
+		b, _, errB := ParseTarget(native + c.b)
+		if errA != nil || errB != nil || SamePath(a, b) != c.want || SamePath(b, a) != c.want {
+			t.Errorf("%q and %q: want %v (%v, %v)", c.a, c.b, c.want, errA, errB)
+		}
+	}
+}

@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"io/fs"
+	"os"
 
 	"github.com/spf13/cobra"
 
@@ -62,7 +63,7 @@ func newConfigCommand(g *globals) *cobra.Command {
 			if len(args) == 1 {
 				file = args[0]
 			}
-			c, err := loadConfigOrDefault(file)
+			c, err := loadConfigToCheck(file)
 			if err != nil {
 				return invalidInput(err)
 			}
@@ -90,11 +91,19 @@ func addConfigFlag(cmd *cobra.Command, file *string) {
 	cmd.Flags().StringVar(file, "config", config.DefaultPath, "the config `FILE`")
 }
 
-// loadConfigOrDefault follows the daemon: only the default file may be missing.
-func loadConfigOrDefault(file string) (*config.Config, error) {
-	c, err := config.Load(file)
-	if file == config.DefaultPath && errors.Is(err, fs.ErrNotExist) {
-		c, err = config.Default(), nil
+// loadConfig gives the defaults for an optional file that is missing. A dangling link is a mistake.
+func loadConfig(file string, optional bool) (c *config.Config, missing bool, err error) {
+	if _, err := os.Lstat(file); optional && errors.Is(err, fs.ErrNotExist) {
+		return config.Default(), true, nil
+	}
+	c, err = config.Load(file)
+	return c, false, err
+}
+
+// loadConfigToCheck says in a note what the daemon passes over in silence.
+func loadConfigToCheck(file string) (*config.Config, error) {
+	c, missing, err := loadConfig(file, file == config.DefaultPath)
+	if missing {
 		c.Notes = []string{file + " does not exist, so the defaults apply"}
 	}
 	return c, err

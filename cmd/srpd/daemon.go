@@ -3,9 +3,7 @@ package main
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"io/fs"
 	"net"
 	"net/http"
 	"os"
@@ -23,7 +21,7 @@ import (
 	"srpd/config"
 	"srpd/internal/control"
 	"srpd/internal/daemon"
-	"srpd/internal/export"
+	"srpd/internal/export/blockdev"
 	"srpd/internal/metrics"
 	"srpd/internal/process"
 )
@@ -42,10 +40,8 @@ and their I/O waits for the next daemon.`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			named := cmd.Flags().Changed("config")
 			return runDaemon(g, metricsListen, func() (*config.Config, error) {
-				c, err := config.Load(configPath)
-				if _, statErr := os.Lstat(configPath); !named && errors.Is(statErr, fs.ErrNotExist) {
-					return config.Default(), nil
-				} else if err != nil {
+				c, _, err := loadConfig(configPath, !named)
+				if err != nil {
 					return nil, invalidInput(err)
 				}
 				return c, nil
@@ -55,8 +51,8 @@ and their I/O waits for the next daemon.`,
 	cmd.Flags().StringVar(&configPath, "config", config.DefaultPath, "read the config from `FILE`")
 	cmd.Flags().StringVar(&metricsListen, "metrics-listen", "", "serve Prometheus metrics at `ADDR`, such as 127.0.0.1:9717")
 	agent := &cobra.Command{
-		Use: export.AgentCommand, Hidden: true, Args: cobra.NoArgs,
-		Run: func(*cobra.Command, []string) { export.RunAgent(os.Stdin, os.Stdout) },
+		Use: blockdev.AgentCommand, Hidden: true, Args: cobra.NoArgs,
+		Run: func(*cobra.Command, []string) { blockdev.RunAgent(os.Stdin, os.Stdout) },
 	}
 	return []*cobra.Command{cmd, agent}
 }

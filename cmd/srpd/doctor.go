@@ -23,7 +23,7 @@ It changes nothing and needs no daemon. It exits 1 if a check fails; warnings do
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			host := doctor.ThisHost(g.sysfs)
 			host.Version, host.ConfigFile = buildVersion(), file
-			host.Config, host.ConfigErr = loadConfigOrDefault(file)
+			host.Config, host.ConfigErr = loadConfigToCheck(file)
 			host.Status, host.StatusErr = g.status(cmd.Context())
 			report := host.Examine()
 			var rows []pageRow

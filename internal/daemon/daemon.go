@@ -1,11 +1,14 @@
-// Package daemon wires the initiator, the exports, discovery and the state together, behind
-// control.Service.
+// Package daemon wires the engine, the exports, discovery and the state together, behind
+// control.Service. None of it runs on the I/O loop.
+//
+// The model (model.go) says what the daemon has been asked to hold. An edit (edit.go) alters it and
+// commands the engine to match; a view (view.go, status.go) reads it beside a snapshot of the engine.
+// Each operation is a type in a file of its own: login, removal, reload, restore and reconciler.
 package daemon
 
 import (
 	"context"
 	"errors"
-	"math/rand/v2"
 	"sync"
 	"time"
 
@@ -14,9 +17,10 @@ import (
 
 	"srpd/config"
 	"srpd/initiator"
-	"srpd/internal/control"
 	"srpd/internal/discovery"
-	"srpd/internal/export"
+	"srpd/internal/engine"
+	"srpd/internal/export/nbddev"
+	"srpd/internal/export/socket"
 	"srpd/internal/state"
 	"srpd/internal/text"
 	"srpd/reactor"
@@ -28,8 +32,10 @@ import (
 const (
 	// A stop waits this long for requests in hand, and as long again for the flush.
 	stopTimeout = 5 * time.Second
-	// lockPatience covers a killed daemon whose files are still being closed.
-	lockPatience = time.Second
+	// lockTimeout covers a killed daemon whose files are still being closed.
+	lockTimeout = time.Second
+	// blockSysfs shows this kernel's devices, even where Options.Sysfs stands in for the RDMA ports.
+	blockSysfs = "/sys"
 )
 
 // Options say where a daemon keeps things.
@@ -45,27 +51,24 @@ type Options struct {
 	NewDialer func(*reactor.Loop) transport.Dialer
 }
 
+// parts is what every operation works with. Its fields are final once Start has returned.
+type parts struct {
+	opts       Options
+	log        *zap.Logger
+	gate       *gate
+	model      *model
+	engine     *engine.Engine
+	store      *state.Dir
+	drivers    drivers
+	watcher    *discovery.Watcher
+	reconciler *reconciler
+}
+
 // A Daemon implements control.Service.
 type Daemon struct {
-	opts    Options
-	log     *zap.Logger
-	store   *state.Dir
-	stored  state.State // As found at the start.
-	loop    *reactor.Loop
-	engine  *initiator.Initiator
-	host    *export.Host
-	watcher *discovery.Watcher
-
-	// life ends when the daemon begins to stop.
-	life    context.Context
-	end     context.CancelFunc
-	wake    chan struct{}
+	*parts
+	stored  state.State // From Open until Start.
 	workers sync.WaitGroup
-
-	// change is held by whoever alters the model, and the alteration itself is made on the loop.
-	// So either holding change or being on the loop is enough to read it.
-	change sync.Mutex
-	model
 }
 
 // Open reads the config and locks and reads the state, but touches no device or target.
@@ -74,113 +77,109 @@ func Open(opts Options) (*Daemon, error) {
 	if err != nil {
 		return nil, err
 	}
-	d := &Daemon{opts: opts, log: opts.Log, wake: make(chan struct{}, 1), model: newModel(cfg)}
-	if d.socketGroup, err = lookUpGroup(cfg.SocketGroup); err != nil {
-		return nil, err
-	}
-	for began := time.Now(); ; time.Sleep(lockPatience / 20) {
-		if d.store, err = state.Open(opts.StateDir); !errors.Is(err, state.ErrLocked) || time.Since(began) > lockPatience {
-			break
-		}
-	}
+	settings, err := exportSettings(cfg)
 	if err != nil {
 		return nil, err
 	}
+	d := &Daemon{parts: &parts{opts: opts, log: opts.Log, gate: newGate()}}
+	d.reconciler = newReconciler(d.parts)
+	d.drivers = drivers{
+		config.ExportDevice: &nbddev.Driver{Sysfs: blockSysfs, Log: d.log},
+		config.ExportSocket: socket.Driver{Dir: opts.SocketDir, Log: d.log},
+	}
+	if d.store, err = openStore(opts.StateDir); err != nil {
+		return nil, err
+	}
 	if d.stored, err = d.store.Load(); err == nil {
-		d.loop, err = reactor.Start()
+		d.engine, err = startEngine(opts, cfg, d.reconciler.poke)
 	}
 	if err != nil {
 		return nil, errors.Join(err, d.store.Close())
 	}
-	var dialer transport.Dialer = verbs.NewDialer(d.loop, opts.Sysfs)
-	if opts.NewDialer != nil {
-		dialer = opts.NewDialer(d.loop)
+	d.model = newModel(d.engine, cfg, settings)
+	return d, nil
+}
+
+func openStore(dir string) (*state.Dir, error) {
+	for began := time.Now(); ; time.Sleep(lockTimeout / 20) {
+		if store, err := state.Open(dir); !errors.Is(err, state.ErrLocked) || time.Since(began) > lockTimeout {
+			return store, err
+		}
 	}
-	d.engine = initiator.New(d.loop, dialer, initiator.Options{
-		PoolBytes: cfg.BufferBytes, Seed: rand.Uint64(), Log: d.logEvent, Changed: d.engineChanged,
+}
+
+func startEngine(opts Options, cfg *config.Config, changed func()) (*engine.Engine, error) {
+	newDialer := opts.NewDialer
+	if newDialer == nil {
+		newDialer = func(loop *reactor.Loop) transport.Dialer { return verbs.NewDialer(loop, opts.Sysfs) }
+	}
+	return engine.Start(engine.Options{
+		Log: opts.Log, NewDialer: newDialer, PoolBytes: cfg.BufferBytes, Changed: changed,
 		Shared: func(t initiator.Target, local transport.Endpoint) bool {
 			_, held := discovery.KernelHolds(opts.Sysfs, t, local)
 			return held
 		},
 	})
-	// opts.Sysfs may stand in for the RDMA ports, but NBD devices are always this kernel's.
-	d.host = &export.Host{Loop: d.loop, Log: d.log, Sysfs: "/sys", SocketDir: opts.SocketDir}
-	d.life, d.end = context.WithCancel(context.Background())
-	return d, nil
 }
 
-// MetricsListen is the address that the config gave at the start.
-func (d *Daemon) MetricsListen() string { return d.config.MetricsListen }
+// MetricsListen is the address that the config gives. Ask before Start.
+func (d *Daemon) MetricsListen() string { return d.model.config.MetricsListen }
 
 // Start takes over the devices of the last daemon, and begins to log in. It waits for no target.
 func (d *Daemon) Start() error {
-	d.change.Lock()
-	defer d.change.Unlock()
-	d.setLogLevel()
-	for _, note := range d.config.Notes {
+	d.gate.Lock()
+	defer d.gate.Unlock()
+	cfg := d.model.config
+	setLogLevel(d.opts.LogLevel, cfg)
+	for _, note := range cfg.Notes {
 		d.log.Warn(text.Clean(note))
 	}
-	if err := d.restore(); err != nil {
+	r := &restore{parts: d.parts, stored: d.stored}
+	d.stored = state.State{}
+	if err := r.run(); err != nil {
 		return err
 	}
 	d.watcher = discovery.Watch(discovery.Options{
-		Sysfs: d.opts.Sysfs, Interval: d.config.Discovery.Interval, Log: d.log, Changed: d.poke,
+		Sysfs: d.opts.Sysfs, Interval: cfg.Discovery.Interval, Log: d.log, Changed: d.reconciler.poke,
 	})
-	d.poke()
-	d.workers.Go(d.reconcileAlways)
+	d.reconciler.poke()
+	d.workers.Go(d.reconciler.run)
 	return nil
 }
 
 // Ping returns when the event loop has made a turn.
-func (d *Daemon) Ping() { d.loop.Call(func() {}) }
+func (d *Daemon) Ping() { d.engine.Ping() }
 
 // Stop answers the requests in hand and flushes. Kernel devices stay, and wait for the next daemon.
 func (d *Daemon) Stop() {
-	d.end()
+	d.gate.shut()
 	d.workers.Wait()
-	d.change.Lock()
-	defer d.change.Unlock()
+	d.gate.Lock()
+	defer d.gate.Unlock()
 
 	var all sync.WaitGroup
-	for disk, dev := range d.devices {
-		all.Go(func() { d.quiesce(disk, dev) })
+	for id, dev := range d.model.devices {
+		all.Go(func() { d.quiesce(id, dev) })
 	}
 	if d.watcher != nil {
 		all.Go(d.watcher.Close)
 	}
 	all.Wait()
 
-	left := map[initiator.DiskID]initiator.Leftovers{}
-	closed := make(chan struct{})
-	d.loop.Call(func() {
-		// The sockets go first, or the kernel would hear of the requests that are about to fail.
-		for _, dev := range d.devices {
-			if dev.export != nil {
-				dev.export.Abort()
-			}
+	d.engine.Close(func(unflushed map[initiator.DiskID]initiator.Leftovers) {
+		if err := d.store.SaveUnflushed(unflushed); err != nil {
+			d.log.Error("acknowledged writes are lost if the target has lost its cache", zap.Error(err))
+		} else if len(unflushed) > 0 {
+			d.log.Warn("stopping during an outage; unflushed writes are saved for the next daemon", zap.Int("disks", len(unflushed)))
 		}
-		for _, disk := range d.engine.Disks() {
-			if l := disk.Leftovers(); l.Lost || len(l.Writes) > 0 {
-				left[disk.Info().ID] = l
-			}
-		}
-		d.engine.Close(func() { close(closed) })
 	})
-	if err := d.store.SaveUnflushed(left); err != nil {
-		d.log.Error("acknowledged writes are lost if the target has lost its cache", zap.Error(err))
-	} else if len(left) > 0 {
-		d.log.Warn("stopping during an outage; unflushed writes are saved for the next daemon", zap.Int("disks", len(left)))
-	}
-	<-closed
-	d.loop.Close()
 	_ = d.store.Close()
 }
 
-func (d *Daemon) quiesce(disk *initiator.Disk, dev *device) {
+func (d *Daemon) quiesce(id initiator.DiskID, dev device) {
 	ctx, cancel := context.WithTimeout(context.Background(), stopTimeout)
 	defer cancel()
-	var st initiator.DiskStatus
-	d.loop.Call(func() { st = disk.Status() })
+	st := d.engine.DiskStatus(id)
 	if st.State != initiator.DiskServing {
 		cancel() // Waiting would only lengthen the pause.
 	}
@@ -190,84 +189,14 @@ func (d *Daemon) quiesce(disk *initiator.Disk, dev *device) {
 	if st.State == initiator.DiskServing && !st.ReadOnly {
 		ctx, cancel := context.WithTimeout(context.Background(), stopTimeout)
 		defer cancel()
-		if err := d.flush(ctx, disk, true); err != nil {
-			d.log.Warn("cannot flush", zap.String("disk", string(st.ID)), zap.Error(err))
+		if err := d.engine.Flush(ctx, id, engine.TellWriterToo); err != nil {
+			d.log.Warn("cannot flush", zap.String("disk", string(id)), zap.Error(err))
 		}
 	}
 }
 
-// flush flushes a disk for the daemon's own sake. With passOn, a failure is also left for the next
-// flush of whoever wrote the data.
-func (d *Daemon) flush(ctx context.Context, disk *initiator.Disk, passOn bool) error {
-	f := &flush{disk: disk, passOn: passOn, outcome: make(chan error, 1)}
-	d.loop.Post(func() {
-		f.request = disk.NewRequest(f)
-		if _, err := f.request.Begin(initiator.OpFlush, 0, 0, false); err != nil {
-			f.outcome <- err
-		} else {
-			f.request.Start()
-		}
-	})
-	select {
-	case err := <-f.outcome:
-		return err
-	case <-ctx.Done():
-		d.loop.Call(func() { f.passOn = true })
-		return errors.New("the target did not finish the flush in time")
+func setLogLevel(level zap.AtomicLevel, cfg *config.Config) {
+	if parsed, err := zapcore.ParseLevel(cfg.LogLevel); err == nil {
+		level.SetLevel(parsed)
 	}
-}
-
-type flush struct {
-	disk    *initiator.Disk
-	request *initiator.Request
-	passOn  bool
-	outcome chan error
-}
-
-func (f *flush) Ready() {}
-
-func (f *flush) Done(err error) {
-	if err != nil && f.passOn {
-		f.disk.FailNextFlush()
-	}
-	f.request.Release()
-	f.outcome <- err
-}
-
-// lock takes the right to change the model, unless the daemon is stopping. The context ends when it does.
-func (d *Daemon) lock(ctx context.Context) (_ context.Context, unlock func(), err error) {
-	d.change.Lock()
-	if d.life.Err() != nil {
-		d.change.Unlock()
-		return nil, nil, errStopping
-	}
-	ctx, cancel := context.WithCancel(ctx)
-	stop := context.AfterFunc(d.life, cancel)
-	return ctx, func() { stop(); cancel(); d.change.Unlock() }, nil
-}
-
-var errStopping = &control.Error{Code: control.CodeFailed, Message: "the daemon is stopping"}
-
-func (d *Daemon) setLogLevel() {
-	if level, err := zapcore.ParseLevel(d.config.LogLevel); err == nil {
-		d.opts.LogLevel.SetLevel(level)
-	}
-}
-
-// logEvent runs on the loop.
-func (d *Daemon) logEvent(e initiator.Event) {
-	level := zap.InfoLevel
-	if e.Level == initiator.LevelWarn {
-		level = zap.WarnLevel
-	}
-	subject := ""
-	if p := d.bySession[e.Session]; p != nil {
-		subject = p.name + ": "
-	}
-	if dev := d.devices[e.Disk]; dev != nil && dev.export != nil {
-		subject += dev.export.Path() + ": "
-	} else if e.Disk != nil && e.Session == nil {
-		subject += string(e.Disk.Info().ID) + ": "
-	}
-	d.log.Log(level, text.Clean(subject+e.Message))
 }

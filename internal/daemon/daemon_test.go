@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"srpd/internal/control"
-	"srpd/internal/export"
+	"srpd/internal/export/socket"
 	sim "srpd/internal/testing/simtarget"
 	"srpd/nbd"
 )
@@ -274,7 +274,7 @@ func TestSocketIsPrivateAndLimited(t *testing.T) {
 	if info, err := os.Stat(path); err != nil || info.Mode().Perm() != 0o600 {
 		t.Fatalf("%v, %v", info, err)
 	}
-	for range export.MaxClients {
+	for range socket.MaxClients {
 		s.client(0)
 	}
 	if _, err := s.dial(uri); err == nil {

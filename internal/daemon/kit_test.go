@@ -29,9 +29,11 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 // A site is a daemon and a simulated target with two ports and two LUNs. Each start makes the
 // target anew, with the same identities and nothing written, as after a power cut.
 type site struct {
-	*testing.T
+	testing.TB
 	*Daemon
+	loop   *reactor.Loop
 	dir    string
+	logger *zap.Logger
 	fabric *sim.Fabric
 	target *sim.Target
 	luns   [2]*sim.LUN
@@ -40,13 +42,13 @@ type site struct {
 	before func()
 }
 
-func newSite(t *testing.T, toml string) *site {
+func newSite(t testing.TB, toml string) *site {
 	// Not t.TempDir, whose names are too long for a socket.
 	dir, err := os.MkdirTemp("", "srpd")
 	if err != nil {
 		t.Fatal(err)
 	}
-	s := &site{T: t, dir: dir, before: func() {}}
+	s := &site{TB: t, dir: dir, logger: zap.NewNop(), before: func() {}}
 	t.Cleanup(func() {
 		s.stop()
 		s.must(os.RemoveAll(dir))
@@ -71,9 +73,10 @@ func (s *site) configure(toml string) {
 
 func (s *site) open() (*Daemon, error) {
 	return Open(Options{
-		StateDir: filepath.Join(s.dir, "state"), SocketDir: s.dir, Sysfs: ports.Sysfs(s.dir), Log: zap.NewNop(), LogLevel: zap.NewAtomicLevel(),
+		StateDir: filepath.Join(s.dir, "state"), SocketDir: s.dir, Sysfs: ports.Sysfs(s.dir), Log: s.logger, LogLevel: zap.NewAtomicLevel(),
 		LoadConfig: func() (*config.Config, error) { return config.Load(filepath.Join(s.dir, "srpd.toml")) },
 		NewDialer: func(loop *reactor.Loop) transport.Dialer {
+			s.loop = loop
 			loop.Call(func() {
 				s.fabric = sim.NewFabric(loop)
 				s.target = s.fabric.AddTarget(sim.TargetConfig{Ports: 2})

@@ -13,18 +13,18 @@ import (
 	"srpd/initiator"
 	"srpd/internal/control"
 	"srpd/internal/discovery"
+	"srpd/internal/engine"
 	"srpd/internal/export"
-	"srpd/nbd"
+	"srpd/internal/export/blockdev"
+	"srpd/transport"
 )
 
-const (
-	// readyTimeout is how long a login waits for its disks to serve, and then for each device.
-	readyTimeout = 30 * time.Second
-	readyPoll    = 20 * time.Millisecond
-)
+// readyTimeout is how long a login waits for its disks to serve, and then for each device.
+const readyTimeout = 30 * time.Second
 
 // A login is one call of Login.
 type login struct {
+	*parts
 	control.LoginRequest
 	export config.Export
 	specs  []initiator.Target
@@ -37,20 +37,18 @@ type login struct {
 
 // Login implements control.Service.
 func (d *Daemon) Login(ctx context.Context, req control.LoginRequest) (control.LoginResult, error) {
-	ctx, cancel := context.WithCancel(ctx)
+	ctx, cancel := d.gate.untilShut(ctx)
 	defer cancel()
-	defer context.AfterFunc(d.life, cancel)()
-
-	l := &login{LoginRequest: req, notes: []string{}}
-	if err := d.planLogin(ctx, l); err != nil {
+	l := &login{parts: d.parts, LoginRequest: req, notes: []string{}}
+	if err := l.plan(ctx); err != nil {
 		return control.LoginResult{}, err
 	}
-	if err := d.beginLogin(ctx, l); err != nil {
+	if err := l.begin(ctx); err != nil {
 		return control.LoginResult{}, err
 	}
-	// A target that is slow to answer must hold up no other call, so this goes without the lock.
-	err := d.awaitPaths(ctx, l)
-	exports, err := d.endLogin(ctx, l, err)
+	// A target that is slow to answer must hold up no other call, so this is outside the gate.
+	err := l.awaitPaths(ctx)
+	exports, err := l.end(ctx, err)
 	if err != nil {
 		return control.LoginResult{}, err
 	}
@@ -61,11 +59,11 @@ func (d *Daemon) Login(ctx context.Context, req control.LoginRequest) (control.L
 		}
 		cancel()
 	}
-	return d.loginResult(l), nil
+	return l.result(), nil
 }
 
-// planLogin turns the request into specs.
-func (d *Daemon) planLogin(ctx context.Context, l *login) (err error) {
+// plan turns the request into specs.
+func (l *login) plan(ctx context.Context) (err error) {
 	if l.Export != "" {
 		l.export, err = config.ParseExport(l.Export)
 	}
@@ -84,9 +82,9 @@ func (d *Daemon) planLogin(ctx context.Context, l *login) (err error) {
 		return nil
 	}
 	l.name = cmp.Or(l.Name, l.Target)
-	d.lookUp(l)
-	if len(l.specs) == 0 && d.watcher.Rescan(ctx) == nil {
-		d.lookUp(l)
+	l.lookUp()
+	if len(l.specs) == 0 && l.watcher.Rescan(ctx) == nil {
+		l.lookUp()
 	}
 	if len(l.specs) == 0 {
 		return notFound("no configured or discovered target is named %.200q; see 'srpd discover', or give an add_target "+
@@ -95,21 +93,21 @@ func (d *Daemon) planLogin(ctx context.Context, l *login) (err error) {
 	return nil
 }
 
-func (d *Daemon) lookUp(l *login) {
-	found := d.watcher.Found()
-	d.loop.Call(func() {
-		if i := slices.IndexFunc(d.config.Targets, func(t config.Target) bool { return t.Name == l.Target }); i >= 0 {
-			l.specs, l.name = d.config.Targets[i].Paths, l.Target
+func (l *login) lookUp() {
+	found, m := l.watcher.Found(), l.model
+	m.read(func() {
+		if i := slices.IndexFunc(m.config.Targets, func(t config.Target) bool { return t.Name == l.Target }); i >= 0 {
+			l.specs, l.name = m.config.Targets[i].Paths, l.Target
 			return
 		}
-		if t := d.targetNamed(l.Target); t != nil {
+		if t := m.targetNamed(l.Target); t != nil {
 			for _, p := range t.paths {
 				l.specs = append(l.specs, p.spec)
 			}
 		}
 		for _, f := range found {
-			if f.Name == l.Target && !slices.ContainsFunc(l.specs, func(s initiator.Target) bool { return sameWay(s, f.Target) }) {
-				spec, allowed := f.Allowed(d.config.Discovery.Rules)
+			if f.Name == l.Target && !hasPath(l.specs, f.Target) {
+				spec, allowed := f.Allowed(m.config.Discovery.Rules)
 				if !allowed { // Rules bind automatic login only.
 					spec = f.Target
 				}
@@ -119,70 +117,76 @@ func (d *Daemon) lookUp(l *login) {
 	})
 }
 
-// beginLogin finds the paths that exist, and puts the others on trial.
-func (d *Daemon) beginLogin(ctx context.Context, l *login) error {
-	_, unlock, err := d.lock(ctx)
+// begin finds the paths that exist, and puts the others on trial.
+func (l *login) begin(ctx context.Context) error {
+	_, leave, err := l.gate.enter(ctx)
 	if err != nil {
 		return err
 	}
-	defer unlock()
+	defer leave()
 
+	m := l.model
 	var fresh []initiator.Target
 	for _, spec := range l.specs {
-		if p := d.pathTo(spec); p != nil {
+		if p := m.pathTo(spec); p != nil {
 			l.paths = append(l.paths, p)
 		} else {
 			fresh = append(fresh, spec)
 		}
 	}
-	t, draft := d.homeFor(l)
+	t, draft := l.chooseTarget()
 	for _, p := range l.paths {
 		err = errors.Join(err, l.conflict(p.target))
 	}
 	if len(fresh) > 0 {
-		err = cmp.Or(err, l.conflict(&draft), d.checkRoom(t, len(fresh)))
+		err = cmp.Or(err, l.conflict(&draft), m.checkRoom(t, len(fresh)))
 	}
-	if err == nil && len(fresh) > 0 && draft.effective().Export == config.ExportDevice && len(d.opts.Sysfs.List()) > 0 {
-		err = nbd.Available() // With no RDMA device either, that is the first thing to say.
+	// With no RDMA device either, that is the first thing to say.
+	if err == nil && len(fresh) > 0 && len(l.opts.Sysfs.List()) > 0 {
+		err = l.drivers[draft.effective().Export].Available()
 	}
 	if err != nil {
 		return err
 	}
-	d.loop.Call(func() {
+	m.update(func(e *edit) {
 		if t == nil && len(fresh) > 0 {
-			t = &draft
-			d.targets = append(d.targets, t)
+			t = e.addTarget(draft)
+		}
+		stage := onTrial
+		if draft.origin == control.OriginConfig {
+			stage = accepted
 		}
 		for _, spec := range fresh {
-			l.paths = append(l.paths, d.connect(t, spec, t.origin != control.OriginConfig))
+			l.paths = append(l.paths, e.connect(t, spec, stage))
 		}
 		for _, p := range l.paths {
-			if p.onTrial {
-				p.logins++
+			if p.stage == onTrial {
+				e.joinTrial(p)
 				l.tried = append(l.tried, p)
 			}
 		}
-		delete(d.shunned, l.name)
+		e.allowAutoLogin(l.name)
 	})
 	return nil
 }
 
-// homeFor gives the target that new paths join, or nil and the one to make. A path that is in the
-// config goes to its configured target.
-func (d *Daemon) homeFor(l *login) (existing *target, draft target) {
-	draft = target{name: l.name, origin: control.OriginLogin, options: d.config.Defaults, export: l.export, readOnly: l.ReadOnly}
-	for _, c := range d.config.Targets {
-		if slices.ContainsFunc(c.Paths, func(s initiator.Target) bool { return sameWay(s, l.specs[0]) }) {
+// chooseTarget gives the target that new paths join, or nil and the one to make. A path that is in
+// the config goes to its configured target.
+func (l *login) chooseTarget() (existing *target, draft target) {
+	m := l.model
+	draft = target{name: l.name, origin: control.OriginLogin, options: m.config.Defaults, export: l.export, readOnly: l.ReadOnly}
+	for _, c := range m.config.Targets {
+		if hasPath(c.Paths, l.specs[0]) {
 			draft = target{name: c.Name, origin: control.OriginConfig, options: c.Options}
 		}
 	}
-	t := d.targetNamed(draft.name)
-	isConfigured := slices.ContainsFunc(d.config.Targets, func(c config.Target) bool { return c.Name == draft.name })
+	t := m.targetNamed(draft.name)
+	isConfigured := slices.ContainsFunc(m.config.Targets, func(c config.Target) bool { return c.Name == draft.name })
 	if draft.origin == control.OriginLogin && (isConfigured || t != nil && t.origin == control.OriginConfig) {
 		// The next reload would take away a path that the file does not list.
 		l.notes = append(l.notes, fmt.Sprintf("%s is in the config, which does not list this path, so it is remembered on its own", draft.name))
 		draft.name = fmt.Sprintf("%.50s-login", draft.name)
-		t = d.targetNamed(draft.name)
+		t = m.targetNamed(draft.name)
 	}
 	if t != nil {
 		return t, *t
@@ -202,24 +206,20 @@ func (l *login) conflict(t *target) error {
 }
 
 // awaitPaths succeeds if any path comes up. The others stay, and keep trying.
-func (d *Daemon) awaitPaths(ctx context.Context, l *login) error {
-	outcomes := make(chan error, len(l.paths))
-	d.loop.Call(func() {
+func (l *login) awaitPaths(ctx context.Context) error {
+	addresses := map[engine.SessionID]transport.Address{}
+	l.model.read(func() {
 		for _, p := range l.paths {
-			p.session.AwaitLogin(func(err error) {
-				if err != nil {
-					err = fmt.Errorf("log in to %s: %w", p.spec.Address, err)
-				}
-				outcomes <- err
-			})
+			addresses[p.session] = p.spec.Address
 		}
 	})
+	outcomes := l.engine.AwaitLogins(sessionsOf(l.paths))
 	var errs []error
 	for range l.paths {
 		select {
-		case err := <-outcomes:
-			if err != nil {
-				errs = append(errs, err)
+		case o := <-outcomes:
+			if o.Err != nil {
+				errs = append(errs, fmt.Errorf("log in to %s: %w", addresses[o.Session], o.Err))
 			}
 		case <-ctx.Done():
 			return ctx.Err()
@@ -231,107 +231,100 @@ func (d *Daemon) awaitPaths(ctx context.Context, l *login) error {
 	for _, err := range errs {
 		l.notes = append(l.notes, err.Error()+"; srpd keeps trying")
 	}
-	d.awaitServing(ctx, l.paths)
+	pollUntil(ctx, readyTimeout, func() bool { return !l.recovering() })
 	return nil
 }
 
-// awaitServing gives disks that are being fenced the time to finish.
-func (d *Daemon) awaitServing(ctx context.Context, paths []*path) {
-	for deadline := time.Now().Add(readyTimeout); ctx.Err() == nil && time.Now().Before(deadline); time.Sleep(readyPoll) {
-		recovering := false
-		d.loop.Call(func() {
-			for _, disk := range disksOf(paths) {
-				st := disk.Status()
-				recovering = recovering || st.State != initiator.DiskServing && slices.ContainsFunc(st.Paths, func(p initiator.PathStatus) bool {
-					return p.State == initiator.PathUp || p.State == initiator.PathChecking
-				})
-			}
+// recovering reports whether one of the disks has a path but does not serve yet, as during a fence.
+func (l *login) recovering() bool {
+	snapshot := l.engine.Snapshot()
+	return slices.ContainsFunc(snapshot.DisksOf(sessionsOf(l.paths)), func(id initiator.DiskID) bool {
+		st := snapshot.Disk(id)
+		return st.State != initiator.DiskServing && slices.ContainsFunc(st.Paths, func(lun engine.LUNStatus) bool {
+			return lun.State == initiator.PathUp || lun.State == initiator.PathChecking
 		})
-		if !recovering {
-			return
-		}
-	}
+	})
 }
 
-// endLogin remembers and exports what a login has found, or else leaves nothing of it behind.
-func (d *Daemon) endLogin(ctx context.Context, l *login, err error) ([]export.Export, error) {
-	_, unlock, lockErr := d.lock(ctx)
-	if lockErr != nil {
-		return nil, lockErr
+// end remembers and exports what the login has found, or else leaves nothing of it behind.
+func (l *login) end(ctx context.Context, err error) ([]export.Export, error) {
+	_, leave, gateErr := l.gate.enter(ctx)
+	if gateErr != nil {
+		return nil, gateErr
 	}
-	defer unlock()
-	var mine []*path
-	var disks []*initiator.Disk
-	d.loop.Call(func() {
-		err = cmp.Or(err, d.wouldProtect(l.tried))
-		for _, p := range l.tried {
-			if p.logins--; p.onTrial && d.bySession[p.session] == p && (err == nil || p.logins == 0) {
-				p.onTrial, mine = err != nil, append(mine, p)
-				p.session.Configure(p.settings())
-			}
-		}
-		if err == nil && slices.ContainsFunc(l.paths, func(p *path) bool { return d.bySession[p.session] != p }) {
-			err = errors.New("the target was logged out meanwhile")
-		}
-		for _, p := range l.paths {
-			if err == nil && p.target.origin == control.OriginDiscovery {
-				p.target.origin = control.OriginLogin
-			}
-		}
-		disks = disksOf(l.paths)
-	})
+	defer leave()
+	v := l.model.view()
+	decided, err := l.endTrials(cmp.Or(err, l.checkReadOnly(v)))
 	var exports []export.Export
 	if err == nil {
-		_ = d.reconcile() // What concerns this login shows below.
-		if len(mine) > 0 {
-			err = d.save()
+		_ = l.reconciler.reconcile() // What concerns this login shows below.
+		if len(decided) > 0 {
+			err = l.save()
 		}
-		for _, disk := range disks {
-			if dev := d.devices[disk]; dev != nil && dev.export != nil {
+		for _, id := range v.disksOf(l.paths) {
+			if dev := l.model.devices[id]; dev.export != nil {
 				exports = append(exports, dev.export)
-			} else if dev != nil {
+			} else {
 				err = cmp.Or(err, dev.err)
 			}
 		}
 	}
 	if err != nil {
-		d.undoLogin(ctx, mine)
+		if len(decided) > 0 {
+			// Not forced, which spares a device that is in use, as one can be that the login took over.
+			_, _ = l.remove(context.WithoutCancel(ctx), selection{paths: decided}, false)
+		}
 		return nil, err
 	}
 	for _, p := range l.paths {
-		if warning := d.clashOf(p); warning != "" {
+		if warning := l.reconciler.clashOf(p); warning != "" {
 			l.notes = append(l.notes, warning)
 		}
 	}
 	return exports, nil
 }
 
-// wouldProtect refuses a read-only path to a device that may be mounted for writing. It runs on the loop.
-func (d *Daemon) wouldProtect(paths []*path) error {
-	for _, disk := range disksOf(paths) {
-		dev := d.devices[disk]
-		if dev != nil && dev.export != nil && !disk.Info().ReadOnly &&
-			slices.ContainsFunc(paths, func(p *path) bool { return p.onTrial && p.target.effective().ReadOnly }) {
-			return invalid("%s is the same disk, and is logged in for writing; log out of it first", dev.export.Path())
+// endTrials takes the login's outcome so far. It returns the paths whose trial that ends, and the outcome now.
+func (l *login) endTrials(err error) (decided []*path, _ error) {
+	l.model.update(func(e *edit) {
+		for _, p := range l.tried {
+			if e.leaveTrial(p, err == nil) {
+				decided = append(decided, p)
+			}
+		}
+		if err == nil && slices.ContainsFunc(l.paths, func(p *path) bool { return p.stage == loggedOut }) {
+			err = errors.New("the target was logged out meanwhile")
+		}
+		if err == nil {
+			for _, p := range l.paths {
+				e.keepAsLogin(p.target)
+			}
+		}
+	})
+	return decided, err
+}
+
+// checkReadOnly refuses a read-only path to a device that may be mounted for writing.
+func (l *login) checkReadOnly(v view) error {
+	if !slices.ContainsFunc(l.tried, func(p *path) bool { return p.stage == onTrial && p.target.effective().ReadOnly }) {
+		return nil
+	}
+	for _, id := range v.disksOf(l.tried) {
+		if e := v.devices[id].export; e != nil && !v.snapshot.Disk(id).ReadOnly {
+			return invalid("%s is the same disk, and is logged in for writing; log out of it first", e.Path())
 		}
 	}
 	return nil
 }
 
-// undoLogin spares a device that is in use, as one can be that the login took over.
-func (d *Daemon) undoLogin(ctx context.Context, paths []*path) {
-	if len(paths) > 0 {
-		_, _ = d.remove(context.WithoutCancel(ctx), selection{paths: paths}, false)
-	}
-}
-
-func (d *Daemon) loginResult(l *login) (r control.LoginResult) {
-	mounts := d.host.Mounts()
+func (l *login) result() (r control.LoginResult) {
+	mounts := blockdev.Mounts(blockSysfs)
 	r.Devices = []control.Device{}
-	d.loop.Call(func() {
-		r.Target = d.describeTarget(l.paths[0].target)
-		for _, disk := range disksOf(l.paths) {
-			dev := d.describeDevice(disk, mounts)
+	l.model.inspect(func(v view) {
+		r.Target = v.describeTarget(l.paths[0].target)
+		for _, id := range v.disksOf(l.paths) {
+			st := v.snapshot.Disk(id)
+			dev := v.describeDevice(st, mounts)
 			if dev.State == control.DeviceHolding || dev.State == control.DeviceFailing {
 				l.notes = append(l.notes, fmt.Sprintf("%s is %s: %s", cmp.Or(dev.Path, dev.ID), dev.State, dev.Reason))
 			}
@@ -339,7 +332,7 @@ func (d *Daemon) loginResult(l *login) (r control.LoginResult) {
 				continue
 			}
 			r.Devices = append(r.Devices, dev)
-			if disk.Info().Fingerprint == "" && !l.paths[0].target.options.ResumeUnidentified {
+			if st.Fingerprint == "" && !l.paths[0].target.options.ResumeUnidentified {
 				l.notes = append(l.notes, dev.Path+" has no serial or WWID, so it gets no second path, and will not resume after an outage or "+
 					"a restart of srpd; give the LUN a serial (LIO: wwn/vpd_unit_serial), or set resume_unidentified")
 			}
@@ -348,8 +341,8 @@ func (d *Daemon) loginResult(l *login) (r control.LoginResult) {
 			}
 		}
 		for _, p := range l.paths {
-			for _, lun := range p.session.Status().Paths {
-				if lun.State == initiator.PathRefused || lun.State == initiator.PathNotReady && lun.Disk == nil {
+			for _, lun := range v.snapshot.Session(p.session).Paths {
+				if lun.State == initiator.PathRefused || lun.State == initiator.PathNotReady && lun.Disk == "" {
 					l.notes = append(l.notes, fmt.Sprintf("LUN %v on %s is not used: %s", lun.LUN, p.name, lun.Reason))
 				}
 			}

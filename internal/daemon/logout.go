@@ -12,6 +12,7 @@ import (
 
 	"srpd/initiator"
 	"srpd/internal/control"
+	"srpd/internal/engine"
 	"srpd/internal/export"
 )
 
@@ -24,13 +25,12 @@ const (
 
 // Logout implements control.Service.
 func (d *Daemon) Logout(ctx context.Context, req control.LogoutRequest) (control.LogoutResult, error) {
-	ctx, unlock, err := d.lock(ctx)
+	ctx, leave, err := d.gate.enter(ctx)
 	if err != nil {
 		return control.LogoutResult{}, err
 	}
-	defer unlock()
-	var s selection
-	d.loop.Call(func() { s, err = d.resolve(req.Target) })
+	defer leave()
+	s, err := d.model.view().resolve(req.Target)
 	if err != nil {
 		return control.LogoutResult{}, err
 	}
@@ -41,8 +41,8 @@ func (d *Daemon) Logout(ctx context.Context, req control.LogoutRequest) (control
 	noted := map[*target]bool{}
 	for _, p := range s.paths {
 		t := p.target
-		d.loop.Call(func() { d.shunned[t.name] = true })
-		if t.origin == control.OriginConfig && d.configured(p.spec) && !noted[t] {
+		d.model.update(func(e *edit) { e.blockAutoLogin(t.name) })
+		if t.origin == control.OriginConfig && d.model.configured(p.spec) && !noted[t] {
 			noted[t] = true
 			result.Notes = append(result.Notes, t.name+" is in the config, and comes back at the next reload or restart")
 		}
@@ -50,134 +50,104 @@ func (d *Daemon) Logout(ctx context.Context, req control.LogoutRequest) (control
 	return result, nil
 }
 
-// A leaver is a disk that is losing its last path.
-type leaver struct {
-	disk    *initiator.Disk
-	name    string
-	export  export.Export // May be nil.
-	release func()
+// remove ends paths, and the devices that no other path serves. Unless forced, it changes nothing
+// if one of those is in use or cannot be flushed. The caller is inside the gate.
+func (p *parts) remove(ctx context.Context, s selection, force bool) (control.LogoutResult, error) {
+	r := &removal{
+		parts: p, selected: s, force: force,
+		result: control.LogoutResult{Targets: []string{}, Paths: []string{}, Devices: []string{}, Notes: []string{}},
+	}
+	err := r.run(ctx)
+	return r.result, err
 }
 
-// remove ends paths, and the devices that no other path serves. Unless forced, it changes nothing
-// if one of those is in use or cannot be flushed. The caller holds change.
-func (d *Daemon) remove(ctx context.Context, s selection, force bool) (control.LogoutResult, error) {
-	result := control.LogoutResult{Targets: []string{}, Paths: []string{}, Devices: []string{}, Notes: []string{}}
-	var leavers []*leaver
-	var err error
-	d.loop.Call(func() { leavers, err = d.leavers(s, force) })
-	if err != nil {
-		return result, err
+// A removal is one call of remove.
+type removal struct {
+	*parts
+	selected selection
+	force    bool
+	disks    []*closingDisk
+	result   control.LogoutResult
+}
+
+// A closingDisk is one that is losing its last path.
+type closingDisk struct {
+	id initiator.DiskID
+	device
+	name    string
+	release func() // Ends the claim on its export.
+}
+
+func (r *removal) run(ctx context.Context) error {
+	if err := r.chooseDisks(); err != nil {
+		return err
 	}
 	defer func() {
-		for _, l := range leavers {
-			l.release()
+		for _, d := range r.disks {
+			d.release()
 		}
 	}()
 	// Writers that are still there have to go before the flush, or it would not be the last.
-	if force {
-		d.unexport(leavers, &result)
-	} else if err := d.claim(ctx, leavers); err != nil {
-		return result, err
+	if r.force {
+		r.unexport()
+	} else if err := r.claim(ctx); err != nil {
+		return err
 	}
-	if err := d.flushAll(ctx, leavers, force, &result); err != nil {
-		return result, err
+	if err := r.flushAll(ctx); err != nil {
+		return err
 	}
-	if !force {
-		d.unexport(leavers, &result)
+	if !r.force {
+		r.unexport()
 	}
-
-	var closing sync.WaitGroup
-	d.loop.Call(func() {
-		// A disk may have been found since the leavers were chosen.
-		late, _ := d.leavers(s, true)
-		for _, l := range late {
-			d.close(l.disk)
-		}
-		for _, p := range s.paths {
-			closing.Add(1)
-			p.session.Close(closing.Done)
-			delete(d.bySession, p.session)
-			if d.disown(p); len(p.target.paths) == 0 {
-				result.Targets = append(result.Targets, p.target.name)
-			}
-			result.Paths = append(result.Paths, p.name)
-		}
-	})
-	closing.Wait()
-	if err := d.save(); err != nil {
-		d.poke()
-		return result, fmt.Errorf("logged out, but a restart may log in again until this is mended: %w", err)
+	r.disconnect()
+	if err := r.save(); err != nil {
+		r.reconciler.poke()
+		return fmt.Errorf("logged out, but a restart may log in again until this is mended: %w", err)
 	}
-	return result, nil
+	return nil
 }
 
-// leavers runs on the loop. Unless forced, it refuses to leave a device with only dead paths.
-func (d *Daemon) leavers(s selection, force bool) ([]*leaver, error) {
-	disks := disksOf(s.paths)
-	if s.disk != nil && !slices.Contains(disks, s.disk) {
-		disks = append(disks, s.disk)
+// chooseDisks refuses, unless forced, to leave a device with only dead paths.
+func (r *removal) chooseDisks() error {
+	v, s := r.model.view(), r.selected
+	ids := v.disksOf(s.paths)
+	if s.disk != "" && !slices.Contains(ids, s.disk) {
+		ids = append(ids, s.disk)
 	}
-	var all []*leaver
-	for _, disk := range disks {
-		l := &leaver{disk: disk, name: string(disk.Info().ID), release: func() {}}
-		dev := d.devices[disk]
-		if dev != nil && dev.export != nil {
-			l.export, l.name = dev.export, dev.export.Path()
+	for _, id := range ids {
+		d := &closingDisk{id: id, device: v.devices[id], name: string(id), release: func() {}}
+		if d.export != nil {
+			d.name = d.export.Path()
 		}
-		stays := slices.ContainsFunc(d.pathsOf(disk), func(p *path) bool { return !slices.Contains(s.paths, p) })
+		stays := slices.ContainsFunc(v.pathsOf(id), func(p *path) bool { return !slices.Contains(s.paths, p) })
 		switch {
-		case !stays || disk == s.disk:
-			all = append(all, l)
-		case !force && l.export != nil && d.needs(disk, s.paths):
-			return nil, failure(control.CodeBusy, "%s would be left with no working path; use --force to go on", l.name)
+		case !stays || id == s.disk:
+			r.disks = append(r.disks, d)
+		case !r.force && d.export != nil && v.needs(id, s.paths):
+			return failure(control.CodeBusy, "%s would be left with no working path; use --force to go on", d.name)
 		}
 	}
-	return all, nil
+	return nil
 }
 
-// needs reports whether paths include all of a disk's working ones. It runs on the loop.
-func (d *Daemon) needs(disk *initiator.Disk, paths []*path) (needed bool) {
-	for _, lun := range disk.Status().Paths {
-		if p := d.bySession[lun.Session]; p != nil && !p.disabled && lun.State == initiator.PathUp {
-			if !slices.Contains(paths, p) {
-				return false
-			}
-			needed = true
-		}
-	}
-	return needed
-}
-
-func (d *Daemon) unexport(leavers []*leaver, result *control.LogoutResult) {
-	for _, l := range leavers {
-		if l.export != nil {
-			if err := l.export.Remove(); err != nil {
-				result.Notes = append(result.Notes, err.Error())
-			}
-			result.Devices = append(result.Devices, l.name)
-			d.log.Info("removed " + l.name)
-		}
-	}
-}
-
-// claim makes sure that nobody uses the leavers, or can begin to.
-func (d *Daemon) claim(ctx context.Context, leavers []*leaver) error {
+// claim makes sure that nobody uses the disks, or can begin to.
+func (r *removal) claim(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, flushTimeout)
 	defer cancel()
 	claims, ctx := errgroup.WithContext(ctx)
 	claims.SetLimit(claimsAtOnce)
-	inKernel := d.host.KernelDevices()
-	for _, l := range leavers {
+	inKernel := r.drivers.orphans()
+	for _, d := range r.disks {
 		claims.Go(func() error {
-			if l.export == nil {
-				if left := inKernel[initiator.DiskID(l.name)]; len(left) > 0 && d.devices[l.disk] != nil && d.devices[l.disk].adopted {
-					return &export.BusyError{Path: left[0].Path(), Use: "not yet taken over, and may be in use"}
+			if d.export == nil {
+				if left := inKernel[d.id]; left.exist() && d.adopted {
+					return &export.BusyError{Path: left.path(), Use: "not yet taken over, and may be in use"}
 				}
 				return nil
 			}
-			release, err := l.export.Claim(ctx)
+			release, err := d.export.Claim(ctx)
 			if err == nil {
-				l.release = release
+				d.release = release
 			}
 			return err
 		})
@@ -193,42 +163,67 @@ func (d *Daemon) claim(ctx context.Context, leavers []*leaver) error {
 	return failure(code, "%v; unmount or close it first, or use --force, which fails its I/O", err)
 }
 
-func (d *Daemon) flushAll(ctx context.Context, leavers []*leaver, force bool, result *control.LogoutResult) error {
+func (r *removal) flushAll(ctx context.Context) error {
 	timeout := flushTimeout
-	if force {
+	if r.force {
 		timeout = forcedFlushTimeout
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	errs := make([]error, len(leavers))
+	errs := make([]error, len(r.disks))
 	var flushes sync.WaitGroup
-	for i, l := range leavers {
-		flushes.Go(func() { errs[i] = d.flushLeaver(ctx, l) })
+	for i, d := range r.disks {
+		flushes.Go(func() { errs[i] = r.flush(ctx, d) })
 	}
 	flushes.Wait()
 	for _, err := range errs {
-		if err != nil && !force {
+		if err != nil && !r.force {
 			return fmt.Errorf("%w; try again, or use --force", err)
 		} else if err != nil {
-			result.Notes = append(result.Notes, err.Error())
+			r.result.Notes = append(r.result.Notes, err.Error())
 		}
 	}
 	return nil
 }
 
-func (d *Daemon) flushLeaver(ctx context.Context, l *leaver) (err error) {
-	var st initiator.DiskStatus
-	d.loop.Call(func() { st = l.disk.Status() })
-	switch owed := st.UnflushedBytes > 0 || st.Lost; {
-	case st.State == initiator.DiskServing && (owed || l.export != nil && !st.ReadOnly):
-		err = d.flush(ctx, l.disk, false)
+func (r *removal) flush(ctx context.Context, d *closingDisk) (err error) {
+	st := r.engine.DiskStatus(d.id) // Not the view's, which is from before the last writer left.
+	switch dirty := st.UnflushedBytes > 0 || st.Lost; {
+	case st.State == initiator.DiskServing && (dirty || d.export != nil && !st.ReadOnly):
+		err = r.engine.Flush(ctx, d.id, engine.TellCaller)
 	case st.UnflushedBytes > 0:
 		err = fmt.Errorf("it has %d unflushed bytes, and %s", st.UnflushedBytes, st.Reason)
 	case st.Lost:
 		err = initiator.ErrLost
 	}
 	if err != nil {
-		return fmt.Errorf("cannot flush %s: %w", l.name, err)
+		return fmt.Errorf("cannot flush %s: %w", d.name, err)
 	}
 	return nil
+}
+
+func (r *removal) unexport() {
+	for _, d := range r.disks {
+		if d.export != nil {
+			if err := d.export.Remove(); err != nil {
+				r.result.Notes = append(r.result.Notes, err.Error())
+			}
+			r.result.Devices = append(r.result.Devices, d.name)
+			r.log.Info("removed " + d.name)
+		}
+	}
+}
+
+// disconnect also closes any disk that the paths have found since chooseDisks.
+func (r *removal) disconnect() {
+	var emptied []*target
+	var wait func()
+	r.model.update(func(e *edit) { emptied, wait = e.disconnect(r.selected) })
+	for _, t := range emptied {
+		r.result.Targets = append(r.result.Targets, t.name)
+	}
+	for _, p := range r.selected.paths {
+		r.result.Paths = append(r.result.Paths, p.name)
+	}
+	wait()
 }

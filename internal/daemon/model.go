@@ -5,66 +5,49 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"slices"
-	"strings"
+	"sync"
 
 	"srpd/config"
 	"srpd/initiator"
 	"srpd/internal/control"
+	"srpd/internal/engine"
 	"srpd/internal/export"
-	"srpd/internal/text"
-	"srpd/transport"
 )
 
-// A model is what the daemon has been asked to hold. Methods that alter it run on the loop.
+// A model is what the daemon has been asked to hold.
 type model struct {
-	config      *config.Config
-	socketGroup int
-	targets     []*target
-	bySession   map[*initiator.Session]*path
-	devices     map[*initiator.Disk]*device
-	// shunned holds discovered names that were logged out, which automatic login leaves alone.
-	shunned map[string]bool
-	// Debts to disks that are not open, paid when they next are: a fence, and a failed flush.
-	unfenced []initiator.DiskID
-	lost     map[initiator.DiskID]bool
+	engine *engine.Engine
+
+	// mu guards the rest, with its targets and paths. It is held over the engine's commands and
+	// snapshots, so that the two always agree, but over nothing slow. Only the operation inside the gate
+	// writes, so that one may read without it.
+	mu             sync.Mutex
+	config         *config.Config
+	exportSettings export.Settings
+	targets        []*target
+	bySession      map[engine.SessionID]*path
+	lastSession    engine.SessionID
+	devices        map[initiator.DiskID]device
+	// autoLoginBlocked holds the names of targets that were logged out.
+	autoLoginBlocked map[string]bool
+	// For disks that are not open, until they next are.
+	fencePending []initiator.DiskID
+	lossPending  map[initiator.DiskID]bool
 }
 
-// maxUnfenced bounds a list that disks which never come back would otherwise grow for ever.
-const maxUnfenced = initiator.MaxLUNs
-
-func (m *model) oweFence(id initiator.DiskID) {
-	if !slices.Contains(m.unfenced, id) {
-		m.unfenced = append(m.unfenced[max(len(m.unfenced)+1-maxUnfenced, 0):], id)
-	}
-}
-
-// open gives a disk its device, and settles what it is owed.
-func (m *model) open(disk *initiator.Disk, adopted bool) {
-	id := disk.Info().ID
-	m.devices[disk] = &device{adopted: adopted}
-	if i := slices.Index(m.unfenced, id); i >= 0 {
-		m.unfenced = slices.Delete(m.unfenced, i, i+1)
-		disk.Fence()
-	}
-	if m.lost[id] {
-		delete(m.lost, id)
-		disk.FailNextFlush()
+func newModel(e *engine.Engine, c *config.Config, settings export.Settings) *model {
+	return &model{
+		engine: e, config: c, exportSettings: settings,
+		bySession: map[engine.SessionID]*path{}, devices: map[initiator.DiskID]device{},
+		autoLoginBlocked: map[string]bool{}, lossPending: map[initiator.DiskID]bool{},
 	}
 }
 
-func (m *model) close(disk *initiator.Disk) {
-	if st := disk.Status(); st.Unfenced {
-		m.oweFence(st.ID)
-	}
-	disk.Close()
-	delete(m.devices, disk)
-}
-
-func newModel(c *config.Config) model {
-	return model{
-		config: c, bySession: map[*initiator.Session]*path{},
-		devices: map[*initiator.Disk]*device{}, shunned: map[string]bool{}, lost: map[initiator.DiskID]bool{},
-	}
+// read is for a caller outside the gate.
+func (m *model) read(f func()) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	f()
 }
 
 type target struct {
@@ -83,40 +66,69 @@ func (t *target) effective() config.Options {
 	return o
 }
 
+func (t *target) freePathName() string {
+	for n := 1; ; n++ {
+		name := fmt.Sprintf("%s/%d", t.name, n)
+		if !slices.ContainsFunc(t.paths, func(p *path) bool { return p.name == name }) {
+			return name
+		}
+	}
+}
+
+// A pathStage only moves forward.
+type pathStage uint8
+
+const (
+	// A path of a first login is on trial: it is neither remembered nor exported until one of the
+	// logins that wait for it succeeds.
+	onTrial pathStage = iota
+	accepted
+	loggedOut
+)
+
+// A path is one session with a target.
 type path struct {
+	session  engine.SessionID // Never changes.
 	name     string
 	target   *target
 	spec     initiator.Target
-	session  *initiator.Session
+	stage    pathStage
+	logins   int // That wait for its trial.
 	disabled bool
-	// A path of a first login is on trial: it is neither remembered nor exported until one of the
-	// logins that wait for it succeeds.
-	onTrial bool
-	logins  int
-	warned  bool // Of a clash with the kernel's initiator.
+}
+
+// settings keeps a path on trial from making a disk read-only that others are writing.
+func (p *path) settings() initiator.Settings {
+	s := p.target.effective().Settings
+	s.ReadOnly = s.ReadOnly && p.stage != onTrial
+	return s
+}
+
+func sessionsOf(paths []*path) (ids []engine.SessionID) {
+	for _, p := range paths {
+		ids = append(ids, p.session)
+	}
+	return ids
 }
 
 // A device is a disk that has been remembered. It has no export until the disk is first reached.
+// The zero value stands for a disk that has not been remembered.
 type device struct {
-	export export.Export
-	kind   config.Export
-	// err is why the export could not be made.
-	err error
 	// adopted says that the disk has been told to fence for an earlier daemon.
 	adopted bool
+	attachment
 }
 
-// sameWay reports whether two specs would make the same session, limits aside.
-func sameWay(a, b initiator.Target) bool {
-	x, y := a.Address, b.Address
-	if anyPort := (transport.PortName{}); x.Port == anyPort || y.Port == anyPort {
-		x.Port = y.Port
-	}
-	x.RetryCount = y.RetryCount
-	if x.Native() { // Partitions that reach one target share a session.
-		x.PKey = y.PKey
-	}
-	return x == y && a.TargetID() == b.TargetID() && a.InitiatorExt == b.InitiatorExt
+// An attachment is the outcome of the latest attempt to export a disk.
+type attachment struct {
+	kind   config.Export
+	export export.Export
+	err    error // Why export is nil.
+}
+
+func (m *model) remembers(id initiator.DiskID) bool {
+	_, ok := m.devices[id]
+	return ok
 }
 
 func (m *model) targetNamed(name string) *target {
@@ -136,7 +148,15 @@ func (m *model) findPath(match func(*path) bool) *path {
 }
 
 func (m *model) pathTo(spec initiator.Target) *path {
-	return m.findPath(func(p *path) bool { return sameWay(p.spec, spec) })
+	return m.findPath(func(p *path) bool { return config.SamePath(p.spec, spec) })
+}
+
+func hasPath(specs []initiator.Target, spec initiator.Target) bool {
+	return slices.ContainsFunc(specs, func(s initiator.Target) bool { return config.SamePath(s, spec) })
+}
+
+func (m *model) configured(spec initiator.Target) bool {
+	return slices.ContainsFunc(m.config.Targets, func(t config.Target) bool { return hasPath(t.Paths, spec) })
 }
 
 // freeName returns name, or a variant of it if a target has it.
@@ -152,12 +172,6 @@ func (m *model) freeName(name string) string {
 	}
 }
 
-func (m *model) addTarget(name string, origin control.Origin) *target {
-	t := &target{name: name, origin: origin, options: m.config.Defaults}
-	m.targets = append(m.targets, t)
-	return t
-}
-
 // checkRoom refuses more paths for t, which is nil for a new target, past the stated limits.
 func (m *model) checkRoom(t *target, more int) error {
 	if t == nil && len(m.targets) >= config.MaxTargets {
@@ -170,116 +184,4 @@ func (m *model) checkRoom(t *target, more int) error {
 		return invalid("a target may have %d paths at most", config.MaxPaths)
 	}
 	return nil
-}
-
-// adopt moves p into t, under the first free name.
-func (t *target) adopt(p *path) {
-	for n := 1; ; n++ {
-		p.name = fmt.Sprintf("%s/%d", t.name, n)
-		if !slices.ContainsFunc(t.paths, func(o *path) bool { return o.name == p.name }) {
-			break
-		}
-	}
-	p.target, t.paths = t, append(t.paths, p)
-}
-
-// disown takes p from its target, and forgets a target that has no path left.
-func (m *model) disown(p *path) {
-	t := p.target
-	if t.paths = slices.DeleteFunc(slices.Clone(t.paths), func(o *path) bool { return o == p }); len(t.paths) == 0 {
-		m.targets = slices.DeleteFunc(slices.Clone(m.targets), func(o *target) bool { return o == t })
-	}
-}
-
-// settings keeps a path on trial from making a disk read-only that others are writing.
-func (p *path) settings() initiator.Settings {
-	s := p.target.effective().Settings
-	s.ReadOnly = s.ReadOnly && !p.onTrial
-	return s
-}
-
-func (d *Daemon) connect(t *target, spec initiator.Target, onTrial bool) *path {
-	p := &path{spec: spec, onTrial: onTrial}
-	t.adopt(p)
-	p.session = d.engine.Connect(spec, p.settings())
-	d.bySession[p.session] = p
-	return p
-}
-
-// disksOf lists the disks that paths serve, in LUN order. It runs on the loop.
-func disksOf(paths []*path) []*initiator.Disk {
-	var luns []initiator.PathStatus
-	for _, p := range paths {
-		luns = append(luns, p.session.Status().Paths...)
-	}
-	slices.SortStableFunc(luns, func(a, b initiator.PathStatus) int { return cmp.Compare(a.LUN, b.LUN) })
-	var disks []*initiator.Disk
-	seen := map[*initiator.Disk]bool{nil: true}
-	for _, lun := range luns {
-		if !seen[lun.Disk] {
-			seen[lun.Disk], disks = true, append(disks, lun.Disk)
-		}
-	}
-	return disks
-}
-
-// pathsOf lists the paths that serve a disk. It runs on the loop.
-func (m *model) pathsOf(disk *initiator.Disk) []*path {
-	var paths []*path
-	for _, lun := range disk.Status().Paths {
-		if p := m.bySession[lun.Session]; p != nil {
-			paths = append(paths, p)
-		}
-	}
-	return paths
-}
-
-// A selection is what a name stands for.
-type selection struct {
-	paths []*path
-	disk  *initiator.Disk // If a device was named.
-}
-
-// resolve takes a target's name, a path's name or add_target string, or a device's path or ID. A
-// device stands for every path of every target that serves it. It runs on the loop.
-func (m *model) resolve(name string) (selection, error) {
-	if strings.Contains(name, "=") && !strings.HasPrefix(name, "nbd+unix:") {
-		spec, _, err := config.ParseTarget(name)
-		if err != nil {
-			return selection{}, invalid("%v", err)
-		}
-		if p := m.pathTo(spec); p != nil {
-			return selection{paths: []*path{p}}, nil
-		}
-		return selection{}, notFound("srpd is not logged in to %s; see 'srpd list'", config.FormatTarget(spec))
-	}
-	if t := m.targetNamed(name); t != nil {
-		return selection{paths: t.paths}, nil
-	}
-	if p := m.findPath(func(p *path) bool { return p.name == name }); p != nil {
-		return selection{paths: []*path{p}}, nil
-	}
-	for disk, dev := range m.devices {
-		id := string(disk.Info().ID)
-		if name == id || name == "/dev/disk/by-id/"+export.BackendPrefix+id ||
-			dev.export != nil && (name == dev.export.Path() || "/dev/"+name == dev.export.Path()) {
-			s := selection{disk: disk}
-			for _, p := range m.pathsOf(disk) {
-				if !slices.Contains(s.paths, p) {
-					s.paths = append(s.paths, p.target.paths...)
-				}
-			}
-			return s, nil
-		}
-	}
-	return selection{}, notFound("no target, path or device is named %.200q; see 'srpd list'", name)
-}
-
-func failure(code control.Code, format string, args ...any) error {
-	return &control.Error{Code: code, Message: text.Clean(fmt.Sprintf(format, args...))}
-}
-
-func invalid(format string, args ...any) error { return failure(control.CodeInvalid, format, args...) }
-func notFound(format string, args ...any) error {
-	return failure(control.CodeNotFound, format, args...)
 }

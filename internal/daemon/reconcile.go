@@ -1,10 +1,7 @@
 package daemon
 
-// The reconciler follows what the engine and the subnet do by themselves: it logs in to discovered
-// targets, remembers new disks, and exports them, always in that order. A device that exists is
-// therefore always in the state file.
-
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -16,9 +13,8 @@ import (
 	"srpd/initiator"
 	"srpd/internal/control"
 	"srpd/internal/discovery"
+	"srpd/internal/engine"
 	"srpd/internal/export"
-	"srpd/nbd"
-	"srpd/transport"
 )
 
 const (
@@ -27,183 +23,186 @@ const (
 	retryFailed  = 2 * time.Second
 )
 
-func (d *Daemon) poke() {
+// The reconciler follows what the engine and the subnet do by themselves: it logs in to discovered
+// targets, remembers new disks, and exports them, always in that order. A device that exists is
+// therefore always in the state file. All its methods but poke and run belong inside the gate.
+type reconciler struct {
+	*parts
+	wake chan struct{}
+	// clashing holds the paths whose clash with the kernel's initiator has been logged.
+	clashing map[engine.SessionID]bool
+}
+
+func newReconciler(p *parts) *reconciler { return &reconciler{parts: p, wake: make(chan struct{}, 1)} }
+
+// poke asks for a round, and never blocks.
+func (r *reconciler) poke() {
 	select {
-	case d.wake <- struct{}{}:
+	case r.wake <- struct{}{}:
 	default:
 	}
 }
 
-// engineChanged runs on the loop. Exports hear directly, since the reconciler may have to wait for a logout.
-func (d *Daemon) engineChanged() {
-	for _, dev := range d.devices {
-		if dev.export != nil {
-			dev.export.Changed()
-		}
-	}
-	d.poke()
-}
-
-func (d *Daemon) reconcileAlways() {
+func (r *reconciler) run() {
 	var retry <-chan time.Time
 	lastErr := ""
 	for {
 		select {
-		case <-d.wake:
+		case <-r.wake:
 		case <-retry:
-		case <-d.life.Done():
+		case <-r.gate.life.Done():
 			return
 		}
 		began := time.Now()
-		d.change.Lock()
-		d.logInToDiscovered()
-		d.warnOfClashes()
-		err := d.reconcile()
-		d.change.Unlock()
-		if retry = nil; err == nil {
-			lastErr = ""
-		} else if retry = time.After(retryFailed); err.Error() != lastErr {
-			lastErr = err.Error()
-			d.log.Error("will keep trying", zap.Error(err))
+		r.gate.Lock()
+		r.logInToDiscovered()
+		r.warnOfClashes()
+		err := r.reconcile()
+		r.gate.Unlock()
+		if err == nil {
+			retry, lastErr = nil, ""
+		} else {
+			retry = time.After(retryFailed)
+			if err.Error() != lastErr {
+				lastErr = err.Error()
+				r.log.Error("will keep trying", zap.Error(err))
+			}
 		}
 		// However much there is, this takes a small share of the loop's time.
 		time.Sleep(min(max(reconcileGap, 4*time.Since(began)), time.Second))
 	}
 }
 
-// A newcomer is a disk that needs an export.
-type newcomer struct {
-	disk       *initiator.Disk
-	info       initiator.Info
-	kind       config.Export
-	reached    bool
-	resumeAnon bool
+// An unexported is a disk that needs an export.
+type unexported struct {
+	info    initiator.Info
+	serving bool
+	options config.Options // Zero if it has no path that is past its trial.
 }
 
-// reconcile saves the state and makes the exports that are due. The caller holds change.
-func (d *Daemon) reconcile() error {
-	var newcomers []newcomer
-	d.loop.Call(func() { newcomers = d.newcomers() })
-	saveErr := d.save()
-	if len(newcomers) == 0 {
-		return saveErr
-	}
-	errs := []error{saveErr}
-	left := d.host.KernelDevices()
-	for _, n := range newcomers {
-		dev := d.devices[n.disk]
-		// A device that is already there must be served, whatever else has gone wrong.
-		if inKernel := len(left[n.info.ID]) > 0; !inKernel && !n.reached {
-			continue
-		} else if inKernel {
-			n.kind = config.ExportDevice
-		}
-		var e export.Export
-		err := saveErr
-		if err == nil || dev.adopted {
-			if e, err = d.makeExport(n, left[n.info.ID]); err != nil {
-				errs = append(errs, fmt.Errorf("export %s: %w", n.info.ID, err))
-			}
-		}
-		d.loop.Call(func() { dev.export, dev.kind, dev.err = e, n.kind, err })
-	}
-	return errors.Join(errs...)
-}
-
-// newcomers gives a device to each disk with a path that is past its trial. It runs on the loop.
-func (d *Daemon) newcomers() (all []newcomer) {
-	for _, disk := range d.engine.Disks() {
-		dev := d.devices[disk]
-		if dev != nil && dev.export != nil {
+// unexported lists the disks with no export that are remembered, or have a path past its trial.
+func (v view) unexported() (all []unexported) {
+	for _, st := range v.snapshot.Disks {
+		if v.devices[st.ID].export != nil {
 			continue
 		}
-		st, _ := disk.State()
-		n := newcomer{disk: disk, info: disk.Info(), reached: st == initiator.DiskServing}
-		paths := d.pathsOf(disk)
-		if i := slices.IndexFunc(paths, func(p *path) bool { return !p.onTrial }); i >= 0 {
-			o := paths[i].target.effective()
-			n.kind, n.resumeAnon = o.Export, o.ResumeUnidentified
-		} else if dev == nil {
+		u := unexported{info: st.Info, serving: st.State == initiator.DiskServing}
+		paths := v.pathsOf(st.ID)
+		if i := slices.IndexFunc(paths, func(p *path) bool { return p.stage == accepted }); i >= 0 {
+			u.options = paths[i].target.effective()
+		} else if !v.remembers(st.ID) {
 			continue
 		}
-		if dev == nil {
-			d.open(disk, false)
-		}
-		all = append(all, n)
+		all = append(all, u)
 	}
 	return all
 }
 
-func (d *Daemon) makeExport(n newcomer, left []nbd.Device) (e export.Export, err error) {
-	if dev := d.devices[n.disk]; len(left) > 0 && !dev.adopted {
-		// The state file has been lost, or belongs to another daemon.
-		if n.info.Fingerprint == "" && !n.resumeAnon {
-			return nil, fmt.Errorf("%s is left from an earlier daemon, and the LUN has no serial or WWID to prove that it is "+
-				"the same disk; set resume_unidentified, or release the device with 'nbd-client -d'", left[0].Path())
+// reconcile saves the state and makes the exports that are due.
+func (r *reconciler) reconcile() error {
+	due := r.model.view().unexported()
+	r.model.update(func(e *edit) {
+		for _, u := range due {
+			if !e.remembers(u.info.ID) {
+				e.remember(u.info.ID, device{})
+			}
 		}
-		e, err = d.host.Device(n.disk, left, n.disk.Fence)
-	} else if n.kind == config.ExportSocket {
-		e, err = d.host.Socket(n.disk, d.socketGroup)
-	} else {
-		e, err = d.host.Device(n.disk, left, func() {})
+	})
+	saveErr := r.save()
+	if len(due) == 0 {
+		return saveErr
 	}
-	if err == nil {
-		d.log.Info("serving "+e.Path(), zap.String("disk", string(n.info.ID)), zap.Bool("takeover", len(left) > 0))
-	}
-	return e, err
-}
-
-func (d *Daemon) logInToDiscovered() {
-	if !d.config.Discovery.AutoLogin {
-		return
-	}
-	for _, f := range d.watcher.Found() {
-		spec, allowed := f.Allowed(d.config.Discovery.Rules)
-		if !allowed || d.shunned[f.Name] || d.pathTo(spec) != nil {
+	errs := []error{saveErr}
+	inKernel := r.drivers.orphans()
+	for _, u := range due {
+		id := u.info.ID
+		a := attachment{kind: u.options.Export, err: saveErr}
+		// A device that is already there must be served, whatever else has gone wrong.
+		if inKernel[id].exist() {
+			a.kind = inKernel[id].kind
+		} else if !u.serving {
 			continue
 		}
-		t := d.targetNamed(f.Name)
+		if saveErr == nil || r.model.devices[id].adopted {
+			if a.export, a.err = r.attach(u, a.kind, inKernel[id]); a.err != nil {
+				errs = append(errs, fmt.Errorf("export %s: %w", id, a.err))
+			}
+		}
+		r.model.update(func(e *edit) { e.setAttachment(id, a) })
+	}
+	return errors.Join(errs...)
+}
+
+func (r *reconciler) attach(u unexported, kind config.Export, left orphans) (export.Export, error) {
+	id := u.info.ID
+	// If so, the state file has been lost, or belongs to another daemon.
+	unexpected := left.exist() && !r.model.devices[id].adopted
+	if unexpected && u.info.Fingerprint == "" && !u.options.ResumeUnidentified {
+		return nil, fmt.Errorf("%s is left from an earlier daemon, and the LUN has no serial or WWID to prove that it is "+
+			"the same disk; set resume_unidentified, or release the device with 'nbd-client -d'", left.path())
+	}
+	disk, err := r.engine.Disk(id)
+	if err != nil {
+		return nil, err
+	}
+	request := export.Request{Settings: r.model.exportSettings, Orphans: left.devices, FenceOnTakeover: unexpected}
+	e, err := r.drivers[cmp.Or(kind, config.ExportDevice)].Attach(disk, request)
+	if err != nil {
+		return nil, err
+	}
+	r.log.Info("serving "+e.Path(), zap.String("disk", string(id)), zap.Bool("takeover", left.exist()))
+	return e, nil
+}
+
+func (r *reconciler) logInToDiscovered() {
+	m := r.model
+	if !m.config.Discovery.AutoLogin {
+		return
+	}
+	for _, f := range r.watcher.Found() {
+		spec, allowed := f.Allowed(m.config.Discovery.Rules)
+		if !allowed || m.autoLoginBlocked[f.Name] || m.pathTo(spec) != nil {
+			continue
+		}
+		t := m.targetNamed(f.Name)
 		if t != nil && t.origin == control.OriginConfig {
 			continue
 		}
-		if err := d.checkRoom(t, 1); err != nil {
-			d.log.Warn("cannot log in to every discovered target", zap.Error(err))
+		if err := m.checkRoom(t, 1); err != nil {
+			r.log.Warn("cannot log in to every discovered target", zap.Error(err))
 			continue
 		}
-		d.loop.Call(func() {
+		m.update(func(e *edit) {
 			if t == nil {
-				t = d.addTarget(f.Name, control.OriginDiscovery)
+				t = e.addTarget(target{name: f.Name, origin: control.OriginDiscovery, options: e.config.Defaults})
 			}
-			d.connect(t, spec, false)
+			e.connect(t, spec, accepted)
 		})
 	}
 }
 
-func clash(host string) string {
+// clashOf gives a warning if the kernel's initiator shares a path's IDs.
+func (r *reconciler) clashOf(p *path) (warning string) {
+	host, held := discovery.KernelHolds(r.opts.Sysfs, p.spec, r.engine.SessionStatus(p.session).Local)
+	if !held {
+		return ""
+	}
 	return fmt.Sprintf("the kernel's ib_srp (%s) seems to be logged in to this target under the same port IDs. srpd leaves "+
 		"that session alone, but a disk must not be used through both: log ib_srp out and stop srp_daemon, "+
 		"or give srpd another initiator_ext", host)
 }
 
-// clashOf says whether the kernel's initiator shares a path's IDs. The caller holds change.
-func (d *Daemon) clashOf(p *path) (warning string) {
-	var local transport.Endpoint
-	d.loop.Call(func() { local = p.session.Status().Local })
-	if host, held := discovery.KernelHolds(d.opts.Sysfs, p.spec, local); held {
-		return clash(host)
-	}
-	return ""
-}
-
-func (d *Daemon) warnOfClashes() {
-	if len(d.targets) == 0 || len(discovery.KernelSessions(d.opts.Sysfs)) == 0 {
+func (r *reconciler) warnOfClashes() {
+	if len(r.model.targets) == 0 || len(discovery.KernelSessions(r.opts.Sysfs)) == 0 {
 		return
 	}
-	for _, p := range d.bySession {
-		warning := d.clashOf(p)
-		if warning != "" && !p.warned {
-			d.log.Warn(p.name + ": " + warning)
+	clashing := map[engine.SessionID]bool{}
+	for id, p := range r.model.bySession {
+		warning := r.clashOf(p)
+		if warning != "" && !r.clashing[id] {
+			r.log.Warn(p.name + ": " + warning)
 		}
-		p.warned = warning != ""
+		clashing[id] = warning != ""
 	}
+	r.clashing = clashing
 }

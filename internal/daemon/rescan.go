@@ -2,152 +2,92 @@ package daemon
 
 import (
 	"context"
-	"slices"
 	"time"
 
 	"srpd/initiator"
 	"srpd/internal/control"
+	"srpd/internal/export"
 )
 
-// settleTimeout is how long a call waits for a path to go down or come up.
+// settleTimeout is how long a call waits for a device to grow, or a path to go down or come up.
 const settleTimeout = 10 * time.Second
 
 // Rescan implements control.Service.
 func (d *Daemon) Rescan(ctx context.Context, req control.RescanRequest) (control.Status, error) {
-	var s selection
-	var err error
-	var scans []chan struct{}
-	d.loop.Call(func() {
-		if req.Target != "" {
-			s, err = d.resolve(req.Target)
-		} else {
-			for _, t := range d.targets {
-				s.paths = append(s.paths, t.paths...)
-			}
-		}
-		for _, p := range s.paths {
-			if p.session.Rescan(); p.session.Status().State == initiator.SessionUp {
-				done := make(chan struct{})
-				p.session.AwaitLogin(func(error) { close(done) })
-				scans = append(scans, done)
-			}
-		}
-	})
-	if err != nil {
+	r := &rescan{parts: d.parts}
+	if err := r.run(ctx, req.Target); err != nil {
 		return control.Status{}, err
 	}
-	if req.Target == "" {
-		_ = d.watcher.Rescan(ctx) // A port's failure shows in the status.
+	return d.Status(ctx)
+}
+
+// A rescan is one call of Rescan. It waits for targets and devices outside the gate.
+type rescan struct {
+	*parts
+	paths []*path
+}
+
+func (r *rescan) run(ctx context.Context, name string) error {
+	if err := r.choose(name); err != nil {
+		return err
+	}
+	scans := r.engine.Rescan(sessionsOf(r.paths))
+	if name == "" {
+		_ = r.watcher.Rescan(ctx) // A port's failure shows in the status.
 	}
 	for _, done := range scans {
 		select {
 		case <-done: // As does a session's.
 		case <-ctx.Done():
-			return control.Status{}, ctx.Err()
+			return ctx.Err()
 		}
 	}
-	if err := d.afterRescan(ctx, s); err != nil {
-		return control.Status{}, err
-	}
-	return d.Status(ctx)
-}
-
-// afterRescan forgets remembered disks that have no device and are known to be gone, exports what
-// is new, and gives devices the time to grow.
-func (d *Daemon) afterRescan(ctx context.Context, s selection) error {
-	ctx, unlock, err := d.lock(ctx)
-	if err != nil {
-		return err
-	}
-	inKernel := d.host.KernelDevices()
-	d.loop.Call(func() {
-		for disk, dev := range d.devices {
-			st := disk.Status()
-			if dev.export == nil && len(inKernel[st.ID]) == 0 && st.UnflushedBytes == 0 && !slices.ContainsFunc(st.Paths, func(p initiator.PathStatus) bool {
-				return p.State != initiator.PathMissing && p.State != initiator.PathRefused
-			}) {
-				d.close(disk)
-				for _, lun := range st.Paths {
-					lun.Session.Rescan()
-				}
-			}
-		}
-	})
-	d.logInToDiscovered()
-	err = d.reconcile()
-	var waits []func(context.Context) error
-	d.loop.Call(func() {
-		for _, disk := range disksOf(s.paths) {
-			if dev := d.devices[disk]; dev != nil && dev.export != nil {
-				waits = append(waits, dev.export.Ready)
-			}
-		}
-	})
-	unlock()
+	exports, err := r.conclude(ctx)
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), settleTimeout)
 	defer cancel()
-	for _, ready := range waits {
-		_ = ready(ctx) // A device in an outage catches up later.
+	for _, e := range exports {
+		_ = e.Ready(ctx) // A device in an outage catches up later.
 	}
 	return err
 }
 
-// SetPath implements control.Service.
-func (d *Daemon) SetPath(ctx context.Context, req control.PathRequest) (control.Status, error) {
-	p, err := d.setPath(ctx, req)
-	if err != nil {
-		return control.Status{}, err
-	}
-	for deadline := time.Now().Add(settleTimeout); ctx.Err() == nil && time.Now().Before(deadline); time.Sleep(readyPoll) {
-		var st initiator.SessionStatus
-		d.loop.Call(func() { st = p.session.Status() })
-		carrying := slices.ContainsFunc(st.Paths, func(l initiator.PathStatus) bool { return l.State != initiator.PathDown })
-		if req.Enabled && (st.Scanned || st.Failures > 0) || !req.Enabled && !carrying {
-			break
+func (r *rescan) choose(name string) (err error) {
+	r.model.inspect(func(v view) {
+		if name != "" {
+			var s selection
+			s, err = v.resolve(name)
+			r.paths = s.paths
+			return
 		}
-	}
-	return d.Status(ctx)
-}
-
-func (d *Daemon) setPath(ctx context.Context, req control.PathRequest) (p *path, err error) {
-	_, unlock, err := d.lock(ctx)
-	if err != nil {
-		return nil, err
-	}
-	defer unlock()
-	was := false
-	d.loop.Call(func() {
-		if p, err = d.choosePath(req); err == nil {
-			was, p.disabled = p.disabled, !req.Enabled
+		for _, t := range v.targets {
+			r.paths = append(r.paths, t.paths...)
 		}
 	})
-	if err != nil {
-		return nil, err
-	}
-	err = d.save()
-	d.loop.Call(func() {
-		if err != nil {
-			p.disabled = was
-		} else if was != p.disabled {
-			p.session.SetEnabled(req.Enabled)
-		}
-	})
-	return p, err
+	return err
 }
 
-func (d *Daemon) choosePath(req control.PathRequest) (*path, error) {
-	s, err := d.resolve(req.Path)
+// conclude forgets remembered disks that have no device and are known to be gone, and exports what is
+// new. It returns the exports of the scanned paths, even with an error.
+func (r *rescan) conclude(ctx context.Context) (exports []export.Export, err error) {
+	_, leave, err := r.gate.enter(ctx)
 	if err != nil {
 		return nil, err
 	}
-	if len(s.paths) != 1 || s.disk != nil {
-		return nil, invalid("%s is not one path; 'srpd list' shows their names", req.Path)
-	}
-	for _, disk := range disksOf(s.paths) {
-		if dev := d.devices[disk]; !req.Enabled && !req.Force && dev != nil && dev.export != nil && d.needs(disk, s.paths) {
-			return nil, failure(control.CodeBusy, "%s is the last working path of %s; with --force, its I/O waits as in an outage",
-				s.paths[0].name, dev.export.Path())
+	defer leave()
+	inKernel := r.drivers.orphans()
+	var unused []initiator.DiskID
+	for id, dev := range r.model.devices {
+		if dev.export == nil && !inKernel[id].exist() {
+			unused = append(unused, id)
 		}
 	}
-	return s.paths[0], nil
+	r.model.update(func(e *edit) { e.forgetGone(unused) })
+	r.reconciler.logInToDiscovered()
+	err = r.reconciler.reconcile()
+	for _, id := range r.model.view().disksOf(r.paths) {
+		if e := r.model.devices[id].export; e != nil {
+			exports = append(exports, e)
+		}
+	}
+	return exports, err
 }

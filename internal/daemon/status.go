@@ -9,6 +9,8 @@ import (
 	"srpd/config"
 	"srpd/initiator"
 	"srpd/internal/control"
+	"srpd/internal/engine"
+	"srpd/internal/export/blockdev"
 	"srpd/internal/text"
 	"srpd/transport"
 )
@@ -18,46 +20,44 @@ var opNames = [...]string{
 	initiator.OpTrim: "trim", initiator.OpZero: "zero",
 }
 
-// Status implements control.Service. It takes no lock, so it answers during any other call.
+// Status implements control.Service. It stays outside the gate, so it answers during any other call.
 func (d *Daemon) Status(context.Context) (control.Status, error) {
-	if d.life.Err() != nil {
+	if d.gate.life.Err() != nil {
 		return control.Status{}, errStopping
 	}
 	s := control.Status{
 		Version: d.opts.Version, Targets: []control.Target{}, Devices: []control.Device{},
 		Discovered: []control.Discovered{}, Discovery: append([]control.DiscoveryPort{}, d.watcher.Ports()...),
 	}
-	mounts := d.host.Mounts()
+	mounts := blockdev.Mounts(blockSysfs)
 	specs := map[initiator.PortID][]initiator.Target{}
-	d.loop.Call(func() {
-		for _, t := range d.targets {
-			s.Targets = append(s.Targets, d.describeTarget(t))
+	d.model.inspect(func(v view) {
+		for _, t := range v.targets {
+			s.Targets = append(s.Targets, v.describeTarget(t))
 			for _, p := range t.paths {
 				specs[p.spec.TargetID()] = append(specs[p.spec.TargetID()], p.spec)
 			}
 		}
-		for _, disk := range d.engine.Disks() {
-			if d.devices[disk] != nil {
-				s.Devices = append(s.Devices, d.describeDevice(disk, mounts))
+		for _, disk := range v.snapshot.Disks {
+			if v.remembers(disk.ID) {
+				s.Devices = append(s.Devices, v.describeDevice(disk, mounts))
 			}
 		}
 	})
 	for _, f := range d.watcher.Found() {
 		s.Discovered = append(s.Discovered, control.Discovered{
 			Name: f.Name, Spec: config.FormatTarget(f.Target), Port: f.Target.Address.Port.String(), Description: f.Description,
-			LoggedIn: slices.ContainsFunc(specs[f.Target.TargetID()], func(t initiator.Target) bool { return sameWay(t, f.Target) }),
+			LoggedIn: hasPath(specs[f.Target.TargetID()], f.Target),
 		})
 	}
 	return s, nil
 }
 
-// The describe functions run on the loop.
-
-func (d *Daemon) describeTarget(t *target) control.Target {
+func (v view) describeTarget(t *target) control.Target {
 	out := control.Target{Name: t.name, Origin: t.origin, Export: string(t.effective().Export), Paths: []control.Path{}}
 	up, disks, hint := 0, 0, ""
 	for _, p := range t.paths {
-		st := p.session.Status()
+		st := v.snapshot.Session(p.session)
 		described := control.Path{
 			Name: p.name, Spec: config.FormatTarget(p.spec), Address: p.spec.Address.String(), State: string(st.State),
 			TargetID: p.spec.TargetID().String(), Credits: st.Credits, InFlight: st.InFlight, Reconnects: st.Reconnects,
@@ -70,8 +70,8 @@ func (d *Daemon) describeTarget(t *target) control.Target {
 			described.Port, described.InitiatorID = st.Local.Port.String(), p.spec.InitiatorID(st.Local).String()
 		}
 		for _, lun := range st.Paths {
-			described.LUNs = append(described.LUNs, d.describeLUN(lun))
-			if lun.Disk != nil && lun.State != initiator.PathMissing {
+			described.LUNs = append(described.LUNs, v.describeLUN(lun))
+			if lun.Disk != "" && lun.State != initiator.PathMissing {
 				disks++
 			}
 		}
@@ -95,7 +95,7 @@ func (d *Daemon) describeTarget(t *target) control.Target {
 	return out
 }
 
-func noLUNsHint(p *path, st initiator.SessionStatus) string {
+func noLUNsHint(p *path, st engine.SessionStatus) string {
 	for _, lun := range st.Paths {
 		if lun.State != initiator.PathMissing && lun.Reason != "" {
 			return fmt.Sprintf("LUN %v cannot be used: %s", lun.LUN, lun.Reason)
@@ -115,22 +115,18 @@ func noLUNsHint(p *path, st initiator.SessionStatus) string {
 	return fmt.Sprintf("the target has probably mapped no LUN to this host (%s); map one to the name %s", from, strings.Join(names, "; or "))
 }
 
-func (d *Daemon) describeLUN(st initiator.PathStatus) control.PathLUN {
+func (v view) describeLUN(st engine.LUNStatus) control.PathLUN {
 	lun := control.PathLUN{
-		LUN: uint64(st.LUN), State: string(st.State), ALUA: string(st.Access), Reason: st.Reason,
+		LUN: uint64(st.LUN), Device: string(st.Disk), State: string(st.State), ALUA: string(st.Access), Reason: st.Reason,
 		InFlight: st.InFlight, Fences: st.Fences, Requests: st.Requests, Bytes: st.Bytes, BusySeconds: st.Busy.Seconds(),
 	}
-	if p := d.bySession[st.Session]; p != nil {
+	if p := v.bySession[st.Session]; p != nil {
 		lun.Target, lun.Path = p.target.name, p.name
-	}
-	if st.Disk != nil {
-		lun.Device = string(st.Disk.Info().ID)
 	}
 	return lun
 }
 
-func (d *Daemon) describeDevice(disk *initiator.Disk, mounts map[string][]string) control.Device {
-	st := disk.Status()
+func (v view) describeDevice(st engine.DiskStatus, mounts map[string][]string) control.Device {
 	out := control.Device{
 		ID: string(st.ID), Reason: st.Reason, SizeBytes: st.SizeBytes, BlockBytes: st.BlockBytes,
 		ReadOnly: st.ReadOnly, WriteCache: st.WriteCache, WWID: st.WWID, Vendor: st.Vendor, Model: st.Model, Serial: st.Serial,
@@ -141,14 +137,14 @@ func (d *Daemon) describeDevice(disk *initiator.Disk, mounts map[string][]string
 		out.IO[opNames[op]] = control.IO{Requests: s.Requests, Bytes: s.Bytes, Errors: s.Errors, Seconds: s.Time.Seconds(), Latency: s.Latency[:]}
 	}
 	for _, lun := range st.Paths {
-		p := d.bySession[lun.Session]
+		p := v.bySession[lun.Session]
 		if p == nil { // It is being logged out.
 			continue
 		}
-		out.Paths = append(out.Paths, d.describeLUN(lun))
+		out.Paths = append(out.Paths, v.describeLUN(lun))
 		works := lun.State == initiator.PathUp || lun.State == initiator.PathChecking || lun.Access == initiator.AccessStandby
 		// A path that has never been up cannot say which LUNs it would have served.
-		if !works || slices.ContainsFunc(p.target.paths, func(o *path) bool { return !o.onTrial && !o.session.Up() }) {
+		if !works || slices.ContainsFunc(p.target.paths, func(o *path) bool { return o.stage == accepted && !v.snapshot.Session(o.session).Up }) {
 			out.State = control.DeviceDegraded
 		}
 	}
@@ -159,9 +155,7 @@ func (d *Daemon) describeDevice(disk *initiator.Disk, mounts map[string][]string
 		out.State = control.DeviceFailing
 	case initiator.DiskServing:
 	}
-	dev := d.devices[disk]
-	switch {
-	case dev == nil:
+	switch dev := v.devices[st.ID]; {
 	case dev.export != nil:
 		out.Path, out.Export = dev.export.Path(), string(dev.kind)
 		out.Mounts = append(out.Mounts, mounts[out.Path]...)

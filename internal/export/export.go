@@ -1,32 +1,63 @@
-// Package export puts disks where programs can use them: on kernel NBD devices, or on unix sockets.
+// Package export says how a disk is put where programs can use it. Each way is a Driver in a package
+// below: nbddev for /dev/nbdX, and socket for a unix socket. blockdev has what any kernel device needs.
+//
+// Every method here may block, so none may be called on the loop. What runs there is engine.Frontend.
 package export
 
 import (
 	"context"
 
-	"go.uber.org/zap"
-
-	"srpd/reactor"
+	"srpd/initiator"
+	"srpd/internal/engine"
 )
 
-// An Export serves one disk. Changed and Abort run on the loop; the other methods must not.
+// A Driver makes one kind of export.
+type Driver interface {
+	// Available reports why this host can have no such export, or nil if it can.
+	Available() error
+	// Orphans finds, by disk, the devices that outlive a daemon, whether or not they are served now. A
+	// disk has several only if all but one were disconnected while something held them open.
+	Orphans() map[initiator.DiskID][]Orphan
+	// Attach serves a disk on one of its orphans, or else on something new.
+	Attach(disk *engine.Disk, r Request) (Export, error)
+}
+
+// An Orphan is a kernel device that a daemon has made.
+type Orphan struct {
+	Index     int // The kernel's number for it.
+	Path      string
+	SizeBytes int64
+}
+
+// A Request says how to attach a disk.
+type Request struct {
+	Settings
+	Orphans []Orphan
+	// FenceOnTakeover has the disk fenced before it serves the first request of an orphan.
+	FenceOnTakeover bool
+}
+
+// Settings can change while an export lives. A driver ignores those that mean nothing to it.
+type Settings struct {
+	// SocketGroup may connect, besides root. It is -1 for none.
+	SocketGroup int
+}
+
+// An Export serves one disk.
 type Export interface {
 	// Path is the device node or the URI.
 	Path() string
 	// Ready waits until the export shows the disk as it now is, unless the disk is in an outage.
 	Ready(ctx context.Context) error
-	// Changed says that the disk's state or description may have.
-	Changed()
+	// Configure replaces the settings.
+	Configure(Settings) error
 
 	// Claim keeps new users away until release is called. It returns a BusyError if there are any.
 	Claim(ctx context.Context) (release func(), err error)
 	// Remove takes the export away for good, and fails whatever is in flight.
 	Remove() error
-
 	// Drain takes no more requests, and waits for those in hand to be answered.
 	Drain(ctx context.Context)
-	// Abort stops serving at once, and leaves a kernel device to the next daemon.
-	Abort()
 }
 
 // A BusyError says who is using an export.
@@ -34,13 +65,12 @@ type BusyError struct{ Path, Use string }
 
 func (e *BusyError) Error() string { return e.Path + " is " + e.Use }
 
-// A Host is what all exports share.
-type Host struct {
-	Loop  *reactor.Loop
-	Log   *zap.Logger
-	Sysfs string
-	// SocketDir holds the sockets.
-	SocketDir string
+// NamePrefix comes before a disk's ID in the stable name of its device, and carries the version of
+// that name. The udev rules know it too.
+const NamePrefix = "srpd1-"
 
-	agent agent
-}
+// URIScheme begins the Path of an export that has no device node.
+const URIScheme = "nbd+unix:"
+
+// Link is the path that udev gives a disk's device.
+func Link(id initiator.DiskID) string { return "/dev/disk/by-id/" + NamePrefix + string(id) }

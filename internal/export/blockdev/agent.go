@@ -1,4 +1,4 @@
-package export
+package blockdev
 
 // Opening a device, or changing its queue, can wait for I/O. If the daemon were killed meanwhile,
 // that thread could not exit, the daemon's sockets would stay open, and no successor could take
@@ -12,12 +12,9 @@ import (
 	"io"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"sync"
 
 	"golang.org/x/sys/unix"
-
-	"srpd/nbd"
 )
 
 // AgentCommand is the hidden subcommand that must call RunAgent.
@@ -35,7 +32,8 @@ const (
 type job struct {
 	ID       int
 	Kind     jobKind
-	Device   nbd.Device
+	Device   Device
+	Tuning   []Attribute
 	Fresh    bool
 	ReadOnly *bool // Nil leaves it alone.
 }
@@ -48,8 +46,8 @@ type outcome struct {
 
 var errClaimed = errors.New("something else has claimed the device")
 
-// An agent is the daemon's side. The zero value is ready.
-type agent struct {
+// An Agent is the daemon's side. The zero value is ready, and is safe for concurrent use.
+type Agent struct {
 	mu     sync.Mutex
 	child  *child
 	lastID int
@@ -61,14 +59,14 @@ type child struct {
 	waiting map[int]chan error
 }
 
-func (a *agent) do(ctx context.Context, j job) error {
+func (a *Agent) do(ctx context.Context, j job) error {
 	_, leave, err := a.run(ctx, nil, j)
 	leave()
 	return err
 }
 
 // hold runs a job whose effect lasts until release.
-func (a *agent) hold(ctx context.Context, j job) (release func(), err error) {
+func (a *Agent) hold(ctx context.Context, j job) (release func(), err error) {
 	c, leave, err := a.run(ctx, nil, j)
 	release = func() {
 		defer leave()
@@ -85,7 +83,7 @@ func (a *agent) hold(ctx context.Context, j job) (release func(), err error) {
 }
 
 // run sends a job to c, or if that is nil to the current child, which stays until leave.
-func (a *agent) run(ctx context.Context, c *child, j job) (_ *child, leave func(), err error) {
+func (a *Agent) run(ctx context.Context, c *child, j job) (_ *child, leave func(), err error) {
 	result := make(chan error, 1)
 	a.mu.Lock()
 	if c == nil && a.child == nil {
@@ -120,14 +118,14 @@ func (a *agent) run(ctx context.Context, c *child, j job) (_ *child, leave func(
 	return c, leave, err
 }
 
-func (a *agent) retireLocked(c *child) {
+func (a *Agent) retireLocked(c *child) {
 	_ = c.stdin.Close()
 	if a.child == c {
 		a.child = nil
 	}
 }
 
-func (a *agent) start() (*child, error) {
+func (a *Agent) start() (*child, error) {
 	// This name holds even when an upgrade has replaced the file.
 	cmd := exec.Command("/proc/self/exe", AgentCommand)
 	cmd.Args[0] = "srpd-agent"
@@ -150,7 +148,7 @@ func (a *agent) start() (*child, error) {
 	return c, nil
 }
 
-func (a *agent) listen(c *child, stdout io.Reader) {
+func (a *Agent) listen(c *child, stdout io.Reader) {
 	for decoder := json.NewDecoder(stdout); ; {
 		var o outcome
 		if decoder.Decode(&o) != nil {
@@ -183,7 +181,7 @@ func RunAgent(in io.Reader, out io.Writer) {
 	var mu sync.Mutex
 	var jobs sync.WaitGroup
 	defer jobs.Wait()
-	claims := map[int]*os.File{}
+	claims := map[string]*os.File{}
 	for decoder := json.NewDecoder(in); ; {
 		var j job
 		if decoder.Decode(&j) != nil {
@@ -194,10 +192,10 @@ func RunAgent(in io.Reader, out io.Writer) {
 			mu.Lock()
 			defer mu.Unlock()
 			if claim != nil {
-				claims[j.Device.Index] = claim
-			} else if held := claims[j.Device.Index]; j.Kind == jobRelease && held != nil {
+				claims[j.Device.Name] = claim
+			} else if held := claims[j.Device.Name]; j.Kind == jobRelease && held != nil {
 				err = held.Close()
-				delete(claims, j.Device.Index)
+				delete(claims, j.Device.Name)
 			}
 			o := outcome{ID: j.ID, Claimed: j.Kind == jobClaim && errors.Is(err, unix.EBUSY)}
 			if err != nil {
@@ -209,7 +207,7 @@ func RunAgent(in io.Reader, out io.Writer) {
 }
 
 func (j job) run() (claim *os.File, err error) {
-	if j.Device.Gone() {
+	if !j.Device.has(j.Device.Mark) {
 		return nil, nil
 	}
 	switch j.Kind {
@@ -240,19 +238,11 @@ func (j job) run() (claim *os.File, err error) {
 }
 
 func (j job) tune() error {
-	queue := filepath.Join(j.Device.Sysfs, "block", j.Device.Name(), "queue")
-	// io_timeout is how soon the kernel resends a request to a new daemon; it fails nothing. It is
-	// set last, so it also shows that the rest was.
-	const resendMillis = "1000"
-	if !j.Fresh && j.Device.Attribute("queue/io_timeout") == resendMillis {
+	if n := len(j.Tuning); n > 0 && !j.Fresh && j.Device.has(j.Tuning[n-1]) {
 		return nil
 	}
-	for _, setting := range [][2]string{
-		{"scheduler", "none"},
-		{"max_sectors_kb", "1024"}, // A request then always fits the disk's reserve.
-		{"io_timeout", resendMillis},
-	} {
-		if err := os.WriteFile(filepath.Join(queue, setting[0]), []byte(setting[1]), 0); err != nil {
+	for _, a := range j.Tuning {
+		if err := os.WriteFile(j.Device.file(a.File), []byte(a.Value), 0); err != nil {
 			return err
 		}
 	}

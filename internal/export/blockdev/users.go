@@ -1,4 +1,4 @@
-package export
+package blockdev
 
 import (
 	"context"
@@ -11,29 +11,30 @@ import (
 	"strings"
 	"time"
 
+	"srpd/internal/export"
 	"srpd/internal/text"
-	"srpd/nbd"
 )
 
-// udevPatience is how long a logout waits for a brief opener, such as udev's probe, to leave.
-const udevPatience = 2 * time.Second
+// udevTimeout is how long a logout waits for a brief opener, such as udev's probe, to leave.
+const udevTimeout = 2 * time.Second
 
 var (
-	nbdNode     = regexp.MustCompile(`^(/dev/nbd\d+)(p\d+)?$`)
+	// ourNode matches the nodes of the drivers that srpd uses.
+	ourNode     = regexp.MustCompile(`^(/dev/nbd\d+)(p\d+)?$`)
 	octalEscape = regexp.MustCompile(`\\[0-7]{3}`)
 )
 
-// wholeDevice gives the NBD device that a node is, or is a partition of; otherwise "".
+// wholeDevice gives the device of ours that a node is, or is a partition of; otherwise "".
 func wholeDevice(node string) string {
-	if m := nbdNode.FindStringSubmatch(node); m != nil {
+	if m := ourNode.FindStringSubmatch(node); m != nil {
 		return m[1]
 	}
 	return ""
 }
 
-// Mounts lists the mount points of every NBD device and its partitions. It touches none of them,
-// since one may be in an outage.
-func (h *Host) Mounts() map[string][]string {
+// Mounts lists the mount points of our devices and their partitions, by device node. It touches none
+// of them, since one may be in an outage.
+func Mounts(sysfs string) map[string][]string {
 	// The service has a mount namespace of its own, so ask for init's view first.
 	table, err := os.ReadFile("/proc/1/mountinfo")
 	if err != nil {
@@ -48,7 +49,7 @@ func (h *Host) Mounts() map[string][]string {
 		}
 		// Btrfs shows a made-up number, and a mount by label may show a link as its source.
 		device := wholeDevice(fields[dash+2])
-		if link, err := os.Readlink(filepath.Join(h.Sysfs, "dev/block", fields[2])); device == "" && err == nil {
+		if link, err := os.Readlink(filepath.Join(sysfs, "dev/block", fields[2])); device == "" && err == nil {
 			device = wholeDevice("/dev/" + filepath.Base(link))
 		}
 		if device != "" {
@@ -61,25 +62,26 @@ func (h *Host) Mounts() map[string][]string {
 	return mounts
 }
 
-func (h *Host) awaitUnused(ctx context.Context, d nbd.Device) error {
-	if at := h.Mounts()[d.Path()]; len(at) > 0 {
-		return &BusyError{d.Path(), "mounted on " + strings.Join(at, ", ")}
+func (d Device) awaitUnused(ctx context.Context) error {
+	if at := Mounts(d.Sysfs)[d.Path()]; len(at) > 0 {
+		return &export.BusyError{Path: d.Path(), Use: "mounted on " + strings.Join(at, ", ")}
 	}
-	for deadline := time.Now().Add(udevPatience); ; {
-		user := h.opener(d.Path())
+	for deadline := time.Now().Add(udevTimeout); ; {
+		user := d.opener()
 		if user == "" {
 			return nil
 		}
 		if time.Now().After(deadline) || ctx.Err() != nil {
-			return &BusyError{d.Path(), "open in " + user}
+			return &export.BusyError{Path: d.Path(), Use: "open in " + user}
 		}
-		time.Sleep(udevPatience / 20)
+		time.Sleep(udevTimeout / 20)
 	}
 }
 
 // opener names something that has the device open. The kernel has no call for that.
-func (h *Host) opener(device string) string {
-	loops, _ := filepath.Glob(filepath.Join(h.Sysfs, "block/loop*/loop/backing_file"))
+func (d Device) opener() string {
+	device := d.Path()
+	loops, _ := filepath.Glob(filepath.Join(d.Sysfs, "block/loop*/loop/backing_file"))
 	for _, file := range loops {
 		if backing, _ := os.ReadFile(file); wholeDevice(strings.TrimSpace(string(backing))) == device {
 			return filepath.Base(filepath.Dir(filepath.Dir(file)))

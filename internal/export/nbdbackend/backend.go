@@ -1,4 +1,5 @@
-package export
+// Package nbdbackend joins the NBD server to a disk, for the drivers that speak NBD.
+package nbdbackend
 
 import (
 	"errors"
@@ -7,8 +8,13 @@ import (
 	"srpd/nbd"
 )
 
+// A Disk makes requests.
+type Disk interface {
+	NewRequest(initiator.Waiter) *initiator.Request
+}
+
 // Backend lets an NBD server use a disk.
-type Backend struct{ Disk *initiator.Disk }
+type Backend struct{ Disk Disk }
 
 // NewRequest implements nbd.Backend.
 func (b Backend) NewRequest(w nbd.Waiter) nbd.Request {
@@ -47,7 +53,8 @@ func errno(err error) nbd.Errno {
 	return nbd.EIO
 }
 
-func describe(name string, info initiator.Info) nbd.Export {
+// Describe says what a client is told of a disk.
+func Describe(name string, info initiator.Info) nbd.Export {
 	return nbd.Export{
 		Name: name, SizeBytes: info.SizeBytes, BlockBytes: info.BlockBytes,
 		ReadOnly: info.ReadOnly, Rotational: info.Rotational, CanTrim: info.CanTrim,

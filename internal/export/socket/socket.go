@@ -1,4 +1,5 @@
-package export
+// Package socket exports a disk as an NBD server on a unix socket.
+package socket
 
 import (
 	"context"
@@ -17,7 +18,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"srpd/initiator"
+	"srpd/internal/engine"
+	"srpd/internal/export"
+	"srpd/internal/export/nbdbackend"
 	"srpd/nbd"
+	"srpd/reactor"
 )
 
 const (
@@ -30,40 +35,68 @@ const (
 	stuckAfter = 2 * time.Second
 )
 
-// A Socket is a disk on a unix socket.
-type Socket struct {
-	host     *Host
-	disk     *initiator.Disk
+// A Driver implements export.Driver.
+type Driver struct {
+	Dir string // Holds the sockets.
+	Log *zap.Logger
+}
+
+// Available implements export.Driver.
+func (Driver) Available() error { return nil }
+
+// Orphans implements export.Driver. A socket ends with its daemon.
+func (Driver) Orphans() map[initiator.DiskID][]export.Orphan { return nil }
+
+// Attach implements export.Driver.
+func (d Driver) Attach(disk *engine.Disk, r export.Request) (export.Export, error) {
+	s := &server{loop: disk.Loop(), disk: disk, clients: map[*nbd.Conn]bool{}}
+	var id initiator.DiskID
+	s.loop.Call(func() { id = disk.Info().ID })
+	// An ID can be too long for a socket's address.
+	sum := sha256.Sum256([]byte(id))
+	s.path = filepath.Join(d.Dir, fmt.Sprintf("%x.sock", sum[:8]))
+	s.log = d.Log.With(zap.String("socket", s.path))
+	if err := s.listen(r.Settings); err != nil {
+		return nil, fmt.Errorf("export on %s: %w", s.path, err)
+	}
+	s.loop.Call(func() { disk.Bind(s) })
+	go s.accept()
+	return s, nil
+}
+
+// An admission says whether new clients are let in. It goes between open and claimed until it is stopped.
+type admission uint8
+
+const (
+	open admission = iota
+	claimed
+	stopped
+)
+
+// A server is a disk on a unix socket. It implements export.Export and engine.Frontend.
+type server struct {
+	loop     *reactor.Loop
+	disk     *engine.Disk
 	log      *zap.Logger
 	path     string
 	listener *net.UnixListener
 
 	// Owned by the loop.
+	admission admission
 	admitted  int // Clients, and those in the handshake.
 	clients   map[*nbd.Conn]bool
-	claimed   bool
-	stopped   bool
 	stopWatch func()
 	whenIdle  []chan struct{}
 }
 
-// Socket exports a disk to root and to a group, or to root alone if that is -1.
-func (h *Host) Socket(disk *initiator.Disk, group int) (Export, error) {
-	var id initiator.DiskID
-	h.Loop.Call(func() { id = disk.Info().ID })
-	// An ID can be too long for a socket's address.
-	sum := sha256.Sum256([]byte(id))
-	s := &Socket{host: h, disk: disk, clients: map[*nbd.Conn]bool{}, path: filepath.Join(h.SocketDir, fmt.Sprintf("%x.sock", sum[:8]))}
-	s.log = h.Log.With(zap.String("socket", s.path))
-	if err := s.listen(group); err != nil {
-		return nil, fmt.Errorf("export on %s: %w", s.path, err)
+func (s *server) setAdmission(next admission) {
+	if s.admission != stopped {
+		s.admission = next
 	}
-	go s.accept()
-	return s, nil
 }
 
-func (s *Socket) listen(group int) error {
-	if err := os.MkdirAll(s.host.SocketDir, 0o755); err != nil {
+func (s *server) listen(settings export.Settings) error {
+	if err := os.MkdirAll(filepath.Dir(s.path), 0o755); err != nil {
 		return err
 	}
 	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
@@ -80,7 +113,7 @@ func (s *Socket) listen(group int) error {
 	}
 	// Nobody can connect before Listen, so the mode is never too wide.
 	var l net.Listener
-	if err = s.SetGroup(group); err == nil {
+	if err = s.Configure(settings); err == nil {
 		if err = unix.Listen(fd, MaxClients); err == nil {
 			l, err = net.FileListener(file)
 		}
@@ -92,8 +125,9 @@ func (s *Socket) listen(group int) error {
 	return nil
 }
 
-// SetGroup changes who may connect from now on.
-func (s *Socket) SetGroup(group int) error {
+// Configure changes who may connect from now on.
+func (s *server) Configure(settings export.Settings) error {
+	group := settings.SocketGroup
 	if err := os.Chmod(s.path, 0o600); err != nil || group < 0 {
 		return err
 	}
@@ -103,18 +137,16 @@ func (s *Socket) SetGroup(group int) error {
 	return os.Chmod(s.path, 0o660)
 }
 
-// Path implements Export.
-func (s *Socket) Path() string {
-	return "nbd+unix:///?socket=" + strings.NewReplacer("%2F", "/", "+", "%20").Replace(url.QueryEscape(s.path))
+func (s *server) Path() string {
+	return export.URIScheme + "///?socket=" + strings.NewReplacer("%2F", "/", "+", "%20").Replace(url.QueryEscape(s.path))
 }
 
-// Ready implements Export.
-func (s *Socket) Ready(context.Context) error { return nil }
+func (s *server) Ready(context.Context) error { return nil }
 
-// Changed implements Export. The protocol cannot tell a client of a change; the next one sees it.
-func (s *Socket) Changed() {}
+// Changed does nothing. The protocol cannot tell a client of a change; the next one sees it.
+func (s *server) Changed() {}
 
-func (s *Socket) accept() {
+func (s *server) accept() {
 	for {
 		conn, err := s.listener.AcceptUnix()
 		if errors.Is(err, net.ErrClosed) {
@@ -126,8 +158,8 @@ func (s *Socket) accept() {
 		}
 		var info initiator.Info
 		admitted := false
-		s.host.Loop.Call(func() {
-			if admitted = s.admitted < MaxClients && !s.claimed && !s.stopped; admitted {
+		s.loop.Call(func() {
+			if admitted = s.admitted < MaxClients && s.admission == open; admitted {
 				s.admitted++
 				info = s.disk.Info()
 			}
@@ -141,15 +173,15 @@ func (s *Socket) accept() {
 	}
 }
 
-func (s *Socket) greet(conn *net.UnixConn, info initiator.Info) {
-	fd, err := handshake(conn, describe(string(info.ID), info))
+func (s *server) greet(conn *net.UnixConn, info initiator.Info) {
+	fd, err := handshake(conn, nbdbackend.Describe(string(info.ID), info))
 	_ = conn.Close()
 	if err != nil && !errors.Is(err, nbd.ErrAborted) && !errors.Is(err, io.EOF) {
 		s.log.Warn("a client failed its handshake", zap.Error(err))
 	}
 	served := false
-	s.host.Loop.Call(func() {
-		if served = err == nil && !s.stopped; served {
+	s.loop.Call(func() {
+		if served = err == nil && s.admission != stopped; served {
 			s.serve(fd)
 		} else {
 			s.leave()
@@ -175,10 +207,10 @@ func handshake(conn *net.UnixConn, e nbd.Export) (fd int, err error) {
 	return fd, err
 }
 
-func (s *Socket) serve(fd int) {
+func (s *server) serve(fd int) {
 	nbd.Enlarge(fd)
 	var c *nbd.Conn
-	c = nbd.Serve(s.host.Loop, fd, Backend{s.disk}, clientBytes, func(e nbd.Ending) {
+	c = nbd.Serve(s.loop, fd, nbdbackend.Backend{Disk: s.disk}, clientBytes, func(e nbd.Ending) {
 		if e.UnreportedFlush {
 			s.disk.FailNextFlush()
 		}
@@ -191,11 +223,11 @@ func (s *Socket) serve(fd int) {
 		s.leave()
 	})
 	if s.clients[c] = true; len(s.clients) == 1 {
-		s.stopWatch = s.host.Loop.Every(stuckAfter/4, s.dropStuck)
+		s.stopWatch = s.loop.Every(stuckAfter/4, s.dropStuck)
 	}
 }
 
-func (s *Socket) leave() {
+func (s *server) leave() {
 	if s.admitted--; len(s.clients) == 0 {
 		for _, idle := range s.whenIdle {
 			close(idle)
@@ -204,7 +236,7 @@ func (s *Socket) leave() {
 	}
 }
 
-func (s *Socket) dropStuck() {
+func (s *server) dropStuck() {
 	if !s.disk.Starved() {
 		return
 	}
@@ -216,16 +248,19 @@ func (s *Socket) dropStuck() {
 	}
 }
 
-// Claim implements Export.
-func (s *Socket) Claim(ctx context.Context) (release func(), err error) {
+func (s *server) Claim(ctx context.Context) (release func(), err error) {
 	// A client that has just exited may not have been noticed yet.
 	for range 10 {
 		var users int
-		s.host.Loop.Call(func() { users = s.admitted; s.claimed = users == 0 })
+		s.loop.Call(func() {
+			if users = s.admitted; users == 0 {
+				s.setAdmission(claimed)
+			}
+		})
 		if users == 0 {
-			return func() { s.host.Loop.Call(func() { s.claimed = false }) }, nil
+			return func() { s.loop.Call(func() { s.setAdmission(open) }) }, nil
 		}
-		if err = (&BusyError{s.Path(), fmt.Sprintf("open in %d client(s)", users)}); ctx.Err() != nil {
+		if err = (&export.BusyError{Path: s.Path(), Use: fmt.Sprintf("open in %d client(s)", users)}); ctx.Err() != nil {
 			break
 		}
 		time.Sleep(20 * time.Millisecond)
@@ -233,21 +268,19 @@ func (s *Socket) Claim(ctx context.Context) (release func(), err error) {
 	return nil, err
 }
 
-// Remove implements Export.
-func (s *Socket) Remove() error {
-	s.host.Loop.Call(s.Abort)
+func (s *server) Remove() error {
+	s.loop.Call(s.Abort)
 	if err := os.Remove(s.path); !errors.Is(err, os.ErrNotExist) {
 		return err
 	}
 	return nil
 }
 
-// Drain implements Export.
-func (s *Socket) Drain(ctx context.Context) {
+func (s *server) Drain(ctx context.Context) {
 	_ = os.Remove(s.path)
 	idle := make(chan struct{})
-	s.host.Loop.Call(func() {
-		s.stopped = true
+	s.loop.Call(func() {
+		s.setAdmission(stopped)
 		for c := range s.clients {
 			c.Drain()
 		}
@@ -263,9 +296,8 @@ func (s *Socket) Drain(ctx context.Context) {
 	}
 }
 
-// Abort implements Export.
-func (s *Socket) Abort() {
-	s.stopped = true
+func (s *server) Abort() {
+	s.setAdmission(stopped)
 	go func() { _ = s.listener.Close() }() // It waits for the accepting goroutine, which may wait for us.
 	for c := range s.clients {
 		c.Abort()

@@ -1,0 +1,50 @@
+package daemon
+
+import (
+	"os/user"
+	"strconv"
+
+	"srpd/config"
+	"srpd/initiator"
+	"srpd/internal/export"
+)
+
+// drivers has one for each kind of export.
+type drivers map[config.Export]export.Driver
+
+// orphans are the kernel devices of one disk. Its export has to be of their kind.
+type orphans struct {
+	kind    config.Export
+	devices []export.Orphan
+}
+
+func (o orphans) exist() bool { return len(o.devices) > 0 }
+
+// path names them in a message.
+func (o orphans) path() string { return o.devices[0].Path }
+
+func (all drivers) orphans() map[initiator.DiskID]orphans {
+	found := map[initiator.DiskID]orphans{}
+	for kind, driver := range all {
+		for id, devices := range driver.Orphans() {
+			found[id] = orphans{kind, devices}
+		}
+	}
+	return found
+}
+
+// exportSettings looks up what the config gives by name.
+func exportSettings(cfg *config.Config) (export.Settings, error) {
+	name := cfg.SocketGroup
+	if name == "" {
+		return export.Settings{SocketGroup: -1}, nil
+	}
+	if group, err := user.LookupGroup(name); err == nil {
+		name = group.Gid
+	}
+	id, err := strconv.ParseUint(name, 10, 31)
+	if err != nil {
+		return export.Settings{}, invalid("socket_group: this host has no group named %q", name)
+	}
+	return export.Settings{SocketGroup: int(id)}, nil
+}

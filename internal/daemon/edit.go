@@ -1,0 +1,246 @@
+package daemon
+
+// Every write to the model is in this file, and is made from inside the gate.
+
+import (
+	"reflect"
+	"slices"
+
+	"srpd/config"
+	"srpd/initiator"
+	"srpd/internal/control"
+	"srpd/internal/engine"
+	"srpd/internal/export"
+)
+
+// maxFencePending bounds a list that disks which never come back would otherwise grow for ever.
+const maxFencePending = initiator.MaxLUNs
+
+// An edit alters the model, and gathers the commands that make the engine match.
+type edit struct {
+	*model
+	commands []engine.Command
+}
+
+// tryUpdate makes an edit. The engine runs all its commands in one turn.
+func (m *model) tryUpdate(f func(*edit)) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	e := &edit{model: m}
+	f(e)
+	return m.engine.Do(e.commands...)
+}
+
+// update is for an edit that adopts no disk, and so cannot fail.
+func (m *model) update(f func(*edit)) { _ = m.tryUpdate(f) }
+
+func (e *edit) send(c engine.Command) { e.commands = append(e.commands, c) }
+
+// Targets and paths.
+
+func (e *edit) addTarget(t target) *target {
+	e.targets = append(e.targets, &t)
+	return &t
+}
+
+func (e *edit) connect(t *target, spec initiator.Target, stage pathStage) *path {
+	e.lastSession++
+	p := &path{session: e.lastSession, name: t.freePathName(), target: t, spec: spec, stage: stage}
+	t.paths, e.bySession[p.session] = append(t.paths, p), p
+	e.send(engine.Connect(p.session, p.name, spec, p.settings()))
+	return p
+}
+
+func (e *edit) rename(p *path, name string) {
+	p.name = name
+	e.send(engine.Rename(p.session, name))
+}
+
+// join puts p, which is in no target's list, into that of t.
+func (e *edit) join(t *target, p *path) {
+	e.rename(p, t.freePathName())
+	p.target, t.paths = t, append(t.paths, p)
+}
+
+// leave takes p from its target's list, and forgets a target that has no path left. It copies the
+// lists, since selections share them.
+func (e *edit) leave(p *path) {
+	t := p.target
+	t.paths = slices.DeleteFunc(slices.Clone(t.paths), func(o *path) bool { return o == p })
+	if len(t.paths) == 0 {
+		e.targets = slices.DeleteFunc(slices.Clone(e.targets), func(o *target) bool { return o == t })
+	}
+}
+
+// markDisabled leaves the session alone, so that the choice can be stored before it takes effect.
+func (e *edit) markDisabled(p *path, disabled bool) { p.disabled = disabled }
+
+func (e *edit) applyDisabled(p *path) { e.send(engine.SetEnabled(p.session, !p.disabled)) }
+
+// joinTrial makes a login one of those that decide whether p stays.
+func (e *edit) joinTrial(p *path) { p.logins++ }
+
+// leaveTrial reports whether this login ends the trial: as the first to succeed, or the last to fail.
+func (e *edit) leaveTrial(p *path, succeeded bool) (decided bool) {
+	p.logins--
+	if p.stage != onTrial || !succeeded && p.logins > 0 {
+		return false
+	}
+	if succeeded {
+		p.stage = accepted
+	}
+	e.send(engine.Configure(p.session, p.settings()))
+	return true
+}
+
+// keepAsLogin makes a discovered target stay whatever the rules come to say.
+func (e *edit) keepAsLogin(t *target) {
+	if t.origin == control.OriginDiscovery {
+		t.origin = control.OriginLogin
+	}
+}
+
+func (e *edit) blockAutoLogin(name string) { e.autoLoginBlocked[name] = true }
+func (e *edit) allowAutoLogin(name string) { delete(e.autoLoginBlocked, name) }
+
+// disconnect ends the selected paths and the disks that no other path serves, with no flush. Like
+// forgetGone it needs the engine's answer, so it acts at once and takes an edit of its own.
+func (e *edit) disconnect(s selection) (emptied []*target, wait func()) {
+	closed, wait := e.engine.Disconnect(sessionsOf(s.paths), s.disk)
+	e.forgetDisks(closed)
+	for _, p := range s.paths {
+		p.stage = loggedOut
+		delete(e.bySession, p.session)
+		e.leave(p)
+		if len(p.target.paths) == 0 {
+			emptied = append(emptied, p.target)
+		}
+	}
+	return emptied, wait
+}
+
+// The config.
+
+func (e *edit) setConfig(c *config.Config, settings export.Settings) {
+	e.config, e.exportSettings = c, settings
+	clear(e.autoLoginBlocked)
+}
+
+// A configChange says what applyConfig did, and what is left to do.
+type configChange struct {
+	added, changed []string
+	// dropped has, by target, the paths that the config no longer lists.
+	dropped [][]*path
+}
+
+// applyConfig makes the model hold every configured target. A session that the config still names is
+// never interrupted.
+func (e *edit) applyConfig() (change configChange) {
+	for _, c := range e.config.Targets {
+		t := e.targetNamed(c.Name)
+		if t != nil && t.origin != control.OriginConfig {
+			e.renameTarget(t, e.freeName(c.Name)) // The config wants its name.
+			t = nil
+		}
+		if t == nil {
+			e.configure(e.addTarget(target{name: c.Name, origin: control.OriginConfig}), c)
+			change.added = append(change.added, c.Name)
+		} else if e.configure(t, c) {
+			change.changed = append(change.changed, c.Name)
+		}
+	}
+	for _, t := range e.targets {
+		if t.origin != control.OriginConfig {
+			t.options = e.config.Defaults
+		}
+		var dropped []*path
+		for _, p := range t.paths {
+			e.send(engine.Configure(p.session, p.settings()))
+			if t.origin == control.OriginConfig && !e.configured(p.spec) {
+				dropped = append(dropped, p)
+			}
+		}
+		if len(dropped) > 0 {
+			change.dropped = append(change.dropped, dropped)
+		}
+	}
+	return change
+}
+
+func (e *edit) renameTarget(t *target, name string) {
+	paths := t.paths
+	t.name, t.paths = name, nil
+	for _, p := range paths {
+		e.join(t, p)
+	}
+}
+
+func (e *edit) configure(t *target, c config.Target) (changed bool) {
+	changed = !reflect.DeepEqual(t.options, c.Options)
+	t.options = c.Options
+	for _, spec := range c.Paths {
+		p := e.pathTo(spec)
+		if p == nil {
+			e.connect(t, spec, accepted)
+			changed = true
+			continue
+		}
+		if p.target != t {
+			e.leave(p)
+			e.join(t, p)
+			p.stage, changed = accepted, true
+		}
+		if p.spec != spec {
+			e.send(engine.Retune(p.session, spec))
+			p.spec, changed = spec, true
+		}
+	}
+	return changed
+}
+
+// Disks.
+
+// remember gives an open disk its device, and applies what was pending for it.
+func (e *edit) remember(id initiator.DiskID, dev device) {
+	e.devices[id] = dev
+	if i := slices.Index(e.fencePending, id); i >= 0 {
+		e.fencePending = slices.Delete(e.fencePending, i, i+1)
+		e.send(engine.Fence(id))
+	}
+	if e.lossPending[id] {
+		delete(e.lossPending, id)
+		e.send(engine.FailNextFlush(id))
+	}
+}
+
+// adopt opens a disk of an earlier daemon.
+func (e *edit) adopt(info initiator.Info, homes []engine.Home, left initiator.Leftovers) {
+	e.send(engine.Adopt(info, homes, left))
+	e.remember(info.ID, device{adopted: true})
+}
+
+func (e *edit) setAttachment(id initiator.DiskID, a attachment) {
+	dev := e.devices[id]
+	dev.attachment = a
+	e.devices[id] = dev
+}
+
+// forgetGone forgets those of the disks that are known to be gone.
+func (e *edit) forgetGone(ids []initiator.DiskID) { e.forgetDisks(e.engine.CloseGone(ids)) }
+
+func (e *edit) forgetDisks(closed []engine.ClosedDisk) {
+	for _, disk := range closed {
+		if disk.Unfenced {
+			e.fenceWhenOpened(disk.ID)
+		}
+		delete(e.devices, disk.ID)
+	}
+}
+
+func (e *edit) fenceWhenOpened(id initiator.DiskID) {
+	if !slices.Contains(e.fencePending, id) {
+		e.fencePending = append(e.fencePending[max(len(e.fencePending)+1-maxFencePending, 0):], id)
+	}
+}
+
+func (e *edit) failFlushWhenOpened(id initiator.DiskID) { e.lossPending[id] = true }

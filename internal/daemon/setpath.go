@@ -1,0 +1,75 @@
+package daemon
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"srpd/initiator"
+	"srpd/internal/control"
+	"srpd/internal/engine"
+)
+
+// SetPath implements control.Service.
+func (d *Daemon) SetPath(ctx context.Context, req control.PathRequest) (control.Status, error) {
+	session, err := d.setPath(ctx, req)
+	if err != nil {
+		return control.Status{}, err
+	}
+	pollUntil(ctx, settleTimeout, func() bool {
+		st := d.engine.SessionStatus(session)
+		if req.Enabled {
+			return st.Scanned || st.Failures > 0
+		}
+		return !slices.ContainsFunc(st.Paths, func(lun engine.LUNStatus) bool { return lun.State != initiator.PathDown })
+	})
+	return d.Status(ctx)
+}
+
+func (d *Daemon) setPath(ctx context.Context, req control.PathRequest) (engine.SessionID, error) {
+	_, leave, err := d.gate.enter(ctx)
+	if err != nil {
+		return 0, err
+	}
+	defer leave()
+	p, err := d.model.view().choosePath(req)
+	if err != nil {
+		return 0, err
+	}
+	was := p.disabled
+	d.model.update(func(e *edit) { e.markDisabled(p, !req.Enabled) })
+	err = d.save()
+	d.model.update(func(e *edit) {
+		if err != nil {
+			e.markDisabled(p, was)
+		} else if was != p.disabled {
+			e.applyDisabled(p)
+		}
+	})
+	return p.session, err
+}
+
+func (v view) choosePath(req control.PathRequest) (*path, error) {
+	s, err := v.resolve(req.Path)
+	if err != nil {
+		return nil, err
+	}
+	if len(s.paths) != 1 || s.disk != "" {
+		return nil, invalid("%s is not one path; 'srpd list' shows their names", req.Path)
+	}
+	for _, id := range v.disksOf(s.paths) {
+		if e := v.devices[id].export; !req.Enabled && !req.Force && e != nil && v.needs(id, s.paths) {
+			return nil, failure(control.CodeBusy, "%s is the last working path of %s; with --force, its I/O waits as in an outage",
+				s.paths[0].name, e.Path())
+		}
+	}
+	return s.paths[0], nil
+}
+
+// pollUntil returns when done says so, or else at the timeout or the end of ctx.
+func pollUntil(ctx context.Context, timeout time.Duration, done func() bool) {
+	const every = 20 * time.Millisecond
+	for deadline := time.Now().Add(timeout); ctx.Err() == nil && time.Now().Before(deadline) && !done(); {
+		time.Sleep(every)
+	}
+}

@@ -1,0 +1,90 @@
+package daemon
+
+import (
+	"slices"
+	"strings"
+
+	"srpd/config"
+	"srpd/initiator"
+	"srpd/internal/engine"
+	"srpd/internal/export"
+)
+
+// A view is the model beside a snapshot of the engine. The engine may since have found disks, but
+// only the daemon closes one.
+type view struct {
+	*model
+	snapshot engine.Snapshot
+}
+
+// view is for a caller inside the gate.
+func (m *model) view() view { return view{m, m.engine.Snapshot()} }
+
+// inspect is for a caller outside the gate.
+func (m *model) inspect(f func(view)) { m.read(func() { f(m.view()) }) }
+
+// disksOf lists the disks that paths serve, in LUN order.
+func (v view) disksOf(paths []*path) []initiator.DiskID { return v.snapshot.DisksOf(sessionsOf(paths)) }
+
+// pathsOf lists the paths that serve a disk.
+func (v view) pathsOf(id initiator.DiskID) (paths []*path) {
+	for _, lun := range v.snapshot.Disk(id).Paths {
+		if p := v.bySession[lun.Session]; p != nil {
+			paths = append(paths, p)
+		}
+	}
+	return paths
+}
+
+// needs reports whether paths include all of a disk's working ones.
+func (v view) needs(id initiator.DiskID, paths []*path) (needed bool) {
+	for _, lun := range v.snapshot.Disk(id).Paths {
+		if p := v.bySession[lun.Session]; p != nil && !p.disabled && lun.State == initiator.PathUp {
+			if !slices.Contains(paths, p) {
+				return false
+			}
+			needed = true
+		}
+	}
+	return needed
+}
+
+// A selection is what a name stands for.
+type selection struct {
+	paths []*path
+	disk  initiator.DiskID // If a device was named.
+}
+
+// resolve takes a target's name, a path's name or add_target string, or a device's path or ID. A
+// device stands for every path of every target that serves it.
+func (v view) resolve(name string) (selection, error) {
+	if strings.Contains(name, "=") && !strings.HasPrefix(name, export.URIScheme) {
+		spec, _, err := config.ParseTarget(name)
+		if err != nil {
+			return selection{}, invalid("%v", err)
+		}
+		if p := v.pathTo(spec); p != nil {
+			return selection{paths: []*path{p}}, nil
+		}
+		return selection{}, notFound("srpd is not logged in to %s; see 'srpd list'", config.FormatTarget(spec))
+	}
+	if t := v.targetNamed(name); t != nil {
+		return selection{paths: t.paths}, nil
+	}
+	if p := v.findPath(func(p *path) bool { return p.name == name }); p != nil {
+		return selection{paths: []*path{p}}, nil
+	}
+	for id, dev := range v.devices {
+		if name == string(id) || name == export.Link(id) ||
+			dev.export != nil && (name == dev.export.Path() || "/dev/"+name == dev.export.Path()) {
+			s := selection{disk: id}
+			for _, p := range v.pathsOf(id) {
+				if !slices.Contains(s.paths, p) {
+					s.paths = append(s.paths, p.target.paths...)
+				}
+			}
+			return s, nil
+		}
+	}
+	return selection{}, notFound("no target, path or device is named %.200q; see 'srpd list'", name)
+}

@@ -1,0 +1,137 @@
+// Package engine runs the initiator on the I/O loop, and is the only holder of its disks and sessions.
+//
+// Commands come in by disk ID and session ID (command.go, and call.go for those with an answer).
+// Snapshots go out (snapshot.go). An export gets a Disk, which is its way to the data path (disk.go).
+//
+// The methods of Engine wait for the loop, so they may be called from any goroutine but the loop's.
+// The loop never waits for a caller, who may therefore hold locks.
+package engine
+
+import (
+	"math/rand/v2"
+
+	"go.uber.org/zap"
+
+	"srpd/initiator"
+	"srpd/internal/text"
+	"srpd/reactor"
+	"srpd/transport"
+)
+
+// A SessionID names a session. The caller chooses it, and never uses it twice. Zero means none.
+type SessionID uint64
+
+// Options are those of an engine.
+type Options struct {
+	Log       *zap.Logger
+	NewDialer func(*reactor.Loop) transport.Dialer
+	// PoolBytes and Shared are as in initiator.Options.
+	PoolBytes int64
+	Shared    func(initiator.Target, transport.Endpoint) bool
+	// Changed runs on the loop when a session or a disk has changed state. It must not block.
+	Changed func()
+}
+
+// An Engine is an initiator and its loop.
+type Engine struct {
+	opts Options
+	loop *reactor.Loop
+
+	// Owned by the loop.
+	initiator *initiator.Initiator
+	sessions  map[SessionID]*initiator.Session
+	labels    map[*initiator.Session]label
+	disks     map[initiator.DiskID]*Disk // Filled on demand, by disk.
+}
+
+// A label is what the engine's caller calls a session.
+type label struct {
+	id   SessionID
+	name string
+}
+
+// Start makes an engine with no sessions.
+func Start(opts Options) (*Engine, error) {
+	loop, err := reactor.Start()
+	if err != nil {
+		return nil, err
+	}
+	e := &Engine{
+		opts: opts, loop: loop, sessions: map[SessionID]*initiator.Session{},
+		labels: map[*initiator.Session]label{}, disks: map[initiator.DiskID]*Disk{},
+	}
+	e.initiator = initiator.New(loop, opts.NewDialer(loop), initiator.Options{
+		PoolBytes: opts.PoolBytes, Seed: rand.Uint64(), Log: e.logEvent, Changed: e.changed, Shared: opts.Shared,
+	})
+	return e, nil
+}
+
+// Ping returns when the loop has made a turn.
+func (e *Engine) Ping() { e.loop.Call(func() {}) }
+
+// Close aborts every frontend, and ends every disk and session without a flush. It hands the
+// unflushed writes to save before it waits for the connections to end, which may be slow.
+func (e *Engine) Close(save func(map[initiator.DiskID]initiator.Leftovers)) {
+	unflushed := map[initiator.DiskID]initiator.Leftovers{}
+	closed := make(chan struct{})
+	// One turn, so that no write is acknowledged after its disk's leftovers were taken.
+	e.loop.Call(func() {
+		// Frontends go first, or the kernel would hear of the requests that are about to fail.
+		for _, d := range e.disks {
+			if d.frontend != nil {
+				d.frontend.Abort()
+			}
+		}
+		for _, d := range e.initiator.Disks() {
+			if left := d.Leftovers(); left.Lost || len(left.Writes) > 0 {
+				unflushed[d.Info().ID] = left
+			}
+		}
+		e.initiator.Close(func() { close(closed) })
+	})
+	save(unflushed)
+	<-closed
+	e.loop.Close()
+}
+
+// disk finds an open disk, or gives nil.
+func (e *Engine) disk(id initiator.DiskID) *Disk {
+	if e.disks[id] == nil {
+		for _, d := range e.initiator.Disks() {
+			if found := d.Info().ID; e.disks[found] == nil {
+				e.disks[found] = &Disk{loop: e.loop, disk: d}
+			}
+		}
+	}
+	return e.disks[id]
+}
+
+// changed tells frontends directly, since the engine's caller may be busy for long.
+func (e *Engine) changed() {
+	for _, d := range e.disks {
+		if d.frontend != nil {
+			d.frontend.Changed()
+		}
+	}
+	e.opts.Changed()
+}
+
+func (e *Engine) logEvent(event initiator.Event) {
+	level := zap.InfoLevel
+	if event.Level == initiator.LevelWarn {
+		level = zap.WarnLevel
+	}
+	subject := ""
+	if l, ok := e.labels[event.Session]; ok {
+		subject = l.name + ": "
+	}
+	if event.Disk != nil {
+		id := event.Disk.Info().ID
+		if d := e.disks[id]; d != nil && d.disk == event.Disk && d.frontend != nil {
+			subject += d.frontend.Path() + ": "
+		} else if event.Session == nil {
+			subject += string(id) + ": "
+		}
+	}
+	e.opts.Log.Log(level, text.Clean(subject+event.Message))
+}

@@ -1,0 +1,86 @@
+// Package blockdev does what every kernel block device of srpd needs, whatever its driver: it tunes,
+// write-protects and claims the device through an agent, and finds who is using it.
+package blockdev
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"srpd/internal/export"
+)
+
+// An Attribute is a device's sysfs file, such as "queue/scheduler", with a value.
+type Attribute struct{ File, Value string }
+
+// A Device is one of the kernel's.
+type Device struct {
+	Name  string // Such as "nbd0".
+	Sysfs string
+	// Mark holds for as long as the device is ours. After that, its name may be a stranger's.
+	Mark Attribute
+}
+
+// Path is the device node.
+func (d Device) Path() string { return "/dev/" + d.Name }
+
+func (d Device) file(name string) string { return filepath.Join(d.Sysfs, "block", d.Name, name) }
+
+// read gives "" for a file that is missing.
+func (d Device) read(name string) string {
+	text, _ := os.ReadFile(d.file(name))
+	return strings.TrimSpace(string(text))
+}
+
+func (d Device) has(a Attribute) bool { return d.read(a.File) == a.Value }
+
+// SizeBytes is the size that the kernel gives the device.
+func (d Device) SizeBytes() int64 {
+	sectors, _ := strconv.ParseInt(d.read("size"), 10, 64)
+	return sectors * 512
+}
+
+// ReadOnly reports whether the kernel refuses writes.
+func (d Device) ReadOnly() bool { return d.read("ro") == "1" }
+
+// A Setup is what Prepare does.
+type Setup struct {
+	// Tuning is written in order, so that the last also shows that the rest was.
+	Tuning []Attribute
+	// Fresh says that the device is new. On any other, Prepare finishes what a crash may have cut
+	// short, but leaves what an administrator may have set.
+	Fresh    bool
+	ReadOnly bool
+}
+
+// Prepare tunes a device's queue, and has the kernel read a new device's partition table.
+func (a *Agent) Prepare(ctx context.Context, d Device, s Setup) error {
+	j := job{Kind: jobPrepare, Device: d, Tuning: s.Tuning, Fresh: s.Fresh}
+	if s.Fresh || s.ReadOnly {
+		j.ReadOnly = &s.ReadOnly
+	}
+	return a.do(ctx, j)
+}
+
+// SetReadOnly sets or clears a device's write protection.
+func (a *Agent) SetReadOnly(ctx context.Context, d Device, on bool) error {
+	return a.do(ctx, job{Kind: jobProtect, Device: d, ReadOnly: &on})
+}
+
+// Claim does export.Export's Claim for a device.
+func (a *Agent) Claim(ctx context.Context, d Device) (release func(), err error) {
+	if !d.has(d.Mark) {
+		return func() {}, nil
+	}
+	if err := d.awaitUnused(ctx); err != nil {
+		return nil, err
+	}
+	release, err = a.hold(ctx, job{Kind: jobClaim, Device: d})
+	if errors.Is(err, errClaimed) {
+		err = &export.BusyError{Path: d.Path(), Use: "in use: mounted in another namespace, or held by swap, LVM, RAID or the like"}
+	}
+	return release, err
+}

@@ -44,28 +44,41 @@ type Snapshot struct {
 	disks    map[initiator.DiskID]*DiskStatus
 }
 
-// Snapshot takes one, a few LUNs a turn.
+// Snapshot takes one. The loop only copies, a few LUNs a turn; the caller's goroutine does the rest.
 func (e *Engine) Snapshot() Snapshot {
-	var ids []SessionID
-	e.loop.Call(func() { ids = slices.Collect(maps.Keys(e.sessions)) })
-	s := Snapshot{sessions: make(map[SessionID]SessionStatus, len(ids))}
-	e.inTurns(len(ids), func(i int) (luns int) {
-		st := e.sessionStatus(ids[i])
-		s.sessions[ids[i]] = st
-		return len(st.Paths)
+	var labels map[*initiator.Session]label
+	e.loop.Call(func() { labels = maps.Clone(e.labels) })
+	sessions := slices.Collect(maps.Keys(labels))
+	described := make([]SessionStatus, len(sessions))
+	e.inTurns(len(sessions), func(i int) (luns int) {
+		described[i] = SessionStatus{SessionStatus: sessions[i].Status(), Up: sessions[i].Up()}
+		return len(described[i].SessionStatus.Paths)
 	})
 
 	var disks []*initiator.Disk
 	e.loop.Call(func() { disks = e.initiator.Disks() })
-	s.Disks = make([]DiskStatus, len(disks))
+	s := Snapshot{
+		Disks:    make([]DiskStatus, len(disks)),
+		sessions: make(map[SessionID]SessionStatus, len(sessions)), disks: make(map[initiator.DiskID]*DiskStatus, len(disks)),
+	}
 	clear(s.Disks) // Fresh pages fault when first written, which should not be on the loop.
 	e.inTurns(len(disks), func(i int) (luns int) {
-		s.Disks[i] = e.diskStatus(disks[i])
-		return len(s.Disks[i].Paths)
+		s.Disks[i].DiskStatus = disks[i].Status()
+		return len(s.Disks[i].DiskStatus.Paths)
 	})
-	s.disks = make(map[initiator.DiskID]*DiskStatus, len(disks))
+
+	ids := make(map[*initiator.Disk]initiator.DiskID, len(disks))
+	for i, d := range disks {
+		ids[d] = s.Disks[i].ID
+	}
+	n := namer{labels, func(d *initiator.Disk) initiator.DiskID { return ids[d] }}
 	for i := range s.Disks {
-		s.disks[s.Disks[i].ID] = &s.Disks[i]
+		st := &s.Disks[i]
+		st.Paths, s.disks[st.ID] = n.take(&st.DiskStatus.Paths), st
+	}
+	for i, st := range described {
+		st.Paths = n.take(&st.SessionStatus.Paths)
+		s.sessions[labels[sessions[i]].id] = st
 	}
 	return s
 }
@@ -137,7 +150,8 @@ func (e *Engine) DiskStatus(id initiator.DiskID) DiskStatus {
 	st := closedDisk(id)
 	e.loop.Call(func() {
 		if d := e.disk(id); d != nil {
-			st = e.diskStatus(d.disk)
+			st.DiskStatus = d.disk.Status()
+			st.Paths = e.namer().take(&st.DiskStatus.Paths)
 		}
 	})
 	return st
@@ -156,25 +170,32 @@ func (e *Engine) sessionStatus(id SessionID) SessionStatus {
 		return closedSession
 	}
 	st := SessionStatus{SessionStatus: s.Status(), Up: s.Up()}
-	st.Paths, st.SessionStatus.Paths = e.lunStatuses(st.SessionStatus.Paths), nil
+	st.Paths = e.namer().take(&st.SessionStatus.Paths)
 	return st
 }
 
-func (e *Engine) diskStatus(d *initiator.Disk) DiskStatus {
-	st := DiskStatus{DiskStatus: d.Status()}
-	st.Paths, st.DiskStatus.Paths = e.lunStatuses(st.DiskStatus.Paths), nil
-	return st
+// A namer turns the initiator's pointers into IDs.
+type namer struct {
+	labels map[*initiator.Session]label
+	diskID func(*initiator.Disk) initiator.DiskID
 }
 
-func (e *Engine) lunStatuses(paths []initiator.PathStatus) []LUNStatus {
-	luns := make([]LUNStatus, len(paths))
-	for i, p := range paths {
-		luns[i].Session = e.labels[p.Session].id
+// namer gives one for use on the loop.
+func (e *Engine) namer() namer {
+	return namer{e.labels, func(d *initiator.Disk) initiator.DiskID { return d.Info().ID }}
+}
+
+// take converts paths and clears the original, so that no pointer leaves the engine.
+func (n namer) take(paths *[]initiator.PathStatus) []LUNStatus {
+	luns := make([]LUNStatus, len(*paths))
+	for i, p := range *paths {
+		luns[i].Session = n.labels[p.Session].id
 		if p.Disk != nil {
-			luns[i].Disk = p.Disk.Info().ID
+			luns[i].Disk = n.diskID(p.Disk)
 		}
 		p.Session, p.Disk = nil, nil
 		luns[i].PathStatus = p
 	}
+	*paths = nil
 	return luns
 }

@@ -45,7 +45,7 @@ func BenchmarkStatus(b *testing.B) {
 			s := newSite(b, "")
 			s.loop.Call(func() {
 				for lun := initiator.LUN(len(s.luns)); lun < luns; lun++ {
-					s.target.AddLUN(lun, sim.LUNConfig{Serial: "lun" + lun.String()})
+					s.target.AddLUN(lun, sim.LUNConfig{Serial: "lun" + lun.String(), SizeBytes: 64 << 10})
 				}
 			})
 			for _, spec := range s.specs[:paths] {

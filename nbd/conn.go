@@ -42,6 +42,7 @@ type Conn struct {
 
 	input
 	output
+	peek   peeker
 	iovecs []unix.Iovec
 
 	watching reactor.Events
@@ -59,6 +60,7 @@ type Conn struct {
 func Serve(loop *reactor.Loop, fd int, backend Backend, heldLimit int64, ended func(Ending)) *Conn {
 	c := &Conn{loop: loop, fd: fd, backend: backend, heldLimit: heldLimit, ended: ended, watching: reactor.Readable}
 	c.staging, c.advance = make([]byte, stagingBytes), c.step
+	c.peek.setUp(fd)
 	if err := errors.Join(unix.SetNonblock(fd, true), loop.Watch(fd, c.watching, c.event)); err != nil {
 		c.close(err)
 	}
@@ -98,6 +100,9 @@ func (c *Conn) event(events reactor.Events) {
 	if events&reactor.Writable != 0 {
 		c.blocked = false
 	}
+	if events != reactor.Readable || !c.wantsInput() {
+		c.peek.stop() // This event will not empty the socket, so it must come again.
+	}
 	if events&reactor.Readable != 0 && c.wantsInput() {
 		c.read()
 	} else if events&reactor.Closed != 0 {
@@ -136,6 +141,9 @@ func (c *Conn) step() {
 	if c.blocked {
 		want |= reactor.Writable
 	}
+	if want == reactor.Readable && c.peek.on() {
+		want |= reactor.OnChange
+	}
 	if want != c.watching {
 		c.watching = want
 		if err := c.loop.Rewatch(c.fd, want); err != nil {
@@ -162,11 +170,13 @@ func (c *Conn) close(err error) {
 	c.soon()
 }
 
-// transfer does a vectored read or write of c.iovecs; n is -1 if it would block. The socket never
-// blocks, so Go's scheduler need not hear of the call.
-func (c *Conn) transfer(trap uintptr) (n int) {
+// transfer receives into c.iovecs or sends them; n is -1 if it would block. The socket never blocks,
+// so Go's scheduler need not hear of the call.
+func (c *Conn) transfer(trap, flags uintptr) (n int) {
+	message := unix.Msghdr{Iov: &c.iovecs[0]}
+	message.SetIovlen(min(len(c.iovecs), maxIovecs))
 	for {
-		r, _, errno := unix.RawSyscall(trap, uintptr(c.fd), uintptr(unsafe.Pointer(&c.iovecs[0])), uintptr(min(len(c.iovecs), maxIovecs)))
+		r, _, errno := unix.RawSyscall(trap, uintptr(c.fd), uintptr(unsafe.Pointer(&message)), flags)
 		switch errno {
 		case 0:
 			return int(r)

@@ -79,11 +79,15 @@ type rig struct {
 }
 
 func newRig(t testing.TB, size int, heldLimit int64) *rig {
-	loop, err := reactor.Start()
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		t.Fatal(err)
 	}
-	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	return newRigOn(t, fds, size, heldLimit)
+}
+
+func newRigOn(t testing.TB, fds [2]int, size int, heldLimit int64) *rig {
+	loop, err := reactor.Start()
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -278,6 +278,7 @@ func socketPair() (ours, theirs int, err error) {
 		return -1, -1, fmt.Errorf("create a socket pair: %w", err)
 	}
 	Enlarge(fds[0])
+	_ = unix.SetsockoptInt(fds[0], unix.SOL_SOCKET, unix.SO_PEEK_OFF, 0) // Without it, Serve does not peek.
 	setSendBuffer(fds[1], queueBufferBytes)
 	return fds[0], fds[1], nil
 }

@@ -7,8 +7,6 @@ import (
 	"encoding/binary"
 	"fmt"
 	"math"
-
-	"golang.org/x/sys/unix"
 )
 
 const (
@@ -45,10 +43,12 @@ func (c *Conn) wantsInput() bool {
 // read makes one system call, so that a busy client cannot keep the loop from the others.
 func (c *Conn) read() {
 	if c.parse(); !c.wantsInput() {
+		c.peek.stop()
 		return
 	}
 	c.start, c.end = 0, copy(c.staging, c.staging[c.start:c.end])
 	c.iovecs = c.iovecs[:0]
+	c.gather(c.peek.stale(), 0)
 	direct, staging := 0, c.staging
 	if s := c.incoming; s != nil && s.stage == filling {
 		skip := c.received
@@ -61,7 +61,7 @@ func (c *Conn) read() {
 		staging = staging[:2*requestBytes]
 	}
 	c.gather(staging, c.end)
-	n := c.transfer(unix.SYS_READV)
+	n := c.receive(direct + len(staging) - c.end)
 	switch {
 	case n == 0:
 		c.close(ErrHungUp)
@@ -124,6 +124,7 @@ func (c *Conn) begin(h *[requestBytes]byte) {
 		return
 	}
 
+	c.peek.note(len(c.free) == len(c.slots) && (op != OpWrite || length <= peekWriteBytes))
 	s := c.takeSlot()
 	s.op, s.payload, s.arrivedAt, s.stage = op, 0, c.loop.Now(), waiting
 	copy(s.header[8:], h[8:16]) // The cookie is opaque.

@@ -34,7 +34,7 @@ func (c *Conn) write() {
 			}
 			offered += s.replyBytes()
 		}
-		n := c.transfer(unix.SYS_WRITEV)
+		n := c.transfer(unix.SYS_SENDMSG, unix.MSG_NOSIGNAL)
 		if c.closed {
 			return
 		}

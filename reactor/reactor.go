@@ -48,6 +48,9 @@ const (
 	Closed   Events = unix.EPOLLHUP | unix.EPOLLERR
 )
 
+// OnChange, added to the conditions of a watch, reports them only when they arise anew.
+const OnChange Events = unix.EPOLLET
+
 // warmFor is how long after its last event the loop waits without telling Go's scheduler.
 const warmFor = 5 * time.Millisecond
 

@@ -15,7 +15,8 @@ const (
 )
 
 // CalmMonitor gives the Go runtime's monitor thread a long timer slack. While C calls keep coming,
-// that thread otherwise wakes every 20 µs, at a cost of a fifth of the daemon's time.
+// that thread otherwise wakes as often as every 20 µs. On two emulated processors that costs a sixth
+// of the IOPS at depth 1; where system calls are fast, it costs little.
 //
 // No other thread may have that slack: the scheduler naps for 3 µs with work waiting, and I/O would
 // wait with it. Threads that the monitor starts inherit it, so they are set right until stop is called.

@@ -67,6 +67,28 @@ func TestAdapterThatWillNotLetGo(t *testing.T) {
 	l.LogOutAndStop()
 }
 
+func TestSlowTeardownDoesNotStallTheLoop(t *testing.T) {
+	l := Start(t, Local)
+	l.Target("target lun 0 16M")
+	dir, logged := l.startOnAdapterShim()
+	device := l.Login(Spec)[0]
+	l.Login(Spec + ",initiator_ext=0000000000000002")
+	l.Must(os.WriteFile(filepath.Join(dir, "rdma_destroy_id"), nil, 0o644))
+	l.Srpd("path", "down", l.Status().Targets[0].Paths[0].Name)
+	l.Await("the teardown to stick", Patience, func() bool { return len(logged("rdma_destroy_id")) > 0 })
+
+	// The other path's disconnection is an event for the loop.
+	l.Target("target off")
+	l.Await("the loop to take it", Patience, func() bool {
+		log, _ := os.ReadFile(daemonLog)
+		return strings.Contains(string(log), "connection lost")
+	})
+	l.Must(os.Remove(filepath.Join(dir, "rdma_destroy_id")))
+	l.Target("target on")
+	l.StartLoad(device).Finish()
+	l.LogOutAndStop()
+}
+
 // The simulated target stands in for the verbs layer, so only here can its garbage be seen.
 func TestIOMakesNoGarbage(t *testing.T) {
 	l := Start(t, Local)

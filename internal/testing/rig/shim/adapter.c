@@ -1,8 +1,9 @@
 /*
- * Sits over the real libibverbs, and works in the folder SRPD_RIG_ADAPTER. While a
- * file there is named after ibv_dereg_mr or ibv_destroy_qp, that call fails as on
- * an adapter that is being reset. Refusals, and each queue pair's ACK timeout,
- * are appended to the file "log".
+ * Sits over the real libibverbs and librdmacm, and works in the folder
+ * SRPD_RIG_ADAPTER. While a file there is named after ibv_dereg_mr or
+ * ibv_destroy_qp, that call fails as on an adapter that is being reset; while one
+ * is named after rdma_destroy_id, that call waits. Refusals, and each queue
+ * pair's ACK timeout, are appended to the file "log".
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -12,6 +13,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 #include <infiniband/verbs.h>
+#include <rdma/rdma_cma.h>
 
 #define NEXT(fn) ((__typeof__(fn) *)dlvsym(RTLD_NEXT, #fn, "IBVERBS_1.1"))
 
@@ -45,6 +47,13 @@ static int refused(const char *call, int handle)
 int ibv_dereg_mr(struct ibv_mr *mr) { return refused(__func__, mr->handle) ? EBUSY : NEXT(ibv_dereg_mr)(mr); }
 
 int ibv_destroy_qp(struct ibv_qp *qp) { return refused(__func__, qp->handle) ? EBUSY : NEXT(ibv_destroy_qp)(qp); }
+
+int rdma_destroy_id(struct rdma_cm_id *id)
+{
+	while (refused(__func__, 0))
+		usleep(100000);
+	return ((__typeof__(rdma_destroy_id) *)dlsym(RTLD_NEXT, __func__))(id);
+}
 
 int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
 {

@@ -114,13 +114,26 @@ func (l *List[R]) RemoveHead() *Send[R] {
 func (l *List[R]) removeFirst(match func(*Send[R]) bool) *Send[R] {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for s := l.head; s != nil; s = s.next {
-		if match(s) {
-			l.removeLocked(s)
-			return s
-		}
+	s := l.firstLocked(match)
+	if s != nil {
+		l.removeLocked(s)
 	}
-	return nil
+	return s
+}
+
+// First returns the oldest descriptor whose request matches, or nil, and leaves it in the list.
+func (l *List[R]) First(match func(R) bool) *Send[R] {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.firstLocked(func(s *Send[R]) bool { return match(s.Request) })
+}
+
+func (l *List[R]) firstLocked(match func(*Send[R]) bool) *Send[R] {
+	s := l.head
+	for s != nil && !match(s) {
+		s = s.next
+	}
+	return s
 }
 
 // AppendTo appends the descriptors to all, oldest first.

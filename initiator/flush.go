@@ -1,100 +1,185 @@
 package initiator
 
-// A flush succeeds only if every write answered before it is durable, even if the target lost its
-// cache between the two. So the disk keeps such writes, in the buffers they came in, until a
-// SYNCHRONIZE CACHE that no fault came near has covered them.
+// A flush succeeds only if every write answered before it is durable. A disk runs one SYNCHRONIZE
+// CACHE at a time, for all the requests that wait for one, and believes it only if no fault came near.
 
 import (
 	"time"
 
 	"srpd/initiator/internal/deque"
-	"srpd/initiator/internal/writelog"
 )
+
+// flushWhenIdle is how long after its last write a disk flushes by itself.
+const flushWhenIdle = time.Second
+
+type flushState uint8
 
 const (
-	// The disk flushes by itself at half of maxKeptWrites, at flushAtBytes, or when it is idle.
-	maxKeptWrites = 8192
-	flushAtBytes  = 32 << 20
-	flushWhenIdle = time.Second
+	flushIdle flushState = iota
+	flushSent
+	// flushAnswered waits for the older commands of its path. One of them may have taken the
+	// power-on attention, and been overtaken.
+	flushAnswered
 )
 
-// A flusher runs one SYNCHRONIZE CACHE at a time, for all the requests that wait for one.
 type flusher struct {
-	sync      command
-	syncing   bool
-	wantFlush bool
-	flushers  deque.Deque[*Request] // Waiting for the next.
-	covered   deque.Deque[*Request] // Waiting for the one in flight.
-	coveredTo int                   // How much of the log it covers.
+	state   flushState
+	command command
+	wanted  bool // By the disk itself.
 
-	// lost makes the next flush fail, and drops counts the times that kept writes were given up.
-	lost  bool
-	drops uint64
+	waiting deque.Deque[*Request] // For the next.
+	covered deque.Deque[*Request] // For the one under way,
+	// which covers so much of the log, and perhaps writes that are not in it.
+	coveredTo       int
+	coversUntracked bool
+
+	awaitedSince time.Duration
+	timedOut     bool
+	timeouts     int // In a row.
 }
 
-// record notes a round that has changed the medium.
-func (d *Disk) record(c *command, moved int64) {
-	k := &d.kept
-	if d.closed || !c.keep && k.Len() == 0 {
-		return
+// Flush has the target store what its cache holds, for the caller's own sake. Unlike a request, it
+// replays no missing write and does not report a loss that is already known.
+func (d *Disk) Flush(done func(error)) {
+	f := &ownFlush{done: done}
+	f.request = &Request{disk: d, waiter: f, own: true}
+	switch _, err := f.request.Begin(OpFlush, 0, 0, false); {
+	case err != nil, d.cache.kept.Len() == 0 && !d.cache.untracked && d.flush.state == flushIdle && !d.info.WriteCache:
+		d.in.sched.Defer(func() { done(err) })
+	default:
+		f.request.Start()
 	}
-	w := writelog.Write{Offset: c.offset + c.done, Length: moved, Zero: c.op == OpZero}
-	if c.keep {
-		if r := c.request; !r.kept {
-			r.kept, r.drops = true, d.drops
-		}
-		if w.Buf = c.buf; !w.Zero {
-			w.Buf = c.buf.Slice(c.done, moved)
-		}
+}
+
+type ownFlush struct {
+	request *Request
+	done    func(error)
+}
+
+func (f *ownFlush) Ready()         {}
+func (f *ownFlush) Done(err error) { f.done(err) }
+
+func (d *Disk) awaitFlush(r *Request) {
+	d.flush.waiting.PushBack(r)
+	d.work.Soon()
+}
+
+// flushAwaited reports whether a user of the disk is waiting for a flush.
+func (d *Disk) flushAwaited() bool {
+	byUser := func(r *Request) bool { return !r.own }
+	return d.flush.waiting.Any(byUser) || d.flush.covered.Any(byUser)
+}
+
+func (d *Disk) wantFlush() { d.flush.wanted = true }
+
+func (d *Disk) wantIdleFlush() { d.flush.wanted = d.flush.wanted || d.flush.state == flushIdle }
+
+func (d *Disk) tickFlush(now time.Duration) {
+	if d.cache.kept.Len() > 0 && now-d.cache.keptAt >= flushWhenIdle {
+		d.wantIdleFlush()
 	}
-	k.Append(w)
-	d.keptAt = d.in.now()
 }
 
 func (d *Disk) flushDue() bool {
-	return !d.syncing && (d.flushers.Len() > 0 || d.wantFlush ||
-		d.kept.Bytes() >= flushAtBytes || d.kept.Len() >= maxKeptWrites/2)
+	f, kept := &d.flush, &d.cache.kept
+	return f.state == flushIdle && (f.waiting.Len() > 0 || f.wanted || kept.Bytes() >= d.keptLimit()/2 || kept.Len() >= maxKeptWrites/2)
 }
 
 func (d *Disk) startFlush() {
-	if !d.flushDue() {
+	if !d.flushDue() || d.recoveryPending() {
 		return
 	}
-	if p := d.pick(); p != nil {
-		d.syncing, d.wantFlush, d.coveredTo = true, false, d.kept.Len()
-		d.flushers, d.covered = d.covered, d.flushers
-		d.sync.send(p)
+	f := &d.flush
+	c := &f.command
+	c.disk, c.op = d, OpFlush
+	// The trouble of a flush that failed outlasts the replay which follows it.
+	f.waiting, f.covered, f.coveredTo = f.covered, f.waiting, d.cache.kept.Len()
+	if c.trouble != nil && c.outOfPaths() {
+		return
+	}
+	if p := d.pick(c); p == nil || !c.send(p) {
+		f.waiting, f.covered = f.covered, f.waiting
+		return
+	}
+	f.state, f.wanted, f.awaitedSince, f.timedOut = flushSent, false, 0, false
+	f.coversUntracked = d.coverUntracked()
+	d.proof.witnesses.FlushStarted()
+}
+
+// flushOverdue says whether to abort the flush. A backend may take minutes over one, and an abort
+// would only start it again. So it has as long as nothing waits for it, and longer after each timeout.
+func (d *Disk) flushOverdue() bool {
+	f, now := &d.flush, d.in.now()
+	if f.awaitedSince == 0 && (f.covered.Len()+f.waiting.Len() > 0 || d.admission.waiting() || d.keptFull() || d.held()) {
+		f.awaitedSince = now
+	}
+	timeout := d.policy.CommandTimeout << min(f.timeouts, 4)
+	f.timedOut = f.timedOut || f.awaitedSince != 0 && now-f.awaitedSince >= timeout
+	return f.timedOut
+}
+
+func (d *Disk) flushAnswered() {
+	d.flush.state, d.flush.timeouts = flushAnswered, 0
+	d.endFlush()
+}
+
+// voidFlush has the flush that was under way done again.
+func (d *Disk) voidFlush() {
+	f := &d.flush
+	if f.timedOut {
+		f.timeouts++
+	}
+	d.flushOver(false)
+	f.wanted = true
+	for f.waiting.Len() > 0 {
+		f.covered.PushBack(f.waiting.Pop())
+	}
+	f.waiting, f.covered = f.covered, f.waiting
+}
+
+func (d *Disk) flushOver(stored bool) {
+	f := &d.flush
+	if f.coversUntracked && !stored {
+		d.uncoverUntracked()
+	}
+	f.state, f.coversUntracked, f.timedOut = flushIdle, false, false
+	d.work.Soon()
+}
+
+// endFlush believes an answered flush, once it can.
+func (d *Disk) endFlush() {
+	f := &d.flush
+	switch p := f.command.path; {
+	case f.state != flushAnswered:
+	case d.cache.suspect || p.disk != d || !p.link.intact:
+		d.voidFlush()
+	case p.s.ch.AnsweredBefore(p.unit, f.command.task.Tag()):
+		d.proof.witnesses.Flushed()
+		d.concludeFlush(nil)
 	}
 }
 
-// flushAgain voids the flush that was in flight.
-func (d *Disk) flushAgain() {
-	d.syncing, d.wantFlush = false, true
-	for d.flushers.Len() > 0 {
-		d.covered.PushBack(d.flushers.Pop())
+// flushGivenUp is for a flush that every path has failed.
+func (d *Disk) flushGivenUp(err error) {
+	if d.cache.kept.Bytes() > 0 && d.flush.coveredTo > 0 {
+		d.lose("the target failed a " + err.Error())
+	} else if d.flush.covered.Len() == 0 {
+		d.complain(err)
 	}
-	d.flushers, d.covered = d.covered, d.flushers
+	d.concludeFlush(err)
 }
 
-func (d *Disk) flushEnded(err error) {
-	d.sync = command{disk: d, op: OpFlush}
-	switch {
-	case err != nil:
-		// The cache may have let go of what it could not write, so a later success would mean nothing.
-		d.kept.Forget(d.coveredTo)
-		d.lose()
-	case d.replayPending:
-		d.flushAgain()
-		return
-	default:
-		d.kept.Forget(d.coveredTo)
-	}
-	d.syncing = false
-	lost := d.lost
-	for d.covered.Len() > 0 {
-		r, outcome := d.covered.Pop(), err
-		if r.op == OpFlush && lost {
-			if d.lost = false; outcome == nil {
+func (d *Disk) concludeFlush(err error) {
+	f := &d.flush
+	d.forgetKept(f.coveredTo)
+	d.flushOver(err == nil)
+	f.command, f.coveredTo, f.wanted = command{}, 0, f.wanted && err == nil
+	lost := d.loss.stands()
+	for f.covered.Len() > 0 {
+		r, outcome := f.covered.Pop(), err
+		if r.op == OpFlush && !r.own && lost {
+			d.lossReported()
+			if outcome == nil {
 				outcome = ErrLost
 			}
 		}
@@ -102,17 +187,11 @@ func (d *Disk) flushEnded(err error) {
 	}
 }
 
-// lose records that an acknowledged write may not be on the medium, and cannot be put there.
-func (d *Disk) lose() {
-	d.lost = true
-	d.drops++
-}
+// keptForgotten says that the flush under way no longer covers any of the log.
+func (d *Disk) keptForgotten() { d.flush.coveredTo = 0 }
 
-func (d *Disk) dropKept() {
-	if d.kept.Bytes() > 0 {
-		d.lose()
+func (d *Disk) failFlushes(before time.Duration, err error) {
+	for queue, n := &d.flush.waiting, d.flush.waiting.Len(); n > 0 && queue.Front().began < before; n-- {
+		queue.Pop().finish(err)
 	}
-	d.kept.Forget(d.kept.Len())
-	d.coveredTo = 0
-	d.cancelReplay()
 }

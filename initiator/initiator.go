@@ -1,8 +1,8 @@
 // Package initiator is an SRP initiator that rides out faults.
 //
 // A Session logs in to one Target and keeps doing so; each login makes a channel, which is thrown
-// away at the first fault. Each LUN that a session finds is a path, and the paths that prove the
-// same identity form a Disk. The disk owns the requests and their buffers, so it loses nothing
+// away at the first fault. Each LUN that a session finds is a path, and the paths that prove to lead to
+// the same data form a Disk. The disk owns the requests and their buffers, so it loses nothing
 // with a channel.
 //
 // All of it is step functions on one reactor.Scheduler, with no goroutine, lock or clock of its
@@ -19,6 +19,7 @@ import (
 
 	"srpd/descriptors"
 	"srpd/initiator/internal/buffers"
+	"srpd/initiator/internal/channel"
 	"srpd/initiator/internal/step"
 	"srpd/reactor"
 	"srpd/transport"
@@ -30,8 +31,6 @@ const (
 
 	// tickEvery is the resolution of every deadline.
 	tickEvery = 50 * time.Millisecond
-	// keepIdleChunk is how long a disk keeps an empty chunk, and with it the registrations.
-	keepIdleChunk = 30 * time.Second
 )
 
 // A Level says how much an Event matters.
@@ -64,6 +63,15 @@ type Options struct {
 	// Shared reports whether another initiator on this host may be logged in under the same port
 	// IDs. The login then leaves that one's connection alone. It is called from any goroutine.
 	Shared func(Target, transport.Endpoint) bool
+
+	// InUse finds out whether anything has a disk open, and calls answer on the loop. Writes that have
+	// gone missing are replayed only if so. Nil means that something always has.
+	InUse func(d *Disk, answer func(inUse bool))
+	// KeepLoss makes every flush fail until AcknowledgeLoss, for a disk with several users.
+	// Otherwise a loss fails one.
+	KeepLoss bool
+	// Twins is what Initiator.Twins gave in the last run.
+	Twins []Twin
 }
 
 // An Initiator holds sessions and the disks that they find.
@@ -77,8 +85,8 @@ type Initiator struct {
 	sessions []*Session
 	disks    []*Disk
 	byID     map[DiskID]*Disk
-	// byFingerprint holds more than one disk only where LUNs of one target share an identity.
-	byFingerprint map[string][]*Disk
+	byName   map[string][]*Disk
+	twins    map[twinPlace]DiskID
 	// unfenced holds disks that were closed with a write of unknown outcome.
 	unfenced map[DiskID]*Disk
 
@@ -93,11 +101,15 @@ func New(sched reactor.Scheduler, dialer transport.Dialer, opts Options) *Initia
 	opts.DiskBytes = min(cmp.Or(opts.DiskBytes, 96<<20), opts.PoolBytes)
 	in := &Initiator{
 		sched: sched, dialer: dialer, opts: opts,
-		random:        rand.New(rand.NewPCG(opts.Seed, 0)),
-		pool:          buffers.NewPool(sched.Now, opts.PoolBytes, opts.DiskBytes),
-		byID:          map[DiskID]*Disk{},
-		byFingerprint: map[string][]*Disk{},
-		unfenced:      map[DiskID]*Disk{},
+		random:   rand.New(rand.NewPCG(opts.Seed, 0)),
+		pool:     buffers.NewPool(sched.Now, opts.PoolBytes, opts.DiskBytes),
+		byID:     map[DiskID]*Disk{},
+		byName:   map[string][]*Disk{},
+		twins:    map[twinPlace]DiskID{},
+		unfenced: map[DiskID]*Disk{},
+	}
+	for _, t := range opts.Twins {
+		in.twins[twinPlace{t.Fingerprint, t.Place}] = t.ID
 	}
 	in.changed.Bind(sched, func() {
 		if opts.Changed != nil {
@@ -111,6 +123,7 @@ func New(sched reactor.Scheduler, dialer transport.Dialer, opts Options) *Initia
 // LUNs are found.
 func (in *Initiator) Connect(t Target, settings Settings) *Session {
 	s := &Session{in: in, target: t, settings: settings.withDefaults()}
+	s.lun0 = channel.NewUnit(0, lun0Events{s})
 	in.sessions = append(in.sessions, s)
 	in.keepTicking()
 	// Deferred, so that the caller can first disable the session or adopt disks into it.

@@ -66,7 +66,10 @@ func (s *Session) dial() {
 	}
 
 	s.ch = channel.Dial(s.in.dialer, transport.DialRequest{
-		Address: target.Address, Timeout: timeout,
+		Address: target.Address, Timeout: timeout, AckWait: s.settings.PathTimeout / 2,
+		CloseDelayed: func(err error) {
+			s.in.logf(LevelWarn, s, nil, "the adapter will not free the connection; its disks wait until it does: %v", err)
+		},
 		PrivateData: func(local transport.Endpoint) []byte {
 			r := request
 			r.Initiator = target.InitiatorID(local)
@@ -83,6 +86,8 @@ func (s *Session) dial() {
 func (s *Session) loginFailed(err error) {
 	if errors.Is(err, transport.ErrTimeout) {
 		s.login.timeouts++
+	}
+	for errors.Is(err, transport.ErrMemlock) && s.in.unpin() {
 	}
 	var reject *transport.RejectError
 	if !errors.As(err, &reject) {
@@ -173,11 +178,11 @@ func (s *Session) loginOutcome(waited time.Duration) (over bool, err error) {
 	var reject *transport.RejectError
 	passing := errors.Is(s.err, transport.ErrNoRoute) || errors.As(s.err, &reject) && reject.Reason == transport.RejectStale
 	switch {
-	case s.closing:
+	case s.role >= closing:
 		return true, errSessionClosed
-	case s.disabled:
+	case s.role == disabled:
 		return true, errors.New("the path is down for maintenance")
-	case s.scan.done:
+	case s.scan.stage == scanDone:
 		return waited >= spinUpLimit || !slices.ContainsFunc(s.paths, (*lunPath).starting), nil
 	case s.failures > 0 && !passing:
 		return true, s.err

@@ -1,15 +1,20 @@
 package initiator
 
-// Recovery is one state machine for each disk. A fault leaves the disk owing a fence, a replay or
-// both, and while it owes anything it sends no request's command on any path.
+// Recovery is one state machine for each disk. While a fence or a check of the cache is pending, the
+// disk sends no request's command on any path.
 //
-//	serving   → settling   something is owed
-//	settling  → fencing    nothing is in flight, a fence is owed, and a path has proven its identity
-//	settling  → replaying  nothing is in flight, and only a replay is owed
-//	settling  → serving    nothing is in flight or owed
-//	fencing   → settling   the LUN RESET was answered, or its channel died; only code 0 pays the debt
-//	replaying → settling   something is owed again
-//	replaying → serving    every kept write has been answered; a flush follows
+//	serving    → settling    something is pending
+//	settling   → fencing     nothing is in flight, a fence is pending, and a proven path is up
+//	fencing    → settling    the LUN RESET has ended; only FUNCTION COMPLETE clears the fence
+//	settling   → verifying   the cache is suspect: kept writes are read back, if the rule says so
+//	settling   → consulting  writes are missing, and this host wants to write or flush
+//	verifying  → consulting  some read back different
+//	verifying  → replaying   none did
+//	consulting → replaying   it is known whether they may be replayed
+//	replaying  → serving     every replay has been answered; a flush follows
+//	settling   → serving     nothing is pending after all
+//
+// A new fault sends the last three back to settling.
 
 import (
 	"fmt"
@@ -17,8 +22,6 @@ import (
 	"time"
 
 	"srpd/initiator/internal/channel"
-	"srpd/initiator/internal/deque"
-	"srpd/initiator/internal/inspect"
 	"srpd/initiator/internal/srp"
 )
 
@@ -28,138 +31,137 @@ const (
 	serving phase = iota
 	settling
 	fencing
+	verifying
+	consulting
 	replaying
+)
+
+// A fenceNeed says whether a write of unknown outcome may still land. Failing its request does not end that.
+type fenceNeed uint8
+
+const (
+	fenceNotNeeded fenceNeed = iota
+	// fenceIfWritable is for a read-only disk, which may have been writable when an earlier process died.
+	fenceIfWritable
+	fencePending
 )
 
 type recovery struct {
 	phase phase
-	// fencePending: a write of unknown outcome may still land. Failing its request does not end that.
-	fencePending bool
-	// replayPending: the target may have lost its cache.
-	replayPending bool
-	replay        deque.Deque[*command]
+	fence fenceNeed
 	// former is the same LUN as it was last closed, until its writes have left the wire.
 	former *Disk
 
-	fenceAt       time.Duration // Not before, after a refusal.
-	fenceRefusal  string
-	fenceTimeouts int
-
-	heldSince  time.Duration
-	announced  bool
-	failing    bool
-	quietUntil time.Duration // For failed commands in the log.
-	replays    uint64
+	resetAt  time.Duration // Not before, after a refusal.
+	refusal  string
+	timeouts int
 }
 
-func (d *Disk) recoveryPending() bool { return d.fencePending || d.replayPending }
+func (d *Disk) fenceDue() bool {
+	return d.recovery.fence == fencePending || d.recovery.fence == fenceIfWritable && !d.info.ReadOnly
+}
 
-func (d *Disk) unfenced() bool { return d.fencePending || len(d.writing) > 0 }
+func (d *Disk) recoveryPending() bool { return d.fenceDue() || d.cache.suspect || d.missingDue() }
+
+func (d *Disk) writesStillRun() bool {
+	return d.policy.Fence == FenceLUNReset && slices.ContainsFunc(d.paths, func(p *lunPath) bool { return p.unit.HoldsWrites() })
+}
+
+func (d *Disk) unfenced() bool {
+	return d.recovery.fence != fenceNotNeeded || len(d.queues.writing) > 0 || d.writesStillRun()
+}
 
 func (d *Disk) needFence() {
-	d.fencePending = true
-	d.needReplay()
+	d.recovery.fence = fencePending
 	d.work.Soon()
 }
 
-func (d *Disk) needReplay() {
-	if d.kept.Bytes() > 0 || slices.ContainsFunc(d.writing, func(w extent) bool { return w.command.keep }) {
-		d.replayPending = true
-		d.work.Soon()
+func (d *Disk) needFenceIfWritable() { d.recovery.fence = max(d.recovery.fence, fenceIfWritable) }
+
+// bequeathFence leaves a closed disk's need for one to the next disk of that ID.
+func (d *Disk) bequeathFence() {
+	if d.unfenced() {
+		d.in.unfenced[d.info.ID] = d
+	}
+}
+
+func (d *Disk) inheritFence() {
+	if d.recovery.former = d.in.unfenced[d.info.ID]; d.recovery.former != nil {
+		delete(d.in.unfenced, d.info.ID)
+		d.needFence()
 	}
 }
 
 func (d *Disk) setPhase(next phase) {
-	d.phase = next
+	if d.recovery.phase = next; next == serving {
+		d.in.changed.Soon()
+	}
 	for _, p := range d.paths {
 		p.unit.PauseQueries(next == fencing)
 	}
+	d.work.Soon()
 }
 
 func (d *Disk) recover() {
-	for next := d.advance(); next != d.phase; next = d.advance() {
-		if d.setPhase(next); next == serving {
-			d.in.changed.Soon()
-		}
-	}
-	if d.failing && !d.held() {
-		d.watchHold(d.in.now())
+	for next := d.advance(); next != d.recovery.phase; next = d.advance() {
+		d.setPhase(next)
 	}
 }
 
 // advance does the work of the present phase, and returns the phase that follows.
 func (d *Disk) advance() phase {
-	switch d.phase {
-	case serving:
-		if d.recoveryPending() {
-			return settling
-		}
-	case settling:
+	switch now := d.recovery.phase; {
+	case now == serving && d.recoveryPending():
+		return settling
+	case now == settling:
 		return d.settle()
-	case fencing: // The reset's outcome moves on.
-	case replaying:
-		if d.dispatch(&d.replay); d.recoveryPending() {
-			d.cancelReplay()
-			d.needReplay()
-			return settling
-		}
-		if d.replay.Len() == 0 && len(d.writing) == 0 {
-			d.wantFlush = true
-			return serving
-		}
+	case now == serving, now == fencing: // The reset's outcome moves on.
+		return now
+	case d.fenceDue() || d.cache.suspect:
+		d.cancelReplay()
+		d.suspectCache()
+		return settling
+	case now == verifying:
+		return d.verify()
+	case now == consulting:
+		return d.consult()
 	}
-	return d.phase
+	return d.replayKept()
 }
 
 func (d *Disk) settle() phase {
-	for ; d.former != nil; d.former = d.former.former {
-		if len(d.former.writing) > 0 {
+	r := &d.recovery
+	for ; r.former != nil; r.former = r.former.recovery.former {
+		if len(r.former.queues.writing) > 0 {
 			return settling
 		}
 	}
-	var stuck *lunPath
-	for _, p := range d.paths {
-		if p.unit.Stuck() {
-			stuck = p
-		} else if p.commands > 0 || d.fencePending && p.unit.InFlight() > 0 { // A reset would swallow a query too.
-			return settling
-		}
-	}
+	resetDue := d.fenceDue() && d.policy.Fence == FenceLUNReset
 	// A path that has been given to another disk may still carry a write of this one.
-	if slices.ContainsFunc(d.writing, func(w extent) bool { return !w.command.path.unit.Stuck() }) {
+	if len(d.queues.writing) > 0 || slices.ContainsFunc(d.paths, func(p *lunPath) bool {
+		return p.traffic.commands > 0 || resetDue && p.unit.InFlight() > 0 && !p.unit.Stalled() // A reset would swallow a query too.
+	}) {
 		return settling
+	}
+	if resetDue {
+		return d.sendReset()
+	}
+	if d.fenceDue() {
+		r.fence = fenceNotNeeded
 	}
 	switch {
-	case stuck != nil:
-		// Only a reset on their own channel frees its commands.
-		fit := stuck.state == PathUp && d.settings.Fence != FenceNone
-		if fit && !stuck.fresh() && d.in.now() < stuck.stuckAt+stuck.s.timeouts().Management() {
-			stuck.examine(inspect.IdentityOnly)
-			return settling
-		}
-		if !fit || !stuck.fresh() || !stuck.s.ch.CanManage() {
-			stuck.s.ch.Fail(fmt.Errorf("commands to LUN %v are stuck, and it cannot be reset", stuck.lun))
-			return settling
-		}
-		return d.fence(stuck)
-	case d.fencePending && d.settings.Fence == FenceLUNReset:
-		if d.in.now() >= d.fenceAt {
-			if p := d.pick(); p != nil {
-				return d.fence(p)
-			}
-		}
+	case d.writesStillRun():
 		return settling
-	case d.replayPending:
-		d.fencePending, d.replayPending = false, false
-		d.planReplay()
-		return replaying
+	case d.cache.suspect:
+		return d.startVerifying()
+	case d.missingDue():
+		return d.startConsulting()
 	}
-	d.fencePending = false
 	return serving
 }
 
-// A reset is a LUN RESET. LIO answers it only when every older command of the LUN, from any
-// connection, has left its backend.
+// A reset is a LUN RESET. LIO and SCST answer it only when every older command of the LUN, from any
+// connection, has left the backend.
 type reset struct {
 	channel.NoBuffer
 	task channel.Task
@@ -167,38 +169,51 @@ type reset struct {
 	path *lunPath
 }
 
-func (d *Disk) fence(p *lunPath) phase {
-	if d.fenceRefusal == "" {
-		d.in.logf(LevelInfo, p.s, d, "resetting LUN %v to end commands of unknown outcome", p.lun)
+func (d *Disk) sendReset() phase {
+	if d.in.now() < d.recovery.resetAt {
+		return settling
+	}
+	p := d.pick(&command{op: OpFlush})
+	if p == nil && !slices.ContainsFunc(d.paths, (*lunPath).anchors) {
+		// A target that will not abort a command may yet end it for a reset.
+		if i := slices.IndexFunc(d.paths, func(p *lunPath) bool {
+			return p.state == PathUp && p.proof.state == proven && !p.s.stopping() && p.unit.Stalled() && p.takesCommand()
+		}); i >= 0 {
+			p = d.paths[i]
+		}
+	}
+	if p == nil {
+		return settling
+	}
+	if d.recovery.refusal == "" {
+		d.in.logf(LevelInfo, p.s, d, "resetting LUN %v to end writes of unknown outcome", p.lun)
 	}
 	r := &reset{disk: d, path: p}
-	// Each new connection leaves the old one behind on a stuck target, so try ever more rarely.
-	p.s.ch.Reset(&r.task, r, p.unit, p.s.settings.CommandTimeout<<min(d.fenceTimeouts, 4))
+	// Each one that goes unanswered stays behind on the target, so try ever more rarely.
+	p.s.ch.Reset(&r.task, r, p.unit, p.s.settings.CommandTimeout<<min(d.recovery.timeouts, 4))
 	return fencing
 }
 
 func (r *reset) Answered(ch *channel.Channel, m *srp.Message) {
 	d, p := r.disk, r.path
-	r.Unanswered(ch, false)
+	d.setPhase(settling)
 	if !channel.Succeeded(m) {
-		if d.fenceRefusal == "" {
-			d.fenceRefusal = fmt.Sprintf("the target refuses LUN RESET (code %d); if it cannot do one, set fence = \"none\"", m.Code)
-			d.in.logf(LevelWarn, p.s, d, "%s", d.fenceRefusal)
+		if d.recovery.refusal == "" {
+			d.recovery.refusal = fmt.Sprintf("the target refuses LUN RESET (code %d); if it cannot do one, set fence = \"none\"", m.Code)
+			d.in.logf(LevelWarn, p.s, d, "%s", d.recovery.refusal)
 		}
-		if d.fenceAt = d.in.now() + retryLate; p.unit.Stuck() {
-			ch.Fail(fmt.Errorf("commands to LUN %v are stuck, and the target refuses to reset it", p.lun))
-		}
+		d.recovery.resetAt = d.in.now() + retryLate
 		return
 	}
 	p.fences++
 	// A reset shows only that it ended what came before it on the path that is still the disk.
 	if p.disk == d && p.state != PathRefused && p.state != PathMissing {
-		d.fencePending = slices.ContainsFunc(d.paths, func(o *lunPath) bool { return o != p && o.unit.Stuck() })
+		d.recovery.fence = fenceNotNeeded
 	}
-	d.fenceRefusal, d.fenceTimeouts = "", 0
-	p.unit.SetStuck(false)
+	d.recovery.refusal, d.recovery.timeouts = "", 0
 	ch.AbandonBefore(&r.task)
-	// The inspections clear the reset's unit attentions.
+	// Its unit attentions can hide one for a lost cache. The inspections clear them.
+	d.suspectCache()
 	for _, o := range d.paths {
 		if o.state == PathUp || o.state == PathChecking {
 			o.revalidate()
@@ -206,80 +221,14 @@ func (r *reset) Answered(ch *channel.Channel, m *srp.Message) {
 	}
 }
 
-func (r *reset) Unanswered(*channel.Channel, bool) {
-	r.disk.setPhase(settling)
-	r.disk.work.Soon()
-}
+func (r *reset) Unanswered(*channel.Channel, bool) { r.disk.setPhase(settling) }
 
 func (r *reset) Overdue(ch *channel.Channel) {
-	r.disk.fenceTimeouts++
-	ch.Fail(fmt.Errorf("the target did not answer a reset of LUN %v", r.path.lun))
-}
-
-func (d *Disk) planReplay() {
-	pieces := d.kept.Newest()
-	for _, w := range pieces {
-		c := &command{disk: d, op: OpWrite, offset: w.Offset, length: w.Length, buf: w.Buf.Retain()}
-		if w.Zero {
-			c.op = OpZero
-		}
-		d.replay.PushBack(c)
+	r.disk.recovery.timeouts++
+	if r.path.mayEndConnection() {
+		ch.Fail(fmt.Errorf("the target did not answer a reset of LUN %v", r.path.lun))
+		return
 	}
-	if len(pieces) > 0 {
-		d.replays++
-	}
-}
-
-func (d *Disk) cancelReplay() {
-	for d.replay.Len() > 0 {
-		d.replay.Pop().finish(nil)
-	}
-}
-
-func (d *Disk) held() bool {
-	return d.phase != serving || d.recoveryPending() || !slices.ContainsFunc(d.paths, (*lunPath).usable)
-}
-
-// watchHold times an outage, and ends the wait when it has outlasted the hold time.
-func (d *Disk) watchHold(now time.Duration) {
-	heldFor := now - d.heldSince
-	switch {
-	case !d.held():
-		if d.announced {
-			d.in.logf(LevelInfo, nil, d, "serving again after %v", heldFor.Round(100*time.Millisecond))
-			d.in.changed.Soon()
-		}
-		d.heldSince, d.announced, d.failing = 0, false, false
-	case d.heldSince == 0:
-		d.heldSince = now
-	case heldFor >= d.settings.Hold && !d.failing:
-		d.in.logf(LevelWarn, nil, d, "failing I/O after %v: %s", d.settings.Hold, d.holdReason())
-		d.failing, d.announced = true, true
-		d.dropKept()
-		d.work.Soon()
-		d.in.changed.Soon()
-	case heldFor >= time.Second && !d.announced:
-		d.in.logf(LevelWarn, nil, d, "holding I/O: %s", d.holdReason())
-		d.announced = true
-		d.in.changed.Soon()
-	}
-}
-
-func (d *Disk) holdReason() string {
-	switch {
-	case d.phase == fencing:
-		return "waiting for the target to answer a LUN reset; its backend may be stuck"
-	case !slices.ContainsFunc(d.paths, func(p *lunPath) bool { return p.usable() || p.unit.Stuck() }):
-		for _, p := range d.paths {
-			if p.reason != "" {
-				return fmt.Sprintf("LUN %v is %s: %s", p.lun, p.state, p.reason)
-			}
-		}
-		return "no path is up"
-	case d.fenceRefusal != "":
-		return d.fenceRefusal
-	case d.phase == replaying:
-		return "replaying unflushed writes"
-	}
-	return "waiting for commands in flight"
+	ch.Forget(&r.task)
+	r.disk.setPhase(settling)
 }

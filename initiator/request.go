@@ -2,7 +2,6 @@ package initiator
 
 import (
 	"errors"
-	"math/bits"
 	"slices"
 	"time"
 
@@ -62,13 +61,16 @@ type Request struct {
 	disk   *Disk
 	waiter Waiter
 	stage  stage
+	// own marks a flush that no user of the disk has asked for.
+	own bool
 
 	op             Op
 	offset, length int64
 	durable        bool // It may not be answered from a cache.
 	began          time.Duration
-	drops          uint64 // The disk's count when the request began, or first had a part kept.
+	losses         uint64 // The disk's count when the request began, or first had a part kept.
 	kept           bool
+	delayed        bool // It has been counted as retried for long.
 
 	commands   []command
 	buffers    [][]byte
@@ -91,23 +93,17 @@ func (r *Request) Begin(op Op, offset, length int64, fua bool) (ready bool, err 
 		offset, length = 0, 0
 	}
 	if err := d.check(op, offset, length); err != nil {
-		if op <= OpZero {
-			d.ops[op].Requests++
-			d.ops[op].Errors++
-		}
+		d.countRefusal(op, offset, err)
 		return false, err
 	}
-	r.op, r.offset, r.length, r.began, r.drops = op, offset, length, d.in.now(), d.drops
+	r.op, r.offset, r.length, r.began, r.losses = op, offset, length, d.in.now(), d.loss.dropped
 	r.durable = op != OpRead && fua
-	r.needsFlush, r.kept, r.err = op == OpFlush, false, nil
-	if op == OpFlush || d.waiting.Len() == 0 && r.borrow() {
-		r.stage = lent
-		return true, nil
-	}
+	r.needsFlush, r.kept, r.delayed, r.err = op == OpFlush, false, false, nil
 	r.stage = awaitingBuffers
-	d.waiting.PushBack(r)
-	d.work.Soon()
-	return false, nil
+	if op == OpFlush || d.admit(r) {
+		r.stage = lent
+	}
+	return r.stage == lent, nil
 }
 
 func (d *Disk) check(op Op, offset, length int64) error {
@@ -120,39 +116,20 @@ func (d *Disk) check(op Op, offset, length int64) error {
 		return ErrInvalid
 	case d.info.ReadOnly && op != OpRead && op != OpFlush:
 		return ErrReadOnly
-	case d.failing:
+	case d.hold.over():
 		return ErrHoldOver
 	}
 	return nil
 }
 
-// lend serves the requests that wait for buffers.
-func (d *Disk) lend() {
-	for !d.closed && d.waiting.Len() > 0 && d.waiting.Front().borrow() {
-		r := d.waiting.Pop()
-		r.stage = lent
-		r.waiter.Ready()
-	}
-	if d.waiting.Len() > 0 && d.kept.Bytes() > 0 && !d.syncing {
-		d.wantFlush = true
-	}
+func (r *Request) ready() {
+	r.stage = lent
+	r.waiter.Ready()
 }
 
-// borrow gets all the request's buffers, or none.
-func (r *Request) borrow() bool {
-	if r.split(false) {
-		return true
-	}
-	if (r.op > OpWrite || r.length <= buffers.ChunkBytes) && r.split(true) {
-		// A kept write would stay in the reserve after its request.
-		r.durable = r.op == OpWrite || r.op == OpZero || r.durable
-		return true
-	}
-	return false
-}
-
-// split makes one command for each segment. A trim or zeroing is one command of many rounds.
-func (r *Request) split(fromReserve bool) bool {
+// split makes one command for each segment, with all their buffers or none. A trim or zeroing is
+// one command of many rounds.
+func (r *Request) split(take func(length int64) (buffers.Buffer, bool)) bool {
 	d := r.disk
 	for at := int64(0); at < r.length; {
 		length := min(r.length-at, d.segmentBytes)
@@ -163,13 +140,7 @@ func (r *Request) split(fromReserve bool) bool {
 		case OpZero:
 			length, size = r.length, min(r.length, zeroBytes)
 		}
-		var buf buffers.Buffer
-		var ok bool
-		if fromReserve {
-			buf, ok = d.memory.TakeReserve(size)
-		} else {
-			buf, ok = d.memory.Take(size)
-		}
+		buf, ok := take(size)
 		if !ok {
 			for i := range r.commands {
 				r.commands[i].buf.Undo()
@@ -206,12 +177,11 @@ func (r *Request) Start() {
 	d := r.disk
 	r.stage, r.pending = started, len(r.commands)
 	if r.op == OpFlush {
-		d.flushers.PushBack(r)
+		d.awaitFlush(r)
 	}
 	for i := range r.commands {
-		d.queue.PushBack(&r.commands[i])
+		d.enqueue(&r.commands[i])
 	}
-	d.work.Soon()
 }
 
 func (r *Request) commandEnded(err error) {
@@ -222,8 +192,7 @@ func (r *Request) commandEnded(err error) {
 		return
 	}
 	if r.err == nil && r.needsFlush {
-		r.disk.flushers.PushBack(r)
-		r.disk.work.Soon()
+		r.disk.awaitFlush(r)
 		return
 	}
 	r.finish(r.err)
@@ -231,18 +200,11 @@ func (r *Request) commandEnded(err error) {
 
 func (r *Request) finish(err error) {
 	d := r.disk
-	if err == nil && (r.needsFlush || r.kept) && r.drops != d.drops {
+	if err == nil && (r.needsFlush || r.kept) && r.losses != d.loss.dropped {
 		err = ErrLost
 	}
-	took := d.in.now() - r.began
-	st := &d.ops[r.op]
-	st.Requests++
-	st.Time += took
-	st.Latency[min(bits.Len64(uint64(max(took-1, 0)/LatencyBound(0))), LatencyBuckets)]++
-	if err == nil {
-		st.Bytes += uint64(r.length)
-	} else {
-		st.Errors++
+	if !r.own {
+		d.count(r, err)
 	}
 	r.stage = ended
 	r.waiter.Done(err)
@@ -255,8 +217,7 @@ func (r *Request) Release() {
 	case started:
 		panic("initiator: Release of a request that is in flight")
 	case awaitingBuffers:
-		r.disk.waiting.Remove(r)
-		r.disk.work.Soon()
+		r.disk.withdraw(r)
 	case idle, lent, ended:
 	}
 	for i := range r.commands {

@@ -1,39 +1,63 @@
 package initiator
 
-// A session lists and inspections its LUNs at every login and every few seconds after, because LIO
-// gives no notice of growth. LUNs that belong to no disk yet are admitted together, in LUN order,
-// so that the outcome does not depend on which answered first.
+// A session lists its LUNs at every login and every few seconds after, and each path inspects its
+// LUN as often, because LIO gives no notice of growth.
 
 import (
 	"cmp"
-	"fmt"
+	"errors"
 	"slices"
 	"time"
 
 	"srpd/descriptors"
 	"srpd/initiator/internal/channel"
-	"srpd/initiator/internal/inspect"
 	"srpd/initiator/internal/scsi"
 )
 
 const (
 	scanEvery = 5 * time.Second
-	// lunsPerPeriod slows the scans of a large target down, to keep their cost level.
+	// lunsPerPeriod slows the inspections of a large target down, to keep their cost level.
 	lunsPerPeriod = 64
+	// missedEvery is how often the list is read while a disk waits for its LUN.
+	missedEvery = 500 * time.Millisecond
+	// slowAfter is how long one LUN's answers may keep a scan of the others waiting.
+	slowAfter = 5 * time.Second
+
+	// A target that lists nothing is asked for the first few LUNs, and for each that follows one found.
+	guessedLUNs, maxGuessedLUN = 8, 255
+	// shortListBytes is what Linux first asks for.
+	shortListBytes = 4096
 	// ascEventStatus covers notices, such as a thin LUN's threshold, that change nothing.
 	ascEventStatus = 0x38
 )
 
+// A scanStage says how far the scan of a login or a rescan has come.
+type scanStage uint8
+
+const (
+	scanListing scanStage = iota
+	scanInspecting
+	scanDone
+)
+
 type scanState struct {
-	listing bool
-	again   bool // The list under way may be out of date.
-	listed  bool
-	done    bool
-	due     time.Duration
+	stage scanStage
 	// acceptSwaps lets a LUN that has replaced another become a new disk.
 	acceptSwaps bool
-	tooMany     bool
 	concluding  bool
+
+	listing  *listing // Nil if no answer is awaited.
+	listedAt time.Duration
+	due      time.Duration
+	// What the target has shown of its REPORT LUNS.
+	shortOnly, unlisted, tooMany bool
+}
+
+// A listing is one REPORT LUNS.
+type listing struct {
+	unit     *channel.Unit
+	began    time.Duration
+	outdated bool
 }
 
 // Rescan examines every LUN again, and accepts one that has replaced another as a new disk.
@@ -43,79 +67,161 @@ func (s *Session) Rescan() {
 		s.retryAt = 0
 		return
 	}
-	s.scan.listed, s.scan.done, s.scan.acceptSwaps = false, false, true
+	s.scan.acceptSwaps = true
+	s.startScan()
+}
+
+func (s *Session) startScan() {
+	s.scan.stage = scanListing
 	for _, p := range s.paths {
-		if p.inspection != nil {
-			p.examine(inspect.Thorough)
-		}
+		p.inspectForScan()
 	}
 	s.listLUNs()
 }
 
-func (s *Session) pollLUNs(now time.Duration) {
-	if s.Up() && now >= s.scan.due && !s.scan.listing {
-		s.listLUNs()
-	}
+func (s *Session) resetScan() { s.scan = scanState{acceptSwaps: s.scan.acceptSwaps} }
+
+func (s *Session) listSoon() { s.scan.due = 0 }
+
+func (s *Session) scanPeriod() time.Duration {
+	return scanEvery * time.Duration(1+len(s.paths)/lunsPerPeriod)
+}
+
+func (s *Session) tickScan(now time.Duration) {
+	missed := false
 	for _, p := range s.paths {
-		if p.inspectAt != 0 && now >= p.inspectAt {
-			p.inspectAt = 0
-			p.examine(inspect.Thorough)
+		if s.Up() {
+			p.tick(now)
+		}
+		missed = missed || p.disk != nil && p.state == PathMissing
+	}
+	switch l := s.scan.listing; {
+	case !s.Up():
+		return
+	case l == nil && (now >= s.scan.due || missed && now-s.scan.listedAt >= missedEvery):
+		s.listLUNs()
+	case l == nil || now-l.began < slowAfter:
+	case s.idleUnit() != l.unit && s.idleUnit().InFlight() == 0:
+		s.scan.listing = nil // That LUN may be stuck, so ask another.
+		s.listLUNs()
+	case s.scan.stage == scanListing:
+		s.found(s.guess(), false)
+	}
+	if s.scan.stage != scanDone {
+		s.concludeSoon()
+	}
+}
+
+// idleUnit names the LUN that is likeliest to answer a question about the whole target. Every target
+// has to answer at LUN 0, but SCST does not while a reset of that LUN waits.
+func (s *Session) idleUnit() *channel.Unit {
+	best := s.lun0
+	for _, p := range s.paths {
+		if p.responsive() && p.disk.recovery.phase != fencing {
+			if p.unit.InFlight() == 0 {
+				return p.unit
+			}
+			if best == s.lun0 || p.Now()-p.traffic.heardAt < quietFor {
+				best = p.unit
+			}
 		}
 	}
+	return best
 }
 
 func (s *Session) listLUNs() {
-	if s.scan.listing {
-		s.scan.again = true
+	if l := s.scan.listing; l != nil {
+		l.outdated = true
 		return
 	}
-	s.scan.listing = true
-	s.scan.due = s.in.now() + scanEvery*time.Duration(1+len(s.paths)/lunsPerPeriod)
-	s.ch.Ask(nil, scsi.ReportLUNs(channel.LUNListBytes), channel.LUNListBytes, s.listed)
+	l, length := &listing{unit: s.idleUnit(), began: s.in.now()}, channel.LUNListBytes
+	if s.scan.shortOnly {
+		length = shortListBytes
+	}
+	s.scan.listing, s.scan.listedAt, s.scan.due = l, l.began, l.began+scanEvery
+	s.ch.Ask(l.unit, scsi.ReportLUNs(length), length, func(data []byte, r scsi.Result) {
+		if s.scan.listing == l {
+			s.scan.listing = nil
+			s.listed(l, data, r)
+		}
+	})
 }
 
-func (s *Session) listed(data []byte, r scsi.Result) {
-	s.scan.listing = false
-	if s.scan.again {
-		s.scan.again = false
-		s.listLUNs()
-		return
-	}
-	if r.Action() == scsi.Attend || r.Action() == scsi.RetryLater {
-		// REPORT LUNS went to LUN 0, and may have eaten its unit attention.
-		s.asyncEvent(0, r.Sense)
+func (s *Session) listed(l *listing, data []byte, r scsi.Result) {
+	wires, count, err := scsi.ParseLUNs(data)
+	switch action := r.Action(); {
+	case action == scsi.Attend || action == scsi.RetryLater || r.Sense.Code == scsi.NoSuchLUN && l.unit != s.lun0:
+		s.asyncEvent(l.unit.LUN(), r.Sense) // It may have taken that LUN's unit attention.
 		s.scan.due = s.in.now() + retrySoon
-		return
+	case l.outdated:
+		s.listLUNs()
+	case action == scsi.Unsupported && !s.scan.shortOnly:
+		s.scan.shortOnly = true
+		s.listLUNs()
+	case action != scsi.Done || err != nil:
+		if !s.scan.unlisted {
+			s.in.logf(LevelInfo, s, nil, "the target does not list its LUNs; trying them in turn")
+		}
+		s.scan.unlisted = true
+		s.found(s.guess(), false)
+	default:
+		if s.scan.unlisted = false; count > len(wires) && !s.scan.tooMany {
+			s.scan.tooMany = true
+			s.in.logf(LevelWarn, s, nil, "the target has %d LUNs; only the first %d are used", count, len(wires))
+		}
+		luns := make([]LUN, len(wires))
+		for i, wire := range wires {
+			luns[i] = LUN(scsi.SwapLUN(wire))
+		}
+		s.found(luns, count == len(luns))
 	}
-	s.scan.listed = true
-	luns, count, err := scsi.ParseLUNs(data)
-	whole := r.Action() == scsi.Done && err == nil && count == len(luns)
-	if r.Action() != scsi.Done || err != nil {
-		luns = []uint64{0} // Every target has to answer there.
-	} else if count > MaxLUNs && !s.scan.tooMany {
-		s.scan.tooMany = true
-		s.in.logf(LevelWarn, s, nil, "the target has %d LUNs; only the first %d are used", count, MaxLUNs)
+}
+
+// guess lists the LUNs worth trying.
+func (s *Session) guess() []LUN {
+	if len(s.settings.LUNs) > 0 {
+		return s.settings.LUNs
 	}
+	var luns []LUN
+	for lun := range LUN(guessedLUNs) {
+		luns = append(luns, lun)
+	}
+	for _, p := range s.paths {
+		if p.state != PathMissing && p.lun < maxGuessedLUN {
+			luns = append(luns, p.lun+1)
+		}
+	}
+	return luns
+}
+
+// found takes in a list of LUNs; whole says that there are no others.
+func (s *Session) found(luns []LUN, whole bool) {
 	offered := make(map[LUN]bool, len(luns))
-	for _, wire := range luns {
-		offered[LUN(scsi.SwapLUN(wire))] = true
+	for _, lun := range luns {
+		offered[lun] = true
 	}
 	for _, p := range s.paths {
-		if whole && !offered[p.lun] && p.inspection == nil || p.disk == nil && !s.settings.wants(p.lun) {
+		switch {
+		case p.disk == nil && !s.settings.wants(p.lun), whole && !offered[p.lun] && p.inspection == nil:
 			p.vanish()
+		case p.state == PathMissing && p.inspection == nil:
+			p.inspectForScan()
 		}
 	}
-	for _, wire := range luns {
-		if lun := LUN(scsi.SwapLUN(wire)); s.settings.wants(lun) && len(s.paths) < MaxLUNs {
-			s.pathAt(lun)
+	for _, lun := range luns {
+		if _, known := s.find(lun); !known && s.settings.wants(lun) && len(s.paths) < MaxLUNs {
+			s.pathAt(lun).inspectForScan()
 		}
 	}
-	for _, p := range s.paths {
-		if p.inspection == nil && (offered[p.lun] || !whole) {
-			p.examine(inspect.Thorough)
-		}
+	s.scan.stage = max(s.scan.stage, scanInspecting)
+	s.concludeSoon()
+}
+
+// tryNext goes on past a LUN that was found by guessing.
+func (s *Session) tryNext(p *lunPath) {
+	if _, known := s.find(p.lun + 1); s.scan.unlisted && !known && p.lun < maxGuessedLUN && s.settings.wants(p.lun+1) {
+		s.pathAt(p.lun + 1).inspectForScan()
 	}
-	s.inspectionEnded()
 }
 
 func (s *Session) find(lun LUN) (int, bool) {
@@ -125,12 +231,7 @@ func (s *Session) find(lun LUN) (int, bool) {
 func (s *Session) pathAt(lun LUN) *lunPath {
 	i, ok := s.find(lun)
 	if !ok {
-		p := &lunPath{s: s, lun: lun, state: PathDown, cacheSuspect: true}
-		p.unit = channel.NewUnit(descriptors.LUN(scsi.SwapLUN(uint64(lun))), p)
-		if s.Up() {
-			p.state = PathChecking
-		}
-		s.paths = slices.Insert(s.paths, i, p)
+		s.paths = slices.Insert(slices.Clip(s.paths), i, newPath(s, lun)) // A copy, since a caller may be ranging over them.
 	}
 	return s.paths[i]
 }
@@ -141,127 +242,81 @@ func (s *Session) asyncEvent(wire descriptors.LUN, sense scsi.Sense) {
 	if !sense.Deferred && (sense.Key <= scsi.RecoveredError || sense.Code.ASC() == ascEventStatus) {
 		return
 	}
-	if i, ok := s.find(LUN(scsi.SwapLUN(uint64(wire)))); ok {
+	if sense.Code == scsi.LUNsChanged {
+		s.lunsChanged(nil)
+	} else if i, ok := s.find(LUN(scsi.SwapLUN(uint64(wire)))); ok {
 		p := s.paths[i]
-		if p.HandleSense(sense); p.state != PathNotReady || p.inspectAt == 0 {
+		if p.HandleSense(sense); p.state != PathNotReady || p.pause == 0 {
 			p.revalidate() // Otherwise its next inspection is due soon enough.
 		}
-	} else if sense.Code == scsi.LUNsChanged {
-		for _, p := range s.paths {
-			p.revalidate()
-		}
-		s.scan.due = 0
 	}
 }
 
-func (s *Session) inspectionEnded() {
+// lunsChanged acts once on a change that every LUN reports in its turn.
+func (s *Session) lunsChanged(reporter *lunPath) {
+	if reporter != nil && reporter.changeKnown {
+		reporter.expectChange(true)
+		return
+	}
+	for _, p := range s.paths {
+		p.expectChange(p == reporter)
+	}
+	if s.scan.listing != nil {
+		s.scan.listing.outdated = true
+	}
+	s.listSoon()
+}
+
+func (s *Session) concludeSoon() {
 	if !s.scan.concluding {
 		s.scan.concluding = true
 		s.in.sched.Defer(s.conclude)
 	}
 }
 
-// conclude admits the candidates once all are known, and notes the end of a scan.
+// conclude admits new LUNs together, in LUN order, so that the outcome does not depend on which
+// answered first. Then it notes the end of a scan.
 func (s *Session) conclude() {
 	s.scan.concluding = false
-	if !s.Up() || s.stopping() || s.scan.listing ||
-		slices.ContainsFunc(s.paths, func(p *lunPath) bool { return p.inspection != nil && p.disk == nil }) {
+	now := s.in.now()
+	prompt := func(p *lunPath) bool { return p.inspection != nil && now-p.inspection.Began < slowAfter }
+	if !s.Up() || s.stopping() || s.scan.stage == scanListing ||
+		slices.ContainsFunc(s.paths, func(p *lunPath) bool { return p.disk == nil && prompt(p) }) {
 		return
 	}
 	for _, p := range s.paths {
-		if p.candidate && p.unit.InFlight() == 0 {
+		if p.standing == candidate && p.unit.InFlight() == 0 {
 			s.admit(p)
+			s.tryNext(p)
 		}
 	}
-	if !s.scan.done && s.scan.listed && !slices.ContainsFunc(s.paths, func(p *lunPath) bool { return p.inspection != nil }) {
-		s.scan.done, s.scan.acceptSwaps = true, false
+	if s.scan.stage == scanInspecting && !slices.ContainsFunc(s.paths, func(p *lunPath) bool {
+		return p.awaited && (prompt(p) || !s.serves(p)) || p.beingCompared()
+	}) {
+		s.scan.stage, s.scan.acceptSwaps = scanDone, false
 		s.in.changed.Soon()
 		s.reportLogin()
 	}
 }
 
-// admit gives a LUN to the disk that it proves to be, or else makes a new disk of it.
-func (s *Session) admit(p *lunPath) {
-	d, undecided := s.diskFor(p)
-	fit := p.info.Unfit() == ""
-	switch {
-	case undecided || p.disk == nil && !s.settings.wants(p.lun):
-		return
-	case d == nil && (!fit || p.disk != nil && !s.scan.acceptSwaps):
-		return
-	case d == nil && len(s.in.disks) >= MaxLUNs*len(s.in.sessions):
-		p.setState(PathRefused, "too many disks are open; log out of those that are gone")
-		return
-	case d == nil:
-		p.unbind()
-		d = s.in.newDisk(Info{Identity: s.in.newIdentity(p), SizeBytes: p.info.Capacity.Bytes})
-		p.unbroken = true
-		s.in.logf(LevelInfo, s, d, "found LUN %v: %d bytes in blocks of %d", p.lun, d.info.SizeBytes, d.info.BlockBytes)
-	case fit && d.objection(p) != "":
-		p.setState(PathRefused, d.objection(p))
-		d.examineAll(nil) // It may have grown since they last looked.
-		return
-	default:
-		p.unbind()
-		// The disk has moved to this LUN from the one that it leaves.
-		if old := d.pathOn(s); old != nil {
-			old.unbind()
-		}
-	}
-	p.bind(d)
-	p.judge()
-}
-
-// diskFor finds the known disk that p is a path to. Two LUNs of one session are never merged:
-// a target that gives two disks one name is likelier than one that maps a disk twice.
-func (s *Session) diskFor(p *lunPath) (d *Disk, undecided bool) {
-	if p.fingerprint == "" {
-		return nil, false
-	}
-	known := s.in.byFingerprint[p.fingerprint]
-	twins := len(known) > 1 || slices.ContainsFunc(s.paths, func(o *lunPath) bool {
-		return o != p && o.candidate && o.fingerprint == p.fingerprint
+// serves reports whether the session has a working LUN besides one.
+func (s *Session) serves(except *lunPath) bool {
+	return slices.ContainsFunc(s.paths, func(p *lunPath) bool {
+		return p != except && p.disk != nil && (p.state == PathUp || p.state == PathChecking) && !p.unit.Stalled() &&
+			p.disk.recovery.phase != fencing
 	})
-	for _, d := range known {
-		if old := d.pathOn(s); old != nil {
-			if old.state == PathChecking || !old.identityCurrent && old.state != PathMissing || old.unit.InFlight() > 0 && old.state != PathUp {
-				return nil, true
-			}
-			if old.state != PathMissing && !old.candidate {
-				continue
-			}
-		}
-		// Only the LUN number can tell twins apart.
-		if !twins || slices.ContainsFunc(d.paths, func(o *lunPath) bool { return o.lun == p.lun }) {
-			return d, false
-		}
-	}
-	return nil, false
 }
 
-func (d *Disk) pathOn(s *Session) *lunPath {
-	if i := slices.IndexFunc(d.paths, func(p *lunPath) bool { return p.s == s }); i >= 0 {
-		return d.paths[i]
-	}
-	return nil
-}
+// lun0Events owns the unit that questions go to while no LUN is known to work.
+type lun0Events struct{ s *Session }
 
-// objection says why a new path may not join the disk, or "" if it may.
-func (d *Disk) objection(p *lunPath) string {
-	c := p.info.Capacity
-	for _, o := range d.paths {
-		if o.state == PathUp && o.info.Capacity.Bytes != c.Bytes && d.disagreement(c) == "" {
-			return fmt.Sprintf("the LUN has %d bytes here, but %d on another path", c.Bytes, o.info.Capacity.Bytes)
-		}
-	}
-	return d.disagreement(c)
-}
+func (lun0Events) Wake()                  {}
+func (lun0Events) HandleSense(scsi.Sense) {}
+func (lun0Events) Aborting()              {}
+func (lun0Events) ResponseLost()          {}
 
-// examineAll takes a fresh look on every path but one, without stopping I/O.
-func (d *Disk) examineAll(except *lunPath) {
-	for _, p := range d.paths {
-		if p != except && p.inspection == nil && p.state != PathMissing {
-			p.inspectAt = cmp.Or(p.inspectAt, d.in.now())
-		}
+func (e lun0Events) Stalled() {
+	if !e.s.serves(nil) && !e.s.ch.HoldsWrites() {
+		e.s.ch.Fail(errors.New("the target did not answer REPORT LUNS"))
 	}
 }

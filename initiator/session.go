@@ -7,7 +7,6 @@ import (
 
 	"srpd/descriptors"
 	"srpd/initiator/internal/channel"
-	"srpd/initiator/internal/inspect"
 	"srpd/initiator/internal/scsi"
 	"srpd/transport"
 )
@@ -26,6 +25,17 @@ const (
 	repeatLogEvery = time.Minute
 )
 
+// A role is what a session has been asked to do.
+type role uint8
+
+const (
+	active   role = iota
+	renewing      // End the connection once its commands have, and log in again.
+	disabled
+	closing
+	closed
+)
+
 // A Session keeps one Target logged in.
 type Session struct {
 	in       *Initiator
@@ -35,12 +45,13 @@ type Session struct {
 	// ch is the only channel, from its dial until its queue pair is dead.
 	ch    *channel.Channel
 	paths []*lunPath // In LUN order.
+	lun0  *channel.Unit
 	login loginState
 	scan  scanState
 
-	disabled, closing, closed bool
-	drainBy                   time.Duration
-	whenClosed                []func()
+	role       role
+	drainBy    time.Duration
+	whenClosed []func()
 
 	retryAt  time.Duration
 	failures int
@@ -65,8 +76,11 @@ func (s *Session) Configure(settings Settings) {
 		if p.disk != nil {
 			p.disk.refresh()
 		}
+		if p.state == PathRefused {
+			p.inspectSoon()
+		}
 	}
-	s.scan.due = 0
+	s.listSoon()
 }
 
 // Retune takes the optional limits of t. Those of the connection apply from the next login.
@@ -78,23 +92,37 @@ func (s *Session) Retune(t Target) {
 
 // SetEnabled takes the session down for maintenance, once its commands have ended, or back up.
 func (s *Session) SetEnabled(on bool) {
-	s.disabled = !on
 	s.retryAt, s.setbacks, s.flaps = 0, 0, 0
-	s.roleChanged()
+	switch {
+	case s.role >= closing:
+	case on:
+		s.setRole(active)
+	default:
+		s.setRole(disabled)
+	}
+}
+
+// renew frees the buffers that the channel holds in quarantine. It lets writes end first, since a
+// fence would disturb other hosts, and it does not lose sight of one that is stuck.
+func (s *Session) renew() {
+	if s.role == active && !s.ch.HoldsWrites() {
+		s.in.logf(LevelInfo, s, nil, "logging in again, to free the buffers of aborted commands")
+		s.setRole(renewing)
+	}
 }
 
 // Close lets the session's commands end, disconnects, and takes its paths from their disks.
 func (s *Session) Close(done func()) {
-	if s.closed {
+	if s.role == closed {
 		s.in.sched.Defer(done)
 		return
 	}
-	s.closing, s.whenClosed = true, append(s.whenClosed, done)
-	s.roleChanged()
+	s.whenClosed = append(s.whenClosed, done)
+	s.setRole(closing)
 }
 
-func (s *Session) roleChanged() {
-	s.drainBy = s.in.now() + drainTimeout
+func (s *Session) setRole(r role) {
+	s.role, s.drainBy = r, s.in.now()+drainTimeout
 	for _, p := range s.paths {
 		p.Wake()
 	}
@@ -102,7 +130,7 @@ func (s *Session) roleChanged() {
 	s.in.sched.Defer(s.tick)
 }
 
-func (s *Session) stopping() bool { return s.disabled || s.closing }
+func (s *Session) stopping() bool { return s.role != active }
 
 // Up reports whether the session is logged in.
 func (s *Session) Up() bool { return s.ch != nil && s.ch.Up() }
@@ -110,21 +138,23 @@ func (s *Session) Up() bool { return s.ch != nil && s.ch.Up() }
 func (s *Session) tick() {
 	now := s.in.now()
 	switch {
-	case s.closed:
-	case s.ch == nil && s.closing:
+	case s.role == closed:
+	case s.ch == nil && s.role == closing:
 		s.finish()
+	case s.ch == nil && s.role == renewing:
+		s.setRole(active)
 	case s.ch == nil:
-		if !s.disabled && now >= s.retryAt {
+		if s.role == active && now >= s.retryAt {
 			s.dial()
 		}
 	case s.stopping():
-		busy := slices.ContainsFunc(s.paths, func(p *lunPath) bool { return p.unit.InFlight() > 0 })
+		busy := slices.ContainsFunc(s.paths, func(p *lunPath) bool { return p.unit.InFlight() > 0 && !p.unit.Stalled() })
 		if !busy || now >= s.drainBy {
 			s.ch.Fail(nil)
 		}
 	case s.ch.Up():
 		s.ch.Watch(now)
-		s.pollLUNs(now)
+		s.tickScan(now)
 	}
 	s.reportLogin()
 }
@@ -148,14 +178,7 @@ func (e channelEvents) Dead() {
 	e.s.tick()
 }
 
-func (e channelEvents) ProbeLUN() descriptors.LUN {
-	for _, p := range e.s.paths {
-		if p.state == PathUp {
-			return p.unit.LUN()
-		}
-	}
-	return 0
-}
+func (e channelEvents) ProbeLUN() descriptors.LUN { return e.s.idleUnit().LUN() }
 
 // connected runs when a channel has come up.
 func (s *Session) connected(took time.Duration) {
@@ -166,12 +189,11 @@ func (s *Session) connected(took time.Duration) {
 		s.trustedAt = s.in.now() + time.Second<<min(s.flaps-1, 6)
 	}
 	s.in.logf(LevelInfo, s, nil, "logged in from %s", s.local.Port)
-	s.scan = scanState{acceptSwaps: s.scan.acceptSwaps}
+	s.resetScan()
 	for _, p := range s.paths {
 		p.setState(PathChecking, "")
-		p.examine(inspect.Thorough)
 	}
-	s.listLUNs()
+	s.startScan()
 	s.in.changed.Soon()
 }
 
@@ -180,7 +202,8 @@ func (s *Session) lost(age time.Duration, err error) {
 	for _, p := range s.paths {
 		p.channelLost()
 	}
-	s.scan = scanState{acceptSwaps: s.scan.acceptSwaps}
+	s.lun0.ChannelLost()
+	s.resetScan()
 	s.in.changed.Soon()
 	if err == nil {
 		return
@@ -226,7 +249,7 @@ func (s *Session) backOff() {
 var errSessionClosed = errors.New("the session was closed")
 
 func (s *Session) finish() {
-	s.closed = true
+	s.role = closed
 	for _, p := range s.paths {
 		p.unbind()
 	}
@@ -241,13 +264,13 @@ func (s *Session) finish() {
 // Status returns a snapshot.
 func (s *Session) Status() SessionStatus {
 	st := SessionStatus{
-		Local: s.local, Err: s.err, Scanned: s.scan.done,
+		Local: s.local, Err: s.err, Scanned: s.scan.stage == scanDone,
 		Reconnects: max(s.logins, 1) - 1, Failures: s.failures,
 	}
 	switch {
-	case s.closing:
+	case s.role >= closing:
 		st.State = SessionClosed
-	case s.disabled:
+	case s.role == disabled:
 		st.State = SessionDisabled
 	case s.Up():
 		st.State = SessionUp

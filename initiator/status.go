@@ -47,6 +47,7 @@ const (
 	PathNotReady PathState = "not-ready" // The LUN answers but takes no I/O here; see Access and Reason.
 	PathRefused  PathState = "refused"   // The LUN is not the disk that was expected; see Reason.
 	PathMissing  PathState = "missing"   // The target no longer offers the LUN.
+	PathResting  PathState = "resting"   // It has failed I/O, and is used only as a last resort; see Reason.
 )
 
 // Access is a path's ALUA state. It is empty if the target reports none.
@@ -59,6 +60,7 @@ const (
 	AccessStandby       Access = "standby"
 	AccessUnavailable   Access = "unavailable"
 	AccessTransitioning Access = "transitioning"
+	AccessOffline       Access = "offline"
 )
 
 // PathStatus is a snapshot of one LUN on one session.
@@ -75,6 +77,9 @@ type PathStatus struct {
 	// Requests, Bytes and Busy count finished reads and writes: commands, their data, their time.
 	Requests, Bytes uint64
 	Busy            time.Duration
+
+	// Proven says that data has shown the LUN to be the disk. Until then it carries no writes.
+	Proven bool
 }
 
 // A DiskState says what happens to I/O.
@@ -96,7 +101,7 @@ type DiskStatus struct {
 	Reason  string
 	HeldFor time.Duration
 	Paths   []PathStatus
-	// Lost says that the next flush will fail, and Unfenced that a write may yet land on the LUN.
+	// Lost says that flushes fail, and Unfenced that a write may yet land on the LUN.
 	Lost, Unfenced bool
 
 	// Ops is indexed by Op.
@@ -104,6 +109,17 @@ type DiskStatus struct {
 	// UnflushedBytes is what is kept for replay; BufferBytes is all the disk has borrowed.
 	UnflushedBytes, BufferBytes int64
 	Replays                     uint64
+
+	Policy Policy
+	// Conflicts lists the settings in force that some of its sessions ask to be otherwise.
+	Conflicts string
+	// Twin says that another disk has the same name.
+	Twin bool
+	Loss LossStatus
+	// AtRisk says that only this process has some acknowledged writes: its death would be a loss.
+	AtRisk bool
+	// MissingBytes is the part of UnflushedBytes that read back different, and awaits the next write or flush.
+	MissingBytes int64
 }
 
 // Info describes a disk.
@@ -142,4 +158,6 @@ type OpStats struct {
 	Time                    time.Duration
 	// Latency counts requests by class; the last entry has no upper limit.
 	Latency [LatencyBuckets + 1]uint64
+	// Retries counts commands that were sent again, and Delayed the requests for which that went on for 2 s.
+	Retries, Delayed uint64
 }

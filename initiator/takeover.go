@@ -3,9 +3,11 @@ package initiator
 import (
 	"fmt"
 	"slices"
+	"time"
 
 	"srpd/initiator/internal/buffers"
 	"srpd/initiator/internal/scsi"
+	"srpd/initiator/internal/witness"
 	"srpd/initiator/internal/writelog"
 )
 
@@ -13,26 +15,39 @@ import (
 type Home struct {
 	Session *Session
 	LUN     LUN
+	// Unproven says that data has yet to show that this LUN is the disk.
+	Unproven bool
 }
 
-// Leftovers is what a process that stops during an outage owes to the next.
+// Leftovers is what a process that stops leaves to the next. The zero value suits one that crashed.
 type Leftovers struct {
 	Writes []KeptWrite
-	Lost   bool // The next flush must fail.
+	Lost   bool // Flushes must fail.
+	// Fenced says that no write of unknown outcome is left, and Tracked that no unflushed write is
+	// left but those in Writes.
+	Fenced, Tracked bool
 }
 
 // A KeptWrite was acknowledged, and may not be durable.
 type KeptWrite struct {
 	Offset, Length int64
-	Data           []byte // Nil means zeroes.
+	Data           []byte        // Nil means zeroes.
+	Age            time.Duration // Since it was acknowledged.
 }
 
 // Leftovers copies out the unflushed writes. Close the disk in the same turn, so that none can be
 // overwritten afterwards, and give them to Adopt at most once.
 func (d *Disk) Leftovers() Leftovers {
-	left := Leftovers{Lost: d.lost}
-	for _, w := range d.kept.Newest() {
-		kept := KeptWrite{Offset: w.Offset, Length: w.Length}
+	left := Leftovers{
+		// The next process would take what reads back right for stored.
+		Lost:   d.loss.stands() || d.cache.rewrite == rewriteAlways,
+		Fenced: !d.unfenced(), Tracked: !d.cache.untracked && !d.flush.coversUntracked,
+	}
+	for _, w := range append(d.cache.kept.Newest(), d.cache.missing.Writes()...) {
+		if w.Awaited && d.policy.Cache == CacheFUA {
+			continue // Nothing has been promised for those blocks.
+		}
+		kept := KeptWrite{Offset: w.Offset, Length: w.Length, Age: d.in.now() - w.At}
 		if !w.Zero {
 			kept.Data = slices.Clone(w.Buf.Bytes())
 		}
@@ -42,7 +57,8 @@ func (d *Disk) Leftovers() Leftovers {
 }
 
 // Adopt takes over a disk of an earlier process. Call it in the turn that made the sessions. The
-// disk holds I/O until a path proves its identity; then it fences, replays and flushes.
+// disk holds I/O until a path proves its identity; then it fences and makes good, as far as left
+// shows a need to.
 func (in *Initiator) Adopt(info Info, homes []Home, left Leftovers) (*Disk, error) {
 	if in.byID[info.ID] != nil {
 		return nil, fmt.Errorf("adopt disk %s: it is already open", info.ID)
@@ -52,25 +68,42 @@ func (in *Initiator) Adopt(info Info, homes []Home, left Leftovers) (*Disk, erro
 	}
 	d := in.newDisk(info)
 	if len(homes) > 0 {
-		d.settings = homes[0].Session.settings // Its homes may all be taken.
+		d.policy = homes[0].Session.settings.policy() // Its homes may all be taken.
 	}
 	for _, h := range homes {
+		state := proven
+		if h.Unproven {
+			state = nominated
+		}
 		if p := h.Session.pathAt(h.LUN); p.disk == nil && d.pathOn(h.Session) == nil {
-			p.bind(d)
+			p.bind(d, state)
 		}
 	}
-	d.lost = left.Lost
+	if left.Lost {
+		d.RecordLoss("an earlier daemon knew of a loss")
+	}
 	for _, w := range left.Writes {
 		if !d.restore(w) {
-			d.lose()
+			d.lose("an earlier daemon left a write that does not fit the disk")
 		}
 	}
-	if !info.ReadOnly {
+	d.suspectCache()
+	switch {
+	case left.Fenced:
+	case info.ReadOnly:
+		d.needFenceIfWritable()
+	default:
 		d.needFence()
-		d.wantFlush = true
 	}
-	d.needReplay()
+	if !left.Tracked && !info.ReadOnly {
+		d.flushUntracked()
+	}
 	return d, nil
+}
+
+func (d *Disk) flushUntracked() {
+	d.uncoverUntracked()
+	d.wantFlush()
 }
 
 func (d *Disk) restore(w KeptWrite) bool {
@@ -85,7 +118,7 @@ func (d *Disk) restore(w KeptWrite) bool {
 	buf, ok := d.memory.Overdraw(size)
 	if ok {
 		clear(buf.Bytes()[copy(buf.Bytes(), w.Data):])
-		d.kept.Append(writelog.Write{Offset: w.Offset, Length: w.Length, Buf: buf, Zero: zero})
+		d.restoreKept(writelog.Write{Offset: w.Offset, Length: w.Length, Buf: buf, Zero: zero, At: d.in.now() - min(w.Age, Forever/2)})
 		buf.Release()
 	}
 	return ok
@@ -95,8 +128,41 @@ func (d *Disk) restore(w KeptWrite) bool {
 // the LUN has been fenced, and a flush follows.
 func (d *Disk) Fence() {
 	d.needFence()
-	d.wantFlush = true
+	d.flushUntracked()
 }
 
-// FailNextFlush is for a flush whose failure never reached the one who asked for it.
-func (d *Disk) FailNextFlush() { d.lost = true }
+// Evidence is what a disk knows of itself beyond its Identity.
+type Evidence struct {
+	// Aliases are the other names under which it has been proven.
+	Aliases   []Name
+	Witnesses []Witness
+}
+
+// A Witness is the CRC-32C of the 512 bytes at an offset.
+type Witness struct {
+	Offset int64
+	Sum    uint32
+	// Sure says that they were durable, and that this host has not written there since.
+	Sure bool
+}
+
+// Evidence returns what RestoreEvidence should be given in the next run.
+func (d *Disk) Evidence() Evidence {
+	e := Evidence{Aliases: slices.Clone(d.names.all[1:])}
+	for _, b := range d.proof.witnesses.Blocks() {
+		e.Witnesses = append(e.Witnesses, Witness(b))
+	}
+	return e
+}
+
+// RestoreEvidence follows Adopt, in the same turn.
+func (d *Disk) RestoreEvidence(e Evidence) {
+	for _, n := range e.Aliases {
+		d.addName(n)
+	}
+	for _, w := range e.Witnesses {
+		if w.Offset >= 0 && w.Offset < d.info.SizeBytes && w.Offset%int64(d.info.BlockBytes) == 0 {
+			d.proof.witnesses.Restore(witness.Block(w))
+		}
+	}
+}

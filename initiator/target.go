@@ -4,9 +4,7 @@ import (
 	"encoding/binary"
 	"encoding/hex"
 	"fmt"
-	"slices"
 	"strconv"
-	"time"
 
 	"srpd/transport"
 )
@@ -79,80 +77,3 @@ type LUN uint64
 
 // String gives the decimal number.
 func (l LUN) String() string { return strconv.FormatUint(uint64(l), 10) }
-
-// A Fence says how a write of unknown outcome is kept from landing on a newer one.
-type Fence uint8
-
-const (
-	// FenceLUNReset resets the LUN, which waits for or ends every older command.
-	FenceLUNReset Fence = iota
-	// FenceNone never resets the LUN, for one that other hosts use too.
-	FenceNone
-)
-
-// Unflushed says how acknowledged writes survive a target that loses its write cache.
-type Unflushed uint8
-
-const (
-	// UnflushedReplay keeps writes until a flush covers them, and repeats them after a fault.
-	UnflushedReplay Unflushed = iota
-	// UnflushedFUA makes every write durable before it is acknowledged.
-	UnflushedFUA
-	// UnflushedTrust relies on the target to keep its cache.
-	UnflushedTrust
-)
-
-// A PathPolicy says how a disk shares commands among its best paths.
-type PathPolicy uint8
-
-const (
-	// LeastBusy uses the path with the fewest commands in flight.
-	LeastBusy PathPolicy = iota
-	// Failover uses the first path that works.
-	Failover
-)
-
-// Forever is a Hold that never ends.
-const Forever time.Duration = 1<<62 - 1
-
-// Defaults for the durations in Settings.
-const (
-	DefaultHold           = 10 * time.Minute
-	DefaultCommandTimeout = 30 * time.Second
-	DefaultPathTimeout    = 2 * time.Second
-)
-
-// Settings are a session's policies; the zero value is the safe default. A disk that several
-// sessions serve follows the first of them, and is read-only if any says so.
-type Settings struct {
-	// Hold is how long I/O waits for a disk that cannot serve it.
-	Hold time.Duration
-	// CommandTimeout is how long a command may go unanswered before it is aborted.
-	CommandTimeout time.Duration
-	// PathTimeout is how long a path may be silent before it counts as lost. It is probed half-way.
-	PathTimeout time.Duration
-
-	Fence      Fence
-	Unflushed  Unflushed
-	PathPolicy PathPolicy
-	ReadOnly   bool
-	// ResumeUnidentified lets a LUN with no identity carry on after a new login, unproven.
-	ResumeUnidentified bool
-	// LUNs lists the LUNs to use; empty means all.
-	LUNs []LUN
-}
-
-func (s Settings) withDefaults() Settings {
-	if s.Hold <= 0 {
-		s.Hold = DefaultHold
-	}
-	if s.CommandTimeout <= 0 {
-		s.CommandTimeout = DefaultCommandTimeout
-	}
-	if s.PathTimeout <= 0 {
-		s.PathTimeout = DefaultPathTimeout
-	}
-	return s
-}
-
-func (s Settings) wants(lun LUN) bool { return len(s.LUNs) == 0 || slices.Contains(s.LUNs, lun) }

@@ -28,9 +28,6 @@ func (b Buffer) Slice(from, length int64) Buffer {
 // Account is the lender.
 func (b Buffer) Account() *Account { return b.chunk.owner }
 
-// InReserve reports whether the buffer came from TakeReserve.
-func (b Buffer) InReserve() bool { return b.chunk != nil && b.chunk == b.chunk.owner.reserve }
-
 // Retain adds a holder: a request, a kept write, a replay or a quarantine.
 func (b Buffer) Retain() Buffer {
 	if b.chunk != nil {
@@ -51,13 +48,24 @@ func (b Buffer) Release() {
 func (b Buffer) Undo() { b.drop() }
 
 // Quarantine turns a holder into a connection that may still touch the buffer.
-func (b Buffer) Quarantine() { b.chunk.owner.quarantined++ }
+func (b Buffer) Quarantine() {
+	c, a := b.chunk, b.chunk.owner
+	c.exposed++
+	a.quarantined += b.runBytes()
+	if c == a.reserve { // The account gets a new one.
+		a.reserve, a.chunks = nil, append(a.chunks, c)
+		a.pool.lent++
+	}
+}
 
 // EndQuarantine releases the buffer, once that connection is dead.
 func (b Buffer) EndQuarantine() {
-	b.chunk.owner.quarantined--
+	b.chunk.exposed--
+	b.chunk.owner.quarantined -= b.runBytes()
 	b.Release()
 }
+
+func (b Buffer) runBytes() int64 { return int64(b.chunk.runs[b.run].pages) * PageBytes }
 
 func (b Buffer) drop() (freed bool) {
 	c := b.chunk
@@ -75,9 +83,19 @@ func (b Buffer) drop() (freed bool) {
 	return true
 }
 
-// Remote returns the address and key under which the peer of r reaches the buffer. It registers
-// the buffer's chunk the first time.
-func (b Buffer) Remote(r Registrar) (addr uint64, key transport.RKey, err error) {
+// Expose returns the address and key under which the peer of r reaches the buffer, until Withdraw.
+// It registers the buffer's chunk if need be.
+func (b Buffer) Expose(r Registrar) (addr uint64, key transport.RKey, err error) {
 	region, err := b.chunk.region(r)
+	if err == nil {
+		b.chunk.exposed++
+	}
 	return region.Addr + uint64(b.offset), region.RKey, err
+}
+
+// Withdraw says that the peer has done with the buffer.
+func (b Buffer) Withdraw() {
+	if b.chunk != nil {
+		b.chunk.exposed--
+	}
 }

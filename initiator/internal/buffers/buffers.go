@@ -34,6 +34,9 @@ func (p *Pool) Outstanding() (pages int, bytes int64) {
 	return p.pagesInUse, int64(p.lent) * ChunkBytes
 }
 
+// HalfLent reports whether half of the pool or more is out.
+func (p *Pool) HalfLent() bool { return 2*p.lent >= p.limit }
+
 // RanShort reports whether an account has gone without since the last call.
 func (p *Pool) RanShort() (short bool) {
 	short, p.short = p.short, false
@@ -48,7 +51,8 @@ type Account struct {
 	// reserve is outside the pool, so that the disk makes progress whatever other disks hold.
 	// Nothing may stay in it for longer than its request.
 	reserve     *chunk
-	quarantined int
+	pagesInUse  int
+	quarantined int64
 	closed      bool
 	short       bool
 }
@@ -62,8 +66,11 @@ func (a *Account) Bytes() int64 { return int64(len(a.chunks)) * ChunkBytes }
 // Short reports whether the pool, and not the account's own limit, last refused it a chunk.
 func (a *Account) Short() bool { return a.short }
 
-// Quarantined counts the account's buffers that are in quarantine.
-func (a *Account) Quarantined() int { return a.quarantined }
+// Unused reports whether none of the account's buffers has a holder.
+func (a *Account) Unused() bool { return a.pagesInUse == 0 }
+
+// Quarantined is the size of the account's buffers that are in quarantine.
+func (a *Account) Quarantined() int64 { return a.quarantined }
 
 // Close has every chunk given back as soon as it is empty.
 func (a *Account) Close() { a.closed = true }
@@ -106,6 +113,11 @@ func (a *Account) TakeReserve(length int64) (Buffer, bool) {
 		}
 	}
 	return a.reserve.take(length)
+}
+
+// Unpin deregisters one chunk that no target is using, and reports whether there was one.
+func (a *Account) Unpin() bool {
+	return slices.ContainsFunc(a.chunks, (*chunk).unpin) || a.reserve != nil && a.reserve.unpin()
 }
 
 // Shrink gives back the chunks that have been empty for so long.

@@ -26,6 +26,7 @@ type chunk struct {
 	free          int
 	runs          [pagesPerChunk]run // By first page.
 	registrations []registration
+	exposed       int // Buffers that a target may touch.
 	emptiedAt     time.Duration
 }
 
@@ -47,12 +48,22 @@ func newChunk(owner *Account) *chunk {
 	return &chunk{owner: owner, mem: mem, free: pagesPerChunk}
 }
 
-func (c *chunk) unmap() {
+func (c *chunk) unpin() (did bool) {
+	if c.exposed > 0 {
+		return false
+	}
 	for _, r := range c.registrations {
 		if r.with.Up() {
 			r.with.Deregister(r.region)
+			did = true
 		}
 	}
+	c.registrations = nil
+	return did
+}
+
+func (c *chunk) unmap() {
+	c.unpin()
 	_ = unix.Munmap(c.mem) // Fails only for a range that is not a mapping.
 }
 
@@ -87,6 +98,7 @@ func (c *chunk) take(length int64) (Buffer, bool) {
 			c.flip(first, pages)
 			c.free -= pages
 			c.runs[first] = run{uint16(pages), 1}
+			c.owner.pagesInUse += pages
 			c.owner.pool.pagesInUse += pages
 			return Buffer{c, int32(first), int32(first * PageBytes), int32(length)}, true
 		}
@@ -98,6 +110,7 @@ func (c *chunk) give(first, pages int) {
 	a := c.owner
 	c.flip(first, pages)
 	c.free += pages
+	a.pagesInUse -= pages
 	a.pool.pagesInUse -= pages
 	if c.free == pagesPerChunk {
 		c.emptiedAt = a.pool.now()

@@ -207,7 +207,8 @@ func (ch *Channel) Fail(err error) {
 
 func (ch *Channel) dead() {
 	for s := ch.sent.RemoveHead(); s != nil; s = ch.sent.RemoveHead() {
-		ch.retire(s).owner.Unanswered(ch, false)
+		t := ch.retire(s)
+		t.owner.Unanswered(ch, t.beforeReset && t.abortRefused)
 	}
 	for _, b := range ch.quarantined {
 		b.EndQuarantine()
@@ -268,7 +269,11 @@ func (ch *Channel) receive(iu []byte) {
 	case srp.Response:
 		ch.answeredAt = ch.heardAt
 		if s := ch.sent.FindByTag(m.Tag); s != nil {
-			ch.retire(s).owner.Answered(ch, m)
+			t := ch.retire(s)
+			if m.Status == byte(scsi.CheckCondition) && scsi.ParseSense(m.Sense).Reset() {
+				ch.resetReported(t)
+			}
+			t.owner.Answered(ch, m)
 		}
 	case srp.Logout:
 		ch.Fail(fmt.Errorf("the target logged us out: %s", srp.LogoutReason(m.Reason)))

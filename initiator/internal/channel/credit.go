@@ -53,9 +53,6 @@ func (ch *Channel) addCredits(delta int32) {
 // Room says how many more commands could be sent now.
 func (ch *Channel) Room() int { return ch.room(ordinary) }
 
-// CanManage reports whether there is a credit for task management.
-func (ch *Channel) CanManage() bool { return ch.room(management) > 0 }
-
 // AwaitRoom has the unit woken when there may be more.
 func (ch *Channel) AwaitRoom(u *Unit) {
 	if !u.starved {

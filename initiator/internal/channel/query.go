@@ -15,42 +15,57 @@ import (
 // Queries ask a target about its LUNs. They use scratch memory of the channel's own, so that
 // recovery needs no buffer from a disk, and an unproven LUN is never shown one.
 const (
-	slotBytes = 4096
-	slots     = 32
-	// LUNListBytes is the longest answer about the whole target. It lists 4096 LUNs.
+	// QueryBytes is the longest answer to a query, but for a list of LUNs.
+	QueryBytes = 4096
+	// LUNListBytes lists 4096 LUNs.
 	LUNListBytes = 8 + 8*4096
-	maxTries     = 5
-	listSlot     = slots // The one large slot, after the others.
+
+	smallSlots = 32
+	largeSlots = 3 // A stuck LUN may sit on one.
+	maxTries   = 5
 )
 
 type queries struct {
-	mem       []byte
-	region    transport.Region
-	freeSlots []int
-	lostSlots int
-	waiting   deque.Deque[*query]
+	mem          []byte
+	region       transport.Region
+	small, large slots
+	waiting      deque.Deque[*query]
 }
 
-// A query is one command that reads a little. Nobody hears of it if its channel fails.
+// slots are equal parts of the scratch memory, known by their offsets.
+type slots struct {
+	free  []int
+	spare int // How many more may be lost to quarantine.
+}
+
+// A query is one command that moves a little data.
 type query struct {
 	Task
 	cdb    scsi.CDB
 	length int
-	slot   int
+	slots  *slots
+	offset int
 	tries  int
 	done   func(data []byte, result scsi.Result)
 }
 
 func (ch *Channel) setUpScratch() (err error) {
-	ch.mem, err = unix.Mmap(-1, 0, slots*slotBytes+LUNListBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	const smallBytes = smallSlots * QueryBytes
+	ch.mem, err = unix.Mmap(-1, 0, smallBytes+largeSlots*LUNListBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	if err != nil {
 		return fmt.Errorf("map memory: %w", err)
 	}
-	for i := range slots {
-		ch.freeSlots = append(ch.freeSlots, i)
-	}
+	ch.small, ch.large = newSlots(0, QueryBytes, smallSlots), newSlots(smallBytes, LUNListBytes, largeSlots)
 	ch.region, err = ch.Register(ch.mem)
 	return err
+}
+
+func newSlots(offset, each, n int) slots {
+	s := slots{spare: n / 2}
+	for i := range n {
+		s.free = append(s.free, offset+i*each)
+	}
+	return s
 }
 
 func (ch *Channel) freeScratch() {
@@ -60,56 +75,52 @@ func (ch *Channel) freeScratch() {
 	ch.queries = queries{}
 }
 
-// Ask queues a query about a LUN, or about the whole target if u is nil.
+// Ask queues a query that reads length bytes. Nobody hears of it if its channel fails.
 func (ch *Channel) Ask(u *Unit, cdb scsi.CDB, length int, done func([]byte, scsi.Result)) {
-	q := &query{cdb: cdb, length: length, slot: listSlot, done: done}
-	q.unit = u
+	q := &query{Task: Task{unit: u}, cdb: cdb, length: length, slots: &ch.small, done: done}
+	if length > QueryBytes {
+		q.slots = &ch.large
+	}
 	// An inspection that has begun goes on before another begins.
 	ch.waiting.PushFront(q)
 	ch.sendQueries()
 }
 
 func (ch *Channel) sendQueries() {
-	for n := ch.waiting.Len(); n > 0 && len(ch.freeSlots) > 0 && ch.room(ordinary) > 0; n-- {
+	for n := ch.waiting.Len(); n > 0 && len(ch.small.free) > 0 && ch.room(ordinary) > 0; n-- {
 		q := ch.waiting.Pop()
-		if q.unit != nil {
-			if q.unit.paused {
-				ch.waiting.PushBack(q)
-				continue
-			}
-			last := len(ch.freeSlots) - 1
-			q.slot, ch.freeSlots = ch.freeSlots[last], ch.freeSlots[:last]
+		free := q.slots.free
+		if q.unit.paused || len(free) == 0 {
+			ch.waiting.PushBack(q)
+			continue
 		}
-		iu := ch.beginCommand(&q.Task, q, q.unit, &q.cdb, ch.session.Timeouts().Command)
+		q.offset, q.slots.free = free[len(free)-1], free[:len(free)-1]
+		iu := ch.beginCommand(&q.Task, q, q.unit, asking, &q.cdb, ch.session.Timeouts().Command)
 		if q.length > 0 {
 			// Not every target reports a short transfer, and another LUN's answer must not show through.
 			clear(q.bytes(ch))
-			srp.PutDirect(iu, false, ch.region.Addr+uint64(q.slot*slotBytes), ch.region.RKey, q.length)
+			srp.PutDirect(iu, false, ch.region.Addr+uint64(q.offset), ch.region.RKey, q.length)
 		}
 	}
 }
 
-func (q *query) bytes(ch *Channel) []byte { return ch.mem[q.slot*slotBytes:][:q.length] }
+func (q *query) bytes(ch *Channel) []byte { return ch.mem[q.offset:][:q.length] }
 
 func (q *query) Answered(ch *Channel, m *srp.Message) {
 	// A copy, because the target can write to the original while it is being parsed.
 	data := slices.Clone(q.bytes(ch)[:q.length-int(min(m.ResidualBytes, uint32(q.length)))])
-	if q.slot != listSlot {
-		ch.freeSlots = append(ch.freeSlots, q.slot)
-	}
+	q.slots.free = append(q.slots.free, q.offset)
 	r := Result(m)
-	if q.unit != nil {
-		q.unit.owner.HandleSense(r.Sense)
-	}
+	q.unit.owner.HandleSense(r.Sense)
 	q.end(ch, data, r)
 }
 
 func (q *query) end(ch *Channel, data []byte, r scsi.Result) {
 	if q.tries++; r.Action() == scsi.Retry && q.tries <= maxTries {
 		ch.waiting.PushFront(q)
-		return
+	} else if ch.Up() {
+		q.done(data, r)
 	}
-	q.done(data, r)
 }
 
 func (q *query) Unanswered(ch *Channel, _ bool) {
@@ -120,7 +131,11 @@ func (q *query) Unanswered(ch *Channel, _ bool) {
 
 func (q *query) Overdue(ch *Channel) { ch.Escalate(&q.Task) }
 
-func (q *query) Quarantine(ch *Channel) bool {
-	ch.lostSlots++
-	return q.slot != listSlot && ch.lostSlots <= slots/2
+func (q *query) Quarantine(*Channel) bool {
+	if q.length == 0 {
+		q.slots.free = append(q.slots.free, q.offset)
+		return true
+	}
+	q.slots.spare--
+	return q.slots.spare >= 0
 }

@@ -11,16 +11,36 @@ import (
 	"srpd/initiator/internal/srp"
 )
 
+type kind uint8
+
+const (
+	asking  kind = iota // A probe or a query.
+	reading             // Also a flush.
+	writing
+	managing
+)
+
 // A Task is anything that is sent and awaits a response.
 type Task struct {
 	owner    Owner
+	kind     kind
 	lun      descriptors.LUN
-	unit     *Unit // Nil for a probe, or a question about the whole target.
+	unit     *Unit // Nil for a probe.
+	send     *send
+	exposed  buffers.Buffer
 	tag      descriptors.Tag
 	sentAt   time.Duration
 	deadline time.Duration
-	aborting bool
+
+	abortRefused bool
+	beforeReset  bool
 }
+
+// Tag names the latest send. Later ones have higher tags.
+func (t *Task) Tag() descriptors.Tag { return t.tag }
+
+// BeforeReset reports whether the LUN has been reset since the task was sent.
+func (t *Task) BeforeReset() bool { return t.beforeReset }
 
 // LUN implements descriptors.Request.
 func (t *Task) LUN() descriptors.LUN { return t.lun }
@@ -57,39 +77,42 @@ type Command struct {
 
 // Send spends a credit on a command. An error means that its memory cannot be registered.
 func (ch *Channel) Send(t *Task, o Owner, u *Unit, c *Command) error {
+	kind := reading
+	if c.Out {
+		kind = writing
+	}
 	if c.Data.None() || c.Out && int(c.Data.Len()) <= ch.immediateBytes {
-		iu := ch.beginCommand(t, o, u, &c.CDB, c.Timeout)
+		iu := ch.beginCommand(t, o, u, kind, &c.CDB, c.Timeout)
 		if !c.Data.None() {
 			srp.PutImmediate(iu, c.Data.Bytes())
 		}
 		return nil
 	}
-	addr, key, err := c.Data.Remote(ch)
+	addr, key, err := c.Data.Expose(ch)
 	if err == nil {
-		srp.PutDirect(ch.beginCommand(t, o, u, &c.CDB, c.Timeout), c.Out, addr, key, int(c.Data.Len()))
+		srp.PutDirect(ch.beginCommand(t, o, u, kind, &c.CDB, c.Timeout), c.Out, addr, key, int(c.Data.Len()))
+		t.exposed = c.Data
 	}
 	return err
 }
 
-func (ch *Channel) beginCommand(t *Task, o Owner, u *Unit, cdb *scsi.CDB, timeout time.Duration) []byte {
-	iu := ch.begin(t, o, u, timeout)
+func (ch *Channel) beginCommand(t *Task, o Owner, u *Unit, k kind, cdb *scsi.CDB, timeout time.Duration) []byte {
+	iu := ch.begin(t, o, u, k, timeout)
 	srp.PutCommand(iu, t.tag, t.lun, cdb)
 	return iu
 }
 
 // begin spends a credit on t, and returns the IU for the caller to fill at once.
-func (ch *Channel) begin(t *Task, o Owner, u *Unit, timeout time.Duration) []byte {
+func (ch *Channel) begin(t *Task, o Owner, u *Unit, k kind, timeout time.Duration) []byte {
 	*ch.config.LastTag++
-	t.owner, t.unit = o, u
-	t.tag, t.sentAt, t.aborting = *ch.config.LastTag, ch.now(), false
-	t.deadline = t.sentAt + timeout
+	s, now := ch.sends.Get(), ch.now()
+	*t = Task{owner: o, kind: k, lun: t.lun, unit: u, send: s, tag: *ch.config.LastTag, sentAt: now, deadline: now + timeout}
 	ch.credits--
 	ch.inFlight++
 	if u != nil {
 		t.lun = u.lun
 		u.inFlight++
 	}
-	s := ch.sends.Get()
 	s.Build(t.tag, t)
 	ch.batch = append(ch.batch, s)
 	ch.post.Soon()
@@ -100,6 +123,8 @@ func (ch *Channel) begin(t *Task, o Owner, u *Unit, timeout time.Duration) []byt
 func (ch *Channel) retire(s *send) *Task {
 	t := s.Request
 	ch.sends.Put(s)
+	t.send = nil
+	t.exposed.Withdraw()
 	ch.inFlight--
 	if u := t.unit; u != nil {
 		u.inFlight--
@@ -114,12 +139,21 @@ func (ch *Channel) abandon(s *send, fenced bool) {
 	if s == nil {
 		return
 	}
-	if !s.Request.owner.Quarantine(ch) {
+	t := s.Request
+	if !t.owner.Quarantine(ch) {
 		ch.sent.Add(s)
-		ch.Fail(errors.New("too many buffers of aborted commands are in quarantine"))
+		ch.Fail(errors.New("too much memory of aborted commands is in quarantine"))
 		return
 	}
+	if t.unit != nil && t.kind != managing {
+		t.unit.owner.ResponseLost()
+	}
 	ch.retire(s).owner.Unanswered(ch, fenced)
+}
+
+// AnsweredBefore reports whether every command to the unit that is older than tag has come back.
+func (ch *Channel) AnsweredBefore(u *Unit, tag descriptors.Tag) bool {
+	return ch.sent.First(func(t *Task) bool { return t.unit == u && t.tag < tag && t.kind != managing }) == nil
 }
 
 // Quarantine takes over one holder of a buffer, until the queue pair is dead.
@@ -128,9 +162,9 @@ func (ch *Channel) Quarantine(b buffers.Buffer) {
 	ch.quarantined = append(ch.quarantined, b)
 }
 
-// Quarantines reports whether the channel holds a buffer of the account; of any, if that is nil.
+// Quarantines reports whether the channel holds a buffer of the account.
 func (ch *Channel) Quarantines(a *buffers.Account) bool {
-	return slices.ContainsFunc(ch.quarantined, func(b buffers.Buffer) bool { return a == nil || b.Account() == a })
+	return slices.ContainsFunc(ch.quarantined, func(b buffers.Buffer) bool { return b.Account() == a })
 }
 
 // Result reads a command's outcome. A response code means that the target did not like the IU.

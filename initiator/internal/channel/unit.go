@@ -11,18 +11,27 @@ type UnitOwner interface {
 	Wake()
 	// HandleSense passes on the sense data of a query.
 	HandleSense(scsi.Sense)
-	// Aborting says that a command has timed out, and AbortFailed that its abort did not help.
+	// Aborting says that a command has timed out.
 	Aborting()
-	AbortFailed()
+	// Stalled says, at every tick, that the abort has timed out too.
+	Stalled()
+	// ResponseLost says that a command was given up on a live connection. Its response may have
+	// carried a unit attention.
+	ResponseLost()
 }
 
 // A stage says how far error recovery has come for a unit.
+//
+//	idle     → aborting  a command is overdue
+//	aborting → stalled   the ABORT TASK is overdue too
+//	aborting → idle      it was answered
+//	stalled  → idle      it was answered, and so was one for each write that was given up
 type stage uint8
 
 const (
 	idle stage = iota
 	aborting
-	needsReset
+	stalled
 )
 
 // A Unit is one LUN, as the successive channels of a session see it.
@@ -30,9 +39,13 @@ type Unit struct {
 	owner    UnitOwner
 	lun      descriptors.LUN
 	inFlight int
-	stage    stage
 	starved  bool
 	paused   bool
+
+	stage stage
+	abort *abort // The one that is awaited.
+	// running holds the writes that were given up in a stall, until the target says that each has ended.
+	running []descriptors.Tag
 }
 
 // NewUnit returns an idle unit.
@@ -47,26 +60,13 @@ func (u *Unit) InFlight() int { return u.inFlight }
 // PauseQueries keeps queries back, or lets them go again. A LUN reset might swallow one.
 func (u *Unit) PauseQueries(on bool) { u.paused = on }
 
-// Stuck reports whether the unit waits for a LUN reset to end its commands.
-func (u *Unit) Stuck() bool { return u.stage == needsReset }
+// Stalled reports whether the LUN leaves an ABORT TASK unanswered.
+func (u *Unit) Stalled() bool { return u.stage == stalled }
 
-// SetStuck starts or ends that wait.
-func (u *Unit) SetStuck(on bool) {
-	if on {
-		u.stage = needsReset
-	} else if u.Stuck() {
-		u.stage = idle
-	}
-}
+// HoldsWrites reports whether writes that were given up are known to be running still. A LUN
+// reset's answer does not end that: SCST's does not wait for the commands of a LUN that has been
+// unmapped since, though its ABORT TASK does.
+func (u *Unit) HoldsWrites() bool { return len(u.running) > 0 }
 
 // ChannelLost forgets what belonged to the last channel.
-func (u *Unit) ChannelLost() {
-	u.starved = false
-	u.SetStuck(false)
-}
-
-func (u *Unit) abortEnded() {
-	if u.stage == aborting {
-		u.stage = idle
-	}
-}
+func (u *Unit) ChannelLost() { u.starved, u.stage, u.abort, u.running = false, idle, nil, nil }

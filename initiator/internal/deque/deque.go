@@ -58,3 +58,13 @@ func (q *Deque[T]) Remove(v T) {
 		}
 	}
 }
+
+// Any reports whether some item matches.
+func (q *Deque[T]) Any(match func(T) bool) bool {
+	for i := range q.n {
+		if match(*q.at(i)) {
+			return true
+		}
+	}
+	return false
+}

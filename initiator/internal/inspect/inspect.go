@@ -2,11 +2,8 @@
 package inspect
 
 import (
-	"cmp"
-	"crypto/sha256"
-	"encoding/hex"
 	"errors"
-	"fmt"
+	"slices"
 	"time"
 
 	"srpd/initiator/internal/scsi"
@@ -18,36 +15,8 @@ const (
 	FreshFor = 250 * time.Millisecond
 	// maxRestarts bounds the unit attentions that one inspection clears.
 	maxRestarts = 16
-	slotBytes   = 4096
+	headerBytes = 4
 )
-
-// Access is an ALUA state in words. It is empty if the target reports none.
-type Access string
-
-// The ALUA states.
-const (
-	Optimized     Access = "optimized"
-	NonOptimized  Access = "non-optimized"
-	Standby       Access = "standby"
-	Unavailable   Access = "unavailable"
-	Transitioning Access = "transitioning"
-)
-
-// Info is what a LUN says about itself on one path.
-type Info struct {
-	Inquiry     scsi.InquiryData
-	Serial      []byte
-	Designators scsi.Designators
-	Access      Access
-	// NotReady is set if the LUN takes no I/O here. What follows it may then be missing.
-	NotReady scsi.Sense
-
-	Capacity     scsi.Capacity
-	Mode         scsi.Mode
-	Limits       scsi.Limits
-	Provisioning scsi.Provisioning
-	Rotational   bool
-}
 
 // A Depth says how much an inspection asks.
 type Depth uint8
@@ -58,78 +27,19 @@ const (
 	Thorough
 )
 
-// A question is one command of an inspection.
-type question struct {
-	name     string
-	cdb      scsi.CDB
-	length   int
-	identity bool             // An IdentityOnly inspection asks it too.
-	when     func(*Info) bool // Nil means always.
-	// optional says that any refusal is an answer. Otherwise only "unsupported" is, since a passing
-	// fault must not be taken for a LUN without, say, a serial.
-	optional bool
-	parse    func(f *Info, data []byte) error
-}
-
 // Outcomes that callers tell apart.
 var (
 	ErrNoLUN    = errors.New("the target has no disk at this LUN")
 	ErrRestless = errors.New("the target keeps reporting that it has changed")
 )
 
-// Ready reports whether the LUN takes I/O here.
-func (f *Info) Ready() bool { return f.NotReady.Key == scsi.NoSense }
-
-// questions come in an order that lets a standby or unavailable path get as far as its identity.
-var questions = []question{
-	{name: "TEST UNIT READY", cdb: scsi.TestUnitReady(), optional: true},
-	{name: "INQUIRY", cdb: scsi.Inquiry(96), length: 96, parse: func(f *Info, b []byte) (err error) {
-		if f.Inquiry, err = scsi.ParseInquiry(b); err == nil && !f.Inquiry.Disk {
-			return ErrNoLUN
-		}
-		return err
-	}},
-	{name: "INQUIRY for the serial", cdb: scsi.VPD(scsi.PageSerial, 512), length: 512, identity: true,
-		parse: func(f *Info, b []byte) (err error) { f.Serial, err = scsi.ParseSerial(b); return }},
-	{name: "INQUIRY for designators", cdb: scsi.VPD(scsi.PageDesignators, slotBytes), length: slotBytes, identity: true,
-		parse: func(f *Info, b []byte) (err error) { f.Designators, err = scsi.ParseDesignators(b); return }},
-	{name: "REPORT TARGET PORT GROUPS", cdb: scsi.ReportPortGroups(slotBytes), length: slotBytes, optional: true,
-		when: func(f *Info) bool { return f.Inquiry.ALUA && f.Designators.HasPortGroup },
-		parse: func(f *Info, b []byte) error {
-			// A reply that makes no sense leaves the path as usable as TEST UNIT READY found it.
-			if state, err := scsi.ParsePortGroups(b, f.Designators.PortGroup); err == nil {
-				f.Access = accessOf[state]
-			}
-			return nil
-		}},
-	{name: "START STOP UNIT", cdb: scsi.StartUnit(), optional: true,
-		when: func(f *Info) bool { return f.NotReady.Code == scsi.NeedsStart }},
-	{name: "READ CAPACITY(16)", cdb: scsi.ReadCapacity16(32), length: 32, when: (*Info).Ready,
-		parse: func(f *Info, b []byte) (err error) { f.Capacity, err = scsi.ParseCapacity16(b); return }},
-	{name: "READ CAPACITY(10)", cdb: scsi.ReadCapacity10(), length: 8,
-		when:  func(f *Info) bool { return f.Ready() && f.Capacity.Bytes == 0 },
-		parse: func(f *Info, b []byte) (err error) { f.Capacity, err = scsi.ParseCapacity10(b); return }},
-	{name: "MODE SENSE", cdb: scsi.ModeSenseCaching(252), length: 252, when: (*Info).Ready, optional: true,
-		parse: func(f *Info, b []byte) error { f.Mode = scsi.ParseMode(b); return nil }},
-	{name: "INQUIRY for limits", cdb: scsi.VPD(scsi.PageLimits, 64), length: 64, when: (*Info).Ready,
-		parse: func(f *Info, b []byte) error { f.Limits = scsi.ParseLimits(b); return nil }},
-	{name: "INQUIRY for characteristics", cdb: scsi.VPD(scsi.PageCharacteristics, 64), length: 64, when: (*Info).Ready, optional: true,
-		parse: func(f *Info, b []byte) error { f.Rotational = scsi.ParseRotational(b); return nil }},
-	{name: "INQUIRY for provisioning", cdb: scsi.VPD(scsi.PageProvisioning, 64), length: 64, optional: true,
-		when:  func(f *Info) bool { return f.Ready() && f.Capacity.Thin },
-		parse: func(f *Info, b []byte) error { f.Provisioning = scsi.ParseProvisioning(b); return nil }},
+// An Error is a question that got no usable answer this time.
+type Error struct {
+	question string
+	result   scsi.Result
 }
 
-var accessOf = map[scsi.AccessState]Access{
-	scsi.Optimized: Optimized, scsi.NonOptimized: NonOptimized, scsi.LBADependent: NonOptimized,
-	scsi.Standby: Standby, scsi.Unavailable: Unavailable, scsi.Offline: Unavailable,
-	scsi.Transitioning: Transitioning,
-}
-
-var accessOfSense = map[scsi.Code]Access{
-	scsi.ALUAStandby: Standby, scsi.ALUATransition: Transitioning,
-	scsi.ALUAUnavailable: Unavailable, scsi.ALUAOffline: Unavailable,
-}
+func (e *Error) Error() string { return e.question + " failed: " + e.result.Error() }
 
 // A LUN is what an inspection needs of its subject.
 type LUN interface {
@@ -142,22 +52,35 @@ type LUN interface {
 
 // An Inspection puts the questions to one LUN, one at a time.
 type Inspection struct {
+	Info
+	Depth   Depth
+	Began   time.Duration
+	NamedAt time.Duration // When the identity was read.
+
 	lun      LUN
-	Depth    Depth
 	next     int
+	asked    int // Bytes.
 	restarts int
-	NamedAt  time.Duration // When the identity was read.
 	// outdated says that the LUN may have changed since the first answer.
 	outdated bool
 	// An inspection that took long enough for a swap ends by checking that the LUN still has its first name.
 	rechecking bool
 	firstName  string
-	Info
 }
 
-// Start begins an inspection. Its outcome never comes from inside this call.
-func Start(lun LUN, depth Depth) *Inspection {
-	v := &Inspection{lun: lun, Depth: depth}
+// Start begins an inspection of a LUN that last said what known holds. Its outcome never comes from
+// inside this call.
+func Start(lun LUN, depth Depth, known *Info) *Inspection {
+	v := &Inspection{lun: lun, Depth: depth, Began: lun.Now(), Info: Info{pageBytes: known.pageBytes}}
+	if v.pageBytes == nil {
+		v.pageBytes = map[scsi.Page]int{}
+	}
+	if depth == IdentityOnly {
+		v.pages = known.pages
+		if !slices.ContainsFunc(questions, func(q question) bool { return v.wants(&q) }) {
+			v.Depth, v.pages = Thorough, nil
+		}
+	}
 	v.askNext()
 	return v
 }
@@ -165,16 +88,24 @@ func Start(lun LUN, depth Depth) *Inspection {
 // Restart makes the inspection begin again, thoroughly, after the answer that it is waiting for.
 func (v *Inspection) Restart() { v.outdated = true }
 
+// wants leaves out the pages that the LUN does not list, as Linux does: some devices hang on those.
+// LIO lists none for a LUN with no serial, and yet has limits to state.
+func (v *Inspection) wants(q *question) bool {
+	return (q.identity || v.Depth == Thorough && !v.rechecking) && (q.when == nil || q.when(&v.Info)) &&
+		(!q.vpd || len(v.pages) == 0 || slices.Contains(v.pages, q.page))
+}
+
 func (v *Inspection) askNext() {
 	if v.outdated {
-		if *v = (Inspection{lun: v.lun, Depth: Thorough, restarts: v.restarts + 1}); v.restarts > maxRestarts {
+		*v = Inspection{lun: v.lun, Depth: Thorough, Began: v.Began, restarts: v.restarts + 1, Info: Info{pageBytes: v.pageBytes}}
+		if v.restarts > maxRestarts {
 			v.lun.Inspected(v, ErrRestless)
 			return
 		}
 	}
 	for ; v.next < len(questions); v.next++ {
-		if q := &questions[v.next]; (q.identity || v.Depth == Thorough && !v.rechecking) && (q.when == nil || q.when(&v.Info)) {
-			v.lun.Ask(q.cdb, q.length, v.hear)
+		if q := &questions[v.next]; v.wants(q) {
+			v.ask(q)
 			return
 		}
 	}
@@ -183,94 +114,96 @@ func (v *Inspection) askNext() {
 		v.outdated = true
 		v.lun.Distrust()
 		v.askNext()
-	case !v.rechecking && v.lun.Now()-v.NamedAt >= FreshFor:
+	case !v.rechecking && v.Depth == Thorough && v.lun.Now()-v.NamedAt >= FreshFor:
 		v.rechecking, v.firstName = true, v.Fingerprint()
 		v.next, v.Serial, v.Designators = 0, nil, scsi.Designators{}
 		v.askNext()
 	default:
-		v.Access = cmp.Or(accessOfSense[v.NotReady.Code], v.Access)
+		if v.NamedAt == 0 { // It lists neither page.
+			v.NamedAt = v.lun.Now()
+		}
+		v.settleAccess()
 		v.lun.Inspected(v, nil)
 	}
 }
 
+// ask asks for no more of a page than it has, as Linux does: before SPC-3 the length was one byte.
+func (v *Inspection) ask(q *question) {
+	cdb := q.cdb
+	if v.asked = q.length; q.vpd {
+		v.asked = max(v.pageBytes[q.page], headerBytes)
+		cdb = scsi.VPD(q.page, v.asked)
+	}
+	v.lun.Ask(cdb, v.asked, v.hear)
+}
+
 func (v *Inspection) hear(data []byte, r scsi.Result) {
-	if questions[v.next].identity {
+	q := &questions[v.next]
+	if q.identity {
 		v.NamedAt = v.lun.Now()
 	}
-	if err := v.record(&questions[v.next], data, r); err != nil && !v.outdated {
+	again, err := v.record(q, data, r)
+	if err != nil && !v.outdated {
 		v.lun.Inspected(v, err)
 		return
 	}
-	v.next++
+	if !again {
+		v.next++
+	}
 	v.askNext()
 }
 
-func (v *Inspection) record(q *question, data []byte, r scsi.Result) error {
+func (v *Inspection) record(q *question, data []byte, r scsi.Result) (again bool, err error) {
 	switch r.Action() {
 	case scsi.Done:
-		if q.parse == nil {
-			return nil
-		}
-		if scsi.NotADisk(q.cdb, data) {
-			return ErrNoLUN
-		}
-		return q.parse(&v.Info, data)
+		return v.parse(q, data)
 	case scsi.Attend:
+		// Every LUN reports it when any is mapped, and the first question comes before any answer.
+		if r.Sense.Code == scsi.LUNsChanged && v.next == 0 && v.restarts < maxRestarts {
+			v.restarts++
+			return true, nil
+		}
 		v.outdated = true
 		v.lun.Distrust()
-		return nil
+		return false, nil
 	case scsi.Unreachable:
 		if r.Sense.Code == scsi.NoSuchLUN {
-			return ErrNoLUN
+			return false, ErrNoLUN
 		}
 		if !q.identity {
 			v.NotReady = r.Sense
-			return nil
+			return false, nil
 		}
 	case scsi.Unsupported:
-		return nil
-	case scsi.Fail:
+		return false, nil
+	case scsi.Fail, scsi.PathFault:
 		if q.optional {
-			return nil
+			return false, nil
 		}
 	case scsi.Retry, scsi.RetryLater:
 	}
-	return &Error{q.name, r}
+	return false, &Error{q.name, r}
 }
 
-// An Error is a question that got no usable answer this time.
-type Error struct {
-	question string
-	result   scsi.Result
-}
-
-func (e *Error) Error() string { return e.question + " failed: " + e.result.Error() }
-
-// Fingerprint digests every name that a LUN has. The NAA alone would not do: LIO makes it from the
-// hex digits of the serial, so "lun-1" and "lun-10" share one.
-//
-// Fingerprints and IDs are stored, and name devices. They must never change for the same LUN.
-func (f *Info) Fingerprint() string {
-	if !f.Designators.Unique && len(f.Serial) == 0 {
-		return ""
+func (v *Inspection) parse(q *question, data []byte) (again bool, err error) {
+	if q.parse == nil {
+		return false, nil
 	}
-	text := fmt.Appendf(nil, "%x", f.Serial)
-	for _, name := range f.Designators.Unit {
-		text = fmt.Appendf(text, " %x", name)
+	cdb := q.cdb
+	if q.vpd {
+		cdb = scsi.VPD(q.page, v.asked)
 	}
-	sum := sha256.Sum256(text)
-	return hex.EncodeToString(sum[:])
-}
-
-// Unfit says why the LUN takes no I/O on this path, or "" if it does.
-func (f *Info) Unfit() string {
-	switch {
-	case f.Access != "" && f.Access != Optimized && f.Access != NonOptimized:
-		return "its port group is " + string(f.Access)
-	case !f.Ready():
-		return "the target says " + f.NotReady.String()
-	case f.Capacity.Bytes == 0:
-		return "it does not report its capacity"
+	if scsi.NotADisk(cdb, data) {
+		return false, ErrNoLUN
 	}
-	return ""
+	if n := min(scsi.PageBytes(data, q.page), maxBytes); q.vpd && n > 0 {
+		// The second try counts as a restart, or a page that kept growing would be asked for without end.
+		if v.pageBytes[q.page] = n; n > v.asked && v.restarts < maxRestarts {
+			if v.asked > headerBytes {
+				v.restarts++
+			}
+			return true, nil
+		}
+	}
+	return false, q.parse(&v.Info, data)
 }

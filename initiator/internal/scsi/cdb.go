@@ -17,6 +17,7 @@ type Page byte
 
 // The pages that a disk is asked for.
 const (
+	PageList            Page = 0x00
 	PageSerial          Page = 0x80
 	PageDesignators     Page = 0x83
 	PageLimits          Page = 0xb0

@@ -35,24 +35,32 @@ func SwapLUN(v uint64) uint64 {
 
 // InquiryData is standard INQUIRY data.
 type InquiryData struct {
-	Disk          bool // A connected direct-access device.
+	Disk bool // A direct-access device.
+	// Disconnected says that it cannot be reached by this port, as SCST says of one that is
+	// unavailable or offline.
+	Disconnected  bool
 	ALUA          bool
 	Vendor, Model string
 }
 
+// disconnected is the peripheral qualifier 001b.
+const disconnected = 0x20
+
 // ParseInquiry decodes standard INQUIRY data.
 func ParseInquiry(b []byte) (InquiryData, error) {
-	if len(b) > 0 && b[0] != 0 {
+	if len(b) > 0 && b[0]&^disconnected != 0 {
 		return InquiryData{}, nil
 	}
 	if len(b) < 32 {
 		return InquiryData{}, malformed("INQUIRY")
 	}
-	return InquiryData{Disk: true, ALUA: b[5]&0x30 != 0, Vendor: Text(b[8:16]), Model: Text(b[16:32])}, nil
+	return InquiryData{Disk: true, Disconnected: b[0] == disconnected, ALUA: b[5]&0x30 != 0, Vendor: Text(b[8:16]), Model: Text(b[16:32])}, nil
 }
 
-// NotADisk reports whether b answers an INQUIRY, of any page, for something other than a connected disk.
-func NotADisk(cdb CDB, b []byte) bool { return cdb[0] == Inquiry(0)[0] && len(b) > 0 && b[0] != 0 }
+// NotADisk reports whether b answers an INQUIRY, of any page, for something other than a disk.
+func NotADisk(cdb CDB, b []byte) bool {
+	return cdb[0] == Inquiry(0)[0] && len(b) > 0 && b[0]&^disconnected != 0
+}
 
 func trim(b []byte) []byte { return bytes.Trim(b, " \x00") }
 
@@ -74,6 +82,23 @@ func body(b []byte, page Page) (data []byte, whole bool) {
 	}
 	n := int(be.Uint16(b[2:]))
 	return b[4:min(4+n, len(b))], 4+n <= len(b)
+}
+
+// PageBytes is a page's whole length, going by its header; 0 if b does not begin with that.
+func PageBytes(b []byte, page Page) int {
+	if len(b) < 4 || Page(b[1]) != page {
+		return 0
+	}
+	return 4 + int(be.Uint16(b[2:]))
+}
+
+// ParsePageList decodes PageList.
+func ParsePageList(b []byte) (pages []Page) {
+	data, _ := body(b, PageList)
+	for _, page := range data {
+		pages = append(pages, Page(page))
+	}
+	return pages
 }
 
 // ParseSerial decodes PageSerial. The serial is empty if the LUN has none.
@@ -123,7 +148,7 @@ func ParseDesignators(b []byte) (Designators, error) {
 			d.Unit = append(d.Unit, append([]byte{kind}, name...))
 		}
 	}
-	if !whole || len(data) > 0 {
+	if !whole || len(data) >= 4 && len(trim(data)) > 0 { // Less than a header, or blanks, is padding.
 		return Designators{}, malformed("the device identification page")
 	}
 	slices.SortFunc(d.Unit, bytes.Compare)

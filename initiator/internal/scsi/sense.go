@@ -86,11 +86,14 @@ var keyNames = map[Key]string{
 	UnitAttention: "unit attention", DataProtect: "data protect", AbortedCommand: "aborted command",
 }
 
-// String gives a form like "medium error (3/11/00)".
+// String gives a form like "medium error: unrecovered read error (3/11/00)".
 func (s Sense) String() string {
 	name, ok := keyNames[s.Key]
 	if !ok {
 		name = "sense"
+	}
+	if words := s.meaning().words; words != "" {
+		name += ": " + words
 	}
 	return fmt.Sprintf("%s (%x/%02x/%02x)", name, byte(s.Key), s.Code.ASC(), byte(s.Code))
 }
@@ -113,61 +116,4 @@ func (r Result) Error() string {
 		return "the target aborted the command"
 	}
 	return fmt.Sprintf("SCSI status %#02x", byte(r.Status))
-}
-
-// An Action is what a result calls for.
-type Action uint8
-
-// The actions.
-const (
-	Done        Action = iota
-	Retry              // At once, a few times.
-	RetryLater         // After a pause, for a while.
-	Attend             // The command did not run: look at the LUN again, then resend.
-	Unreachable        // This path cannot serve the LUN now.
-	Unsupported        // The LUN does not take this form of command.
-	Fail
-)
-
-// Action classifies the result.
-func (r Result) Action() Action {
-	switch r.Status {
-	case Good:
-		return Done
-	case Busy, TaskSetFull:
-		return RetryLater
-	case TaskAborted:
-		return Retry
-	case CheckCondition:
-		return r.Sense.action()
-	}
-	return Fail
-}
-
-func (s Sense) action() Action {
-	if s.Deferred {
-		return Retry
-	}
-	switch s.Key {
-	case RecoveredError:
-		return Done
-	case NoSense, AbortedCommand:
-		return Retry
-	case NotReady:
-		return Unreachable
-	case UnitAttention:
-		return Attend
-	case MediumError:
-		if asc := s.Code.ASC(); asc != 0x11 && asc != 0x13 && asc != 0x14 {
-			return Retry
-		}
-	case IllegalRequest:
-		switch s.Code {
-		case NoSuchLUN:
-			return Unreachable
-		case InvalidOpcode, InvalidField, InvalidList:
-			return Unsupported
-		}
-	}
-	return Fail
 }

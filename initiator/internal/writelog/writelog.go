@@ -2,8 +2,10 @@
 package writelog
 
 import (
+	"bytes"
 	"slices"
 	"sort"
+	"time"
 
 	"srpd/initiator/internal/buffers"
 )
@@ -15,6 +17,10 @@ type Write struct {
 	Buf            buffers.Buffer
 	// Zero says that the range is all zeroes, as is Buf, which may be shorter.
 	Zero bool
+	// At is when it was acknowledged.
+	At time.Duration
+	// Awaited says that its request is waiting for the flush, and so has not been acknowledged yet.
+	Awaited bool
 }
 
 // End is the offset after the last byte.
@@ -27,6 +33,23 @@ func (w Write) Part(start, end int64) Write {
 	}
 	w.Offset, w.Length = start, end-start
 	return w
+}
+
+// Differences returns the parts of the write that are not as in got, which was read from its range.
+func (w Write) Differences(got []byte, blockBytes int64) (parts []Write) {
+	for at := int64(0); at < w.Length; at += blockBytes {
+		want := w.Part(w.Offset+at, w.Offset+at+blockBytes).Buf.Bytes()[:blockBytes]
+		if bytes.Equal(got[at:at+blockBytes], want) {
+			continue
+		}
+		start, last := w.Offset+at, len(parts)-1
+		// Zeroes hold no memory, so only this bounds the number of their parts.
+		if last >= 0 && (parts[last].End() == start || w.Zero) {
+			start, parts = parts[last].Offset, parts[:last]
+		}
+		parts = append(parts, w.Part(start, w.Offset+at+blockBytes))
+	}
+	return parts
 }
 
 // A Log is writes in the order of their answers. Which bytes are a block's newest is worked out

@@ -1,0 +1,238 @@
+package initiator
+
+// What the target's cache holds for us, and whether it can still be believed.
+//
+// A disk keeps acknowledged writes until a flush covers them. The cache is intact for as long as
+// some proven path has been up throughout, with no power-on attention: a restart would have broken
+// that connection. A path that logs in anew carries nothing until such a path has answered once
+// more, since a dead connection looks alive for a while.
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	"srpd/descriptors"
+	"srpd/initiator/internal/scsi"
+	"srpd/initiator/internal/writelog"
+)
+
+// Writes wait while this many are kept, or two thirds of the disk's memory. It flushes at half.
+const maxKeptWrites = 8192
+
+// A rewrite says why kept writes must be written again even if they read back right: Linux marks a
+// page clean when it fails to store it, and reports that to one flush only.
+type rewrite uint8
+
+const (
+	rewriteNone      rewrite = iota
+	rewriteIfAwaited         // A flush went unanswered, and may have failed.
+	rewriteAlways
+)
+
+type cache struct {
+	kept   writelog.Log
+	keptAt time.Duration
+	// missing holds the writes that read back different, until they are replayed or given up.
+	missing writelog.Set
+	// untracked says that the cache may hold writes which are not kept.
+	untracked bool
+	// suspect says that kept writes must be read back or replayed before anything else is sent.
+	suspect bool
+	rewrite rewrite
+	// joining says that some path is waiting to be linked.
+	joining bool
+}
+
+// A link is how a path stands to the cache that holds the kept writes.
+type link struct {
+	intact bool
+	// While it is not: when the other paths were last asked, and which of them has answered, when.
+	askedAt  time.Duration
+	by       *lunPath
+	answered descriptors.Tag
+	serial   int // Voids answers to earlier questions.
+}
+
+func (d *Disk) keptLimit() int64 { return d.in.opts.DiskBytes * 2 / 3 }
+
+func (d *Disk) keptFull() bool {
+	return d.cache.kept.Len()+len(d.queues.writing) >= maxKeptWrites || d.cache.kept.Bytes() >= d.keptLimit()
+}
+
+// keeping reports whether there are writes to make good if the cache is lost.
+func (d *Disk) keeping() bool {
+	return d.cache.kept.Bytes() > 0 || slices.ContainsFunc(d.queues.writing, func(w extent) bool { return w.command.fate >= kept })
+}
+
+// atRisk reports whether writes are known not to be safe at the target, so that only this process has them.
+func (d *Disk) atRisk() bool { return d.cache.rewrite == rewriteAlways || !d.cache.missing.Empty() }
+
+// record notes a round that has changed the medium.
+func (d *Disk) record(c *command, moved int64) {
+	k := &d.cache
+	k.untracked = k.untracked || c.fate == untracked
+	if d.closed || c.fate < kept && k.kept.Len() == 0 {
+		return
+	}
+	w := writelog.Write{Offset: c.offset + c.done, Length: moved, Zero: c.op == OpZero, At: d.in.now(), Awaited: c.fate == keptAwaited}
+	if c.fate >= kept {
+		if r := c.request; !r.kept {
+			r.kept, r.losses = true, d.loss.dropped
+		}
+		if w.Buf = c.buf; !w.Zero {
+			w.Buf = c.buf.Slice(c.done, moved)
+		}
+	}
+	k.kept.Append(w)
+	k.keptAt = w.At
+}
+
+// suspectCache is for any sign that the cache may have been lost.
+func (d *Disk) suspectCache() {
+	if d.keeping() {
+		d.cache.suspect = true
+		d.work.Soon()
+	}
+}
+
+// takeSuspicion hands the kept writes over to recovery.
+func (d *Disk) takeSuspicion() { d.cache.suspect = false }
+
+// cacheRestored follows recovery's last replay.
+func (d *Disk) cacheRestored() { d.cache.rewrite = rewriteNone }
+
+func (d *Disk) needRewrite(why rewrite) {
+	if d.suspectCache(); d.cache.suspect && why > d.cache.rewrite {
+		d.cache.rewrite = why
+		d.in.changed.Soon()
+	}
+}
+
+func (d *Disk) flushUnanswered() { d.needRewrite(rewriteIfAwaited) }
+
+// flushFailed makes sure that no later flush is believed about the writes that this one covered.
+func (d *Disk) flushFailed(r scsi.Result) {
+	if d.cache.untracked || d.flush.coversUntracked {
+		d.lose(fmt.Sprintf("the target failed a flush: %v", r))
+	}
+	d.needRewrite(rewriteAlways)
+}
+
+// coverUntracked hands the untracked writes to a flush, and uncoverUntracked takes them back.
+func (d *Disk) coverUntracked() (some bool) {
+	some, d.cache.untracked = d.cache.untracked, false
+	return some
+}
+
+func (d *Disk) uncoverUntracked() { d.cache.untracked = true }
+
+// forgetKept lets go of the oldest n entries.
+func (d *Disk) forgetKept(n int) { d.cache.kept.Forget(n) }
+
+// setMissing takes writes out of the log, since no flush can cover them.
+func (d *Disk) setMissing(writes []writelog.Write) {
+	d.cache.missing.Add(writes)
+	for _, w := range writes {
+		d.cache.kept.Append(writelog.Write{Offset: w.Offset, Length: w.Length})
+	}
+	d.proof.witnesses.CacheLost()
+	d.in.changed.Soon()
+}
+
+// keepMissingAgain puts them back, for a replay that is about to begin.
+func (d *Disk) keepMissingAgain() {
+	for _, w := range d.cache.missing.Writes() {
+		d.cache.kept.Append(w)
+	}
+	d.cache.missing.Clear()
+	d.cache.rewrite = rewriteAlways
+}
+
+func (d *Disk) dropMissing(why string) {
+	if m := &d.cache.missing; !m.Empty() {
+		d.lose(fmt.Sprintf("%d unflushed bytes are not on the LUN as this host wrote them, and %s", m.Bytes(), why))
+		m.Clear()
+	}
+}
+
+// restoreKept takes in a write of an earlier process.
+func (d *Disk) restoreKept(w writelog.Write) { d.cache.kept.Append(w) }
+
+func (d *Disk) dropKept(why string) {
+	k := &d.cache
+	d.cancelReplay()
+	d.dropMissing(why)
+	if k.kept.Bytes() > 0 {
+		d.lose(fmt.Sprintf("%s with %d bytes unflushed", why, k.kept.Bytes()))
+	}
+	d.forgetKept(k.kept.Len())
+	d.keptForgotten()
+	if !d.keeping() {
+		d.cacheRestored()
+	}
+}
+
+func (p *lunPath) vouches() bool { return p.link.intact && p.proof.state == proven }
+
+// unlink is for a path that has not been up throughout.
+func (p *lunPath) unlink() {
+	p.link = link{serial: p.link.serial + 1}
+	if d := p.disk; d != nil {
+		d.checkVouchers()
+	}
+}
+
+func (d *Disk) checkVouchers() {
+	if !slices.ContainsFunc(d.paths, (*lunPath).vouches) {
+		d.suspectCache()
+	}
+}
+
+// relink is for a path that has come up.
+func (p *lunPath) relink() {
+	if !p.link.intact {
+		p.disk.cache.joining = true
+		p.disk.linkPaths()
+	}
+}
+
+func (d *Disk) linkPaths() {
+	if !d.cache.joining {
+		return
+	}
+	d.cache.joining = false
+	for _, p := range d.paths {
+		l := &p.link
+		if l.intact || p.state != PathUp {
+			continue
+		}
+		d.checkVouchers()
+		// An older command may have taken the power-on attention, and be on its way with it.
+		vouched := l.by != nil && l.by.vouches() && l.by.s.ch.AnsweredBefore(l.by.unit, l.answered)
+		if l.intact = vouched || d.cache.suspect || !d.keeping(); l.intact {
+			d.in.changed.Soon()
+		} else {
+			d.cache.joining = true
+			d.askVouchers(p)
+		}
+	}
+}
+
+func (d *Disk) askVouchers(p *lunPath) {
+	l, now := &p.link, d.in.now()
+	if l.by != nil && l.by.vouches() || l.askedAt != 0 && now-l.askedAt < retryLate {
+		return
+	}
+	l.askedAt, l.by = now, nil
+	serial := l.serial
+	for _, o := range d.paths {
+		if o.vouches() && !o.unit.Stalled() {
+			o.query(scsi.TestUnitReady(), 0, func(_ []byte, r scsi.Result) {
+				if action := r.Action(); l.serial == serial && l.by == nil && (action == scsi.Done || action == scsi.Fail) {
+					l.by, l.answered = o, d.in.lastTag
+				}
+			})
+		}
+	}
+}

@@ -1,0 +1,80 @@
+package channel
+
+// Two clocks watch a channel. Silence says that the wire is dead: a probe's send completes as soon
+// as the far adapter has it, however slow the disk behind it. A command's deadline says that the
+// LUN is stuck.
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"srpd/initiator/internal/scsi"
+	"srpd/initiator/internal/srp"
+)
+
+// maxProbes is how many unanswered probes a channel allows itself.
+const maxProbes = 5
+
+type liveness struct {
+	heardAt    time.Duration // Any completion.
+	answeredAt time.Duration // Any response.
+	unackedAt  time.Duration // When a probe left, if nothing has been heard since.
+	probes     int
+	scratch    []*send
+}
+
+// Watch enforces every deadline. Call it at each tick.
+func (ch *Channel) Watch(now time.Duration) {
+	timeouts := ch.session.Timeouts()
+	half := timeouts.Path / 2
+	switch {
+	case ch.unackedAt != 0:
+		if now-ch.unackedAt >= half {
+			ch.Fail(fmt.Errorf("the path was silent for %v", (now - ch.heardAt).Round(100*time.Millisecond)))
+			return
+		}
+	// While the target takes probes without answering, space them out to make the credits last.
+	case now-ch.heardAt >= half<<max(ch.probes-1, 0) && ch.probes < maxProbes && ch.room(probing) > 0:
+		ch.probe(now)
+	}
+	if ch.inFlight == 0 && ch.room(ordinary) == 0 && now-ch.answeredAt >= timeouts.Command {
+		ch.Fail(errors.New("the target gives no credits"))
+		return
+	}
+	ch.sendQueries()
+	ch.scratch = ch.sent.AppendTo(ch.scratch[:0])
+	for _, s := range ch.scratch {
+		if t := s.Request; ch.Up() && t != nil && t.send == s && now >= t.deadline {
+			t.owner.Overdue(ch)
+		}
+	}
+}
+
+// A probe is an INQUIRY for no bytes, which touches no medium and eats no unit attention.
+type probe struct {
+	Task
+	NoBuffer
+}
+
+func (ch *Channel) probe(now time.Duration) {
+	p := &probe{Task: Task{lun: ch.session.ProbeLUN()}}
+	ch.probes++
+	ch.unackedAt = now
+	ch.queues.SignalNext()
+	cdb := scsi.Inquiry(0)
+	ch.beginCommand(&p.Task, p, nil, asking, &cdb, ch.session.Timeouts().Command)
+}
+
+func (p *probe) Answered(ch *Channel, _ *srp.Message) { ch.probes-- }
+func (p *probe) Unanswered(ch *Channel, _ bool)       { ch.probes-- }
+
+func (p *probe) Overdue(ch *Channel) {
+	switch {
+	case ch.answeredAt > p.sentAt: // Some reset swallowed it.
+		ch.abandon(ch.sent.FindByTag(p.tag), false)
+	case ch.sent.First(func(t *Task) bool { return t.kind == reading || t.kind == writing }) == nil:
+		// Otherwise those commands' own deadlines come first.
+		ch.Fail(errors.New("the target takes commands but answers none"))
+	}
+}

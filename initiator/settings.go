@@ -1,0 +1,194 @@
+package initiator
+
+import (
+	"fmt"
+	"slices"
+	"time"
+)
+
+// A Fence says how a write of unknown outcome is kept from landing on a newer one.
+type Fence uint8
+
+const (
+	// FenceLUNReset resets the LUN, which waits for or ends every older command.
+	FenceLUNReset Fence = iota
+	// FenceNone never resets the LUN, for one that other hosts use too.
+	FenceNone
+)
+
+// String gives the word that the config file uses.
+func (f Fence) String() string {
+	if f == FenceNone {
+		return "none"
+	}
+	return "lun-reset"
+}
+
+// Unflushed says how acknowledged writes survive a target that loses its write cache.
+type Unflushed uint8
+
+const (
+	// UnflushedReplay keeps writes until a flush covers them, and repeats them after a fault.
+	UnflushedReplay Unflushed = iota
+	// UnflushedFUA makes every write durable before it is acknowledged.
+	UnflushedFUA
+	// UnflushedTrust relies on the target to keep its cache.
+	UnflushedTrust
+)
+
+// Sharing says who else writes a LUN. The zero value is that nobody has said.
+type Sharing string
+
+// What can be said.
+const (
+	SharingExclusive Sharing = "exclusive" // No other host, ever.
+	SharingShared    Sharing = "shared"
+)
+
+// A CacheRule is what Sharing and Unflushed together come to. Each is safer than the one before.
+type CacheRule uint8
+
+const (
+	// CacheTrust keeps no writes.
+	CacheTrust CacheRule = iota
+	// CacheReplay writes the unflushed ones again as soon as the cache may have been lost.
+	CacheReplay
+	// CacheReadBack reads them back instead. What differs is written again only when this host
+	// next writes or flushes, since another host may have written it meanwhile.
+	CacheReadBack
+	// CacheFUA leaves none unflushed.
+	CacheFUA
+)
+
+// String gives the word that status reports use.
+func (r CacheRule) String() string { return [...]string{"trust", "replay", "read-back", "fua"}[r] }
+
+// A PathPolicy says how a disk shares commands among its best paths.
+type PathPolicy uint8
+
+const (
+	// LeastBusy uses the path with the fewest commands in flight.
+	LeastBusy PathPolicy = iota
+	// Failover uses the first path that works.
+	Failover
+)
+
+// String gives the word that the config file uses.
+func (p PathPolicy) String() string {
+	if p == Failover {
+		return "failover"
+	}
+	return "least-busy"
+}
+
+// Forever is a Hold that never ends.
+const Forever time.Duration = 1<<62 - 1
+
+// Defaults for the durations in Settings.
+const (
+	DefaultHold           = 10 * time.Minute
+	DefaultCommandTimeout = 30 * time.Second
+	DefaultPathTimeout    = 2 * time.Second
+)
+
+// Settings are a session's policies; the zero value is the safe default. A disk that several
+// sessions serve takes the safest value of each, whether or not that session is logged in.
+type Settings struct {
+	// Hold is how long I/O waits for a disk that cannot serve it, and how long after a write it may
+	// be replayed.
+	Hold time.Duration
+	// CommandTimeout is how long a command may go unanswered before it is aborted.
+	CommandTimeout time.Duration
+	// PathTimeout is how long a path may be silent before it counts as lost. It is probed half-way.
+	PathTimeout time.Duration
+
+	Fence      Fence
+	Unflushed  Unflushed
+	PathPolicy PathPolicy
+	ReadOnly   bool
+	// ResumeUnidentified lets a LUN with no identity carry on after a new login, unproven.
+	ResumeUnidentified bool
+	// LUNs lists the LUNs to use; empty means all.
+	LUNs []LUN
+
+	Sharing Sharing
+	// ReplayAtOnce says that UnflushedReplay was chosen, and is not just the zero value.
+	ReplayAtOnce bool
+}
+
+// CacheRule lets a chosen Unflushed outrank Sharing.
+func (s Settings) CacheRule() CacheRule {
+	switch {
+	case s.Unflushed == UnflushedFUA:
+		return CacheFUA
+	case s.Unflushed == UnflushedTrust:
+		return CacheTrust
+	case s.ReplayAtOnce, s.Sharing == SharingExclusive:
+		return CacheReplay
+	case s.Sharing == SharingShared:
+		return CacheFUA
+	}
+	return CacheReadBack
+}
+
+func (s Settings) withDefaults() Settings {
+	if s.Hold <= 0 {
+		s.Hold = DefaultHold
+	}
+	if s.CommandTimeout <= 0 {
+		s.CommandTimeout = DefaultCommandTimeout
+	}
+	if s.PathTimeout <= 0 {
+		s.PathTimeout = DefaultPathTimeout
+	}
+	return s
+}
+
+func (s Settings) wants(lun LUN) bool { return len(s.LUNs) == 0 || slices.Contains(s.LUNs, lun) }
+
+// A Policy is the settings in force for a disk.
+type Policy struct {
+	Hold time.Duration
+	// ReplayWithin is the shortest Hold of its sessions.
+	ReplayWithin   time.Duration
+	CommandTimeout time.Duration
+	Sharing        Sharing
+	Cache          CacheRule
+	Fence          Fence
+	Paths          PathPolicy
+	ReadOnly       bool
+}
+
+func (s Settings) policy() Policy {
+	return Policy{s.Hold, s.Hold, s.CommandTimeout, s.Sharing, s.CacheRule(), s.Fence, s.PathPolicy, s.ReadOnly}
+}
+
+// safer takes, of each setting, the value that does less unasked or gives up later.
+func (p Policy) safer(q Policy) Policy {
+	if p.Sharing == SharingExclusive || q.Sharing == SharingShared {
+		p.Sharing = q.Sharing
+	}
+	p.Hold, p.ReplayWithin = max(p.Hold, q.Hold), min(p.ReplayWithin, q.ReplayWithin)
+	p.CommandTimeout = max(p.CommandTimeout, q.CommandTimeout)
+	p.Cache, p.Fence, p.Paths = max(p.Cache, q.Cache), max(p.Fence, q.Fence), max(p.Paths, q.Paths)
+	p.ReadOnly = p.ReadOnly || q.ReadOnly
+	return p
+}
+
+// overruled names the settings in force, p, that a session asked to be otherwise.
+func (p Policy) overruled(asked Policy) (settings []string) {
+	note := func(differs bool, key string, value any) {
+		if differs {
+			settings = append(settings, fmt.Sprint(key, " = ", value))
+		}
+	}
+	note(p.Sharing != asked.Sharing && p.Sharing != "", "sharing", p.Sharing)
+	note(p.Sharing != asked.Sharing && p.Sharing == "", "sharing", "unset")
+	note(p.Cache != asked.Cache, "unflushed_writes", p.Cache)
+	note(p.Fence != asked.Fence, "fence", p.Fence)
+	note(p.ReadOnly != asked.ReadOnly, "read_only", p.ReadOnly)
+	note(p.Hold != asked.Hold && p.Hold != Forever, "hold", p.Hold)
+	note(p.Hold != asked.Hold && p.Hold == Forever, "hold", "forever")
+	note(p.Paths != asked.Paths, "path_policy", p.Paths)
+	return settings
+}

@@ -33,7 +33,7 @@ type device struct {
 	prepareErr error // Final once prepared is closed.
 
 	// Owned by the loop.
-	conn       *nbd.Conn // Until its last request has ended.
+	conn       *nbdbackend.Conn // Until its last request has ended.
 	connAt     time.Duration
 	unreported bool // The last conn ended with a failure that the kernel never heard of.
 	stopped    bool
@@ -90,7 +90,7 @@ func (d *device) serve(fd int) {
 	served := false
 	d.loop.Call(func() {
 		if served = !d.stopped; served {
-			d.conn = nbd.Serve(d.loop, fd, nbdbackend.Backend{Disk: d.disk}, math.MaxInt64, d.connEnded)
+			d.conn = nbdbackend.Serve(d.disk, fd, math.MaxInt64, d.connEnded)
 			d.connAt = d.loop.Now()
 		}
 	})

@@ -49,7 +49,7 @@ func (Driver) Orphans() map[initiator.DiskID][]export.Orphan { return nil }
 
 // Attach implements export.Driver.
 func (d Driver) Attach(disk *engine.Disk, r export.Request) (export.Export, error) {
-	s := &server{loop: disk.Loop(), disk: disk, clients: map[*nbd.Conn]bool{}}
+	s := &server{loop: disk.Loop(), disk: disk, clients: map[*nbdbackend.Conn]bool{}}
 	var id initiator.DiskID
 	s.loop.Call(func() { id = disk.Info().ID })
 	// An ID can be too long for a socket's address.
@@ -84,7 +84,7 @@ type server struct {
 	// Owned by the loop.
 	admission admission
 	admitted  int // Clients, and those in the handshake.
-	clients   map[*nbd.Conn]bool
+	clients   map[*nbdbackend.Conn]bool
 	stopWatch func()
 	whenIdle  []chan struct{}
 }
@@ -209,8 +209,8 @@ func handshake(conn *net.UnixConn, e nbd.Export) (fd int, err error) {
 
 func (s *server) serve(fd int) {
 	nbd.Enlarge(fd)
-	var c *nbd.Conn
-	c = nbd.Serve(s.loop, fd, nbdbackend.Backend{Disk: s.disk}, clientBytes, func(e nbd.Ending) {
+	var c *nbdbackend.Conn
+	c = nbdbackend.Serve(s.disk, fd, clientBytes, func(e nbd.Ending) {
 		if e.UnreportedFlush {
 			s.disk.FailNextFlush()
 		}

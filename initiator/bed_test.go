@@ -121,6 +121,16 @@ func (b *bed) login() {
 	b.seen = nil
 }
 
+// prove writes the last block, which shows that every path leads to the disk.
+func (b *bed) prove() {
+	b.t.Helper()
+	b.ok(b.writeFUA(b.disk.Info().SizeBytes-4*kib, 4*kib, 0x77))
+	b.within(time.Second, "every path is proven", func() bool {
+		return !slices.ContainsFunc(b.disk.Status().Paths, func(p initiator.PathStatus) bool { return !p.Proven })
+	})
+	b.seen = nil
+}
+
 // takeOver ends the initiator, runs between, and has a new one adopt the disk.
 func (b *bed) takeOver(left initiator.Leftovers, between func()) {
 	b.t.Helper()

@@ -170,6 +170,7 @@ func TestLeftoversAreReplayedByTheNextProcess(t *testing.T) {
 	b.Run(10 * time.Second)
 	b.takeOver(b.disk.Leftovers(), b.target.Start) // They survive a process that never saw the target.
 	b.wantRead(0, 4*kib, 2)
+	b.ok(b.flush())
 	b.wantMedium(0, 4*kib, 2)
 	b.wantMedium(4*kib, 4*kib, 0)
 

@@ -190,7 +190,7 @@ func (c *command) flushes() bool { return c.form == formSync || c.form == formWr
 
 // Overdue implements channel.Owner.
 func (c *command) Overdue(ch *channel.Channel) {
-	if c.op != OpFlush || c.task.BeforeReset() || c.disk.flushOverdue() {
+	if c.op != OpFlush || c.task.BeforeReset() || c.disk.flush.timedOut {
 		ch.Escalate(&c.task)
 	}
 }

@@ -9,8 +9,12 @@ import (
 	"srpd/initiator/internal/deque"
 )
 
-// flushWhenIdle is how long after its last write a disk flushes by itself.
-const flushWhenIdle = time.Second
+const (
+	// flushWhenIdle is how long after its last write a disk flushes by itself.
+	flushWhenIdle = time.Second
+	// maxDoublings bounds the timeout of a flush or a reset that keeps timing out.
+	maxDoublings = 4
+)
 
 type flushState uint8
 
@@ -78,6 +82,9 @@ func (d *Disk) tickFlush(now time.Duration) {
 	if d.cache.kept.Len() > 0 && now-d.cache.keptAt >= flushWhenIdle {
 		d.wantIdleFlush()
 	}
+	if f := &d.flush; f.state == flushSent {
+		f.timedOut = f.timedOut || d.flushTooSlow(now)
+	}
 }
 
 func (d *Disk) flushDue() bool {
@@ -101,21 +108,25 @@ func (d *Disk) startFlush() {
 		f.waiting, f.covered = f.covered, f.waiting
 		return
 	}
-	f.state, f.wanted, f.awaitedSince, f.timedOut = flushSent, false, 0, false
+	f.state, f.wanted, f.awaitedSince, f.timedOut = flushSent, false, d.in.now(), false
 	f.coversUntracked = d.coverUntracked()
 	d.proof.witnesses.FlushStarted()
 }
 
-// flushOverdue says whether to abort the flush. A backend may take minutes over one, and an abort
-// would only start it again. So it has as long as nothing waits for it, and longer after each timeout.
-func (d *Disk) flushOverdue() bool {
-	f, now := &d.flush, d.in.now()
-	if f.awaitedSince == 0 && (f.covered.Len()+f.waiting.Len() > 0 || d.admission.waiting() || d.keptFull() || d.held()) {
+// flushTooSlow says whether to abort the flush. A backend may take minutes over one, and an abort
+// would stall reads and only start it again. So it has as long as nothing waits for it, the longest
+// timeout while only writes do, and otherwise one that doubles each time.
+func (d *Disk) flushTooSlow(now time.Duration) bool {
+	f := &d.flush
+	doublings := min(f.timeouts, maxDoublings)
+	switch {
+	case f.covered.Len()+f.waiting.Len() > 0 || d.held():
+	case d.admission.waiting() || d.keptFull():
+		doublings = maxDoublings
+	default:
 		f.awaitedSince = now
 	}
-	timeout := d.policy.CommandTimeout << min(f.timeouts, 4)
-	f.timedOut = f.timedOut || f.awaitedSince != 0 && now-f.awaitedSince >= timeout
-	return f.timedOut
+	return now-f.awaitedSince >= d.policy.CommandTimeout<<doublings
 }
 
 func (d *Disk) flushAnswered() {

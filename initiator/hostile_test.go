@@ -119,7 +119,8 @@ func faceHostileTarget(t *testing.T, decisions []byte) {
 	if limit := 5000 + int(clock.Now()/ms) + 20*s.events; commands > limit || fabric.Dials() > 10+int(clock.Now()/(100*ms)) {
 		t.Errorf("%d commands and %d dials in %v", commands, fabric.Dials(), clock.Now())
 	}
-	if _, pool := in.Outstanding(); pool > 4*mib {
+	// Recovery may overdraw a chunk for each disk.
+	if _, pool := in.Outstanding(); pool > int64(4+len(in.Disks()))*mib {
 		t.Errorf("%d bytes are borrowed", pool)
 	}
 	closed := false

@@ -206,6 +206,9 @@ func (p *lunPath) judge() {
 	}
 	switch unfit := p.info.Unfit(); {
 	case d != nil && p.standing == candidate:
+		if p.state != PathRefused {
+			defer p.s.seekMoved()
+		}
 		p.setState(PathRefused, d.nameChange(p))
 	case unfit != "":
 		p.setState(PathNotReady, unfit)

@@ -17,6 +17,8 @@ var (
 // carriers runs a burst of reads and says which ports carried some.
 func (b *bed) carriers() (used [2]bool) {
 	b.t.Helper()
+	b.succeed(3*time.Second, b.read(0, 512), b.read(0, 512)) // An idle path first gives its name again.
+	b.Run(ms)
 	b.seen = nil
 	b.failNext(32, sim.Op.IsRead, sim.Fault{Backend: ms})
 	var all []*io
@@ -104,7 +106,8 @@ func TestSlowDiskCausesNoFailover(t *testing.T) {
 	b := loggedIn(t, setup{target: twoPorts, settings: failover})
 	b.failNext(1, sim.Op.IsWrite, sim.Fault{Backend: 20 * time.Second})
 	b.succeed(21*time.Second, b.write(0, 512, 1))
-	equal(t, "transfers on the second port", b.port(1).Transfers, 0)
+	equal(t, "writes", len(b.sent(sim.Op.IsWrite)), 1)
+	equal(t, "port", b.sent(sim.Op.IsWrite)[0].Port, b.port(0))
 }
 
 func TestFailoverIsFenced(t *testing.T) {
@@ -122,6 +125,7 @@ func TestFailoverIsFenced(t *testing.T) {
 // The old path has not yet been found dead, so nothing but the new login hints at the restart.
 func TestNewLoginAfterAnUnnoticedRestartReplays(t *testing.T) {
 	b := loggedIn(t, setup{target: twoPorts, lun: cached, settings: failover})
+	b.prove()
 	b.sessions[0].SetEnabled(false)
 	b.Run(time.Second)
 	b.ok(b.write(0, 512, 1))

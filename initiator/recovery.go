@@ -190,7 +190,7 @@ func (d *Disk) sendReset() phase {
 	}
 	r := &reset{disk: d, path: p}
 	// Each one that goes unanswered stays behind on the target, so try ever more rarely.
-	p.s.ch.Reset(&r.task, r, p.unit, p.s.settings.CommandTimeout<<min(d.recovery.timeouts, 4))
+	p.s.ch.Reset(&r.task, r, p.unit, p.s.settings.CommandTimeout<<min(d.recovery.timeouts, maxDoublings))
 	return fencing
 }
 

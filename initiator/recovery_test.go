@@ -112,26 +112,29 @@ func TestOneStalledLUNDoesNotStopAnother(t *testing.T) {
 }
 
 func TestTimeoutLadder(t *testing.T) {
+	const abort, reset = sim.OpAbortTask, sim.OpLUNReset
+	refused, lost := sim.Fault{Status: sim.StatusBusy}, sim.Fault{Drop: true}
 	for name, test := range map[string]struct {
-		ignored []sim.Op
-		rungs   []sim.Op
-		logins  int
+		op           initiator.Op
+		abort, reset sim.Fault
+		rungs        []sim.Op
+		logins       int
 	}{
-		"abort":     {nil, []sim.Op{sim.OpAbortTask}, 1},
-		"reset":     {[]sim.Op{sim.OpAbortTask}, []sim.Op{sim.OpAbortTask, sim.OpLUNReset}, 1},
-		"reconnect": {[]sim.Op{sim.OpAbortTask, sim.OpLUNReset}, []sim.Op{sim.OpAbortTask, sim.OpLUNReset, sim.OpLUNReset}, 2},
+		"read":                 {op: initiator.OpRead, rungs: []sim.Op{abort}, logins: 1},
+		"read, abort refused":  {op: initiator.OpRead, abort: refused, rungs: []sim.Op{abort}, logins: 1},
+		"read, abort lost":     {op: initiator.OpRead, abort: lost, rungs: []sim.Op{abort}, logins: 2},
+		"write":                {op: initiator.OpWrite, rungs: []sim.Op{abort, reset}, logins: 1},
+		"write, abort refused": {op: initiator.OpWrite, abort: refused, rungs: []sim.Op{abort, reset}, logins: 1},
+		"write, reset lost":    {op: initiator.OpWrite, abort: refused, reset: lost, rungs: []sim.Op{abort, reset, reset}, logins: 2},
 	} {
 		t.Run(name, func(t *testing.T) {
 			b := loggedIn(t, setup{})
-			b.ok(b.write(0, 512, 1))
-			b.failNext(1, sim.Op.IsRead, sim.Fault{Fetch: time.Hour})
-			for _, op := range test.ignored {
-				b.failNext(1, is(op), sim.Fault{Status: sim.StatusBusy})
-			}
-			r := b.read(0, 512)
+			b.failNext(1, sim.Op.IsMedia, sim.Fault{Fetch: time.Hour})
+			b.failNext(1, is(abort), test.abort)
+			b.failNext(1, is(reset), test.reset)
+			r := b.do(test.op, 0, 512)
 			b.held(29*time.Second, r)
 			b.succeed(time.Minute, r)
-			b.wantFill("read", r.data, 1)
 			var rungs []sim.Op
 			for _, c := range b.sent(sim.Op.IsManagement) {
 				rungs = append(rungs, c.Op)
@@ -280,9 +283,10 @@ func TestTakeoverFencesTheDeadProcessesWrites(t *testing.T) {
 }
 
 func TestTimeoutsFailNothingBeforeTheHoldTime(t *testing.T) {
-	for _, op := range []initiator.Op{initiator.OpRead, initiator.OpWrite, initiator.OpFlush} {
+	// A flush gets longer after each timeout.
+	for op, timeouts := range map[initiator.Op]int{initiator.OpRead: 20, initiator.OpWrite: 20, initiator.OpFlush: 6} {
 		b := loggedIn(t, setup{settings: initiator.Settings{CommandTimeout: 5 * time.Second}})
-		b.failNext(20, sim.Op.IsMedia, sim.Fault{Fetch: time.Hour})
+		b.failNext(timeouts, sim.Op.IsMedia, sim.Fault{Fetch: time.Hour})
 		b.succeed(5*time.Minute, b.do(op, 0, 512))
 	}
 }

@@ -29,14 +29,16 @@ type replayer struct {
 	unread    []writelog.Write
 	different []writelog.Write
 	asking    *consultation
+	// usersAsked counts the questions to Options.InUse that are open. They outlast a round of recovery.
+	usersAsked int
 	count     uint64
 }
 
 // A consultation finds out whether missing writes are this host's to put back.
 type consultation struct {
-	usersKnown, keysKnown bool
-	keysFrom              *lunPath // Nil unless the question is under way.
-	objection             string
+	keysKnown bool
+	keysFrom  *lunPath // Nil unless the question is under way.
+	objection string
 }
 
 // mayReplay says why a kept write may not be written again, or "" if it may.
@@ -101,28 +103,27 @@ func (d *Disk) verify() phase {
 	r.different = nil
 	d.in.logf(LevelWarn, nil, d, "%d unflushed bytes read back different: the target lost its cache, or another host has written since",
 		d.cache.missing.Bytes())
-	next := d.startConsulting()
-	if ask, c := d.in.opts.InUse, r.asking; ask != nil && !d.hostActive() {
-		c.usersKnown = false
+	if ask := d.in.opts.InUse; ask != nil && !d.hostActive() {
+		r.usersAsked++
 		ask(d, func(inUse bool) {
-			if c.usersKnown = true; !inUse {
-				c.objection = "nothing here has the device open"
+			if r.usersAsked--; !inUse {
+				d.dropMissing("nothing here has the device open")
 			}
 			d.work.Soon()
 		})
 	}
-	return next
+	return d.startConsulting()
 }
 
 func (d *Disk) startConsulting() phase {
-	d.replay.asking = &consultation{usersKnown: true}
+	d.replay.asking = &consultation{}
 	return consulting
 }
 
 func (d *Disk) consult() phase {
 	d.tickReplay()
 	c := d.replay.asking
-	if c.objection == "" && !d.cache.missing.Empty() && (!c.usersKnown || !c.keysKnown) {
+	if c.objection == "" && !d.cache.missing.Empty() && (d.replay.usersAsked > 0 || !c.keysKnown) {
 		d.askForKeys(c)
 		return consulting
 	}
@@ -243,10 +244,6 @@ func (d *Disk) cancelReplay() {
 	r := &d.replay
 	for r.queue.Len() > 0 {
 		d.releaseReplay(r.queue.Pop())
-	}
-	if r.asking != nil && !r.asking.usersKnown {
-		// Whether anybody had the device open is not known yet, so the next round asks again.
-		d.keepMissingAgain()
 	}
 	r.unread, r.different, r.asking = nil, nil, nil
 	if d.recovery.phase >= verifying {

@@ -242,12 +242,24 @@ func (s *Session) asyncEvent(wire descriptors.LUN, sense scsi.Sense) {
 	if !sense.Deferred && (sense.Key <= scsi.RecoveredError || sense.Code.ASC() == ascEventStatus) {
 		return
 	}
-	if sense.Code == scsi.LUNsChanged {
-		s.lunsChanged(nil)
-	} else if i, ok := s.find(LUN(scsi.SwapLUN(uint64(wire)))); ok {
+	switch i, known := s.find(LUN(scsi.SwapLUN(uint64(wire)))); {
+	case sense.Code == scsi.LUNsChanged:
+		if s.lunsChanged(nil); known {
+			s.paths[i].freshen()
+		}
+	case known:
 		p := s.paths[i]
 		if p.HandleSense(sense); p.state != PathNotReady || p.pause == 0 {
 			p.revalidate() // Otherwise its next inspection is due soon enough.
+		}
+	}
+}
+
+// seekMoved is for a disk whose LUN has gone. It may be behind the number of one that is idle.
+func (s *Session) seekMoved() {
+	for _, p := range s.paths {
+		if p.state == PathUp || p.state == PathRefused {
+			p.freshen()
 		}
 	}
 }

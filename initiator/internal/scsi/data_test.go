@@ -65,10 +65,11 @@ func TestParseLUNs(t *testing.T) {
 
 func TestParseInquiry(t *testing.T) {
 	want(t, good(ParseInquiry(unhex(inquiryData))), InquiryData{Disk: true, ALUA: true, Vendor: "LIO-ORG", Model: "FILEIO??"})
-	for _, notADisk := range []byte{0x3f, 0x7f, 0x20, 0x05} {
+	for _, notADisk := range []byte{0x3f, 0x7f, 0x25, 0x05} {
 		got, err := ParseInquiry([]byte{notADisk})
 		want(t, []any{got, err}, []any{InquiryData{}, nil})
 	}
+	want(t, good(ParseInquiry(unhex("20"+inquiryData[2:]))).Disconnected, true)
 	absent := unhex("3f b0 0000")
 	want(t, []bool{NotADisk(VPD(PageLimits, 64), absent), NotADisk(ModeSenseCaching(64), absent), NotADisk(Inquiry(0), nil)}, []bool{true, false, false})
 	want(t, refused(ParseInquiry(nil)) && refused(ParseInquiry(unhex(inquiryData)[:31])), true)
@@ -90,11 +91,14 @@ func TestParseDesignators(t *testing.T) {
 	}
 	want(t, good(ParseDesignators(page83(naa+t10+portNames))), lio)
 	want(t, good(ParseDesignators(page83(portNames+t10+naa))), lio)
+	for _, padding := range []string{"00", "02 01", "000000", "20202020"} {
+		want(t, good(ParseDesignators(page83(naa+t10+portNames+padding))), lio)
+	}
 	want(t, good(ParseDesignators(page83(t10))), Designators{Unit: lio.Unit[:1]})
 	want(t, good(ParseDesignators(page83("01 02 00 08 0200c0ffee000010"))).WWID, "20200c0ffee000010")
 	want(t, good(ParseDesignators(page83("01 03 00 08 0000000000000000"))).Unique, false)
 	want(t, good(ParseDesignators(page83("01 93 00 08 5001405100000000"))).Unique, false) // A port's name.
-	for _, b := range [][]byte{nil, page83(naa)[:20], page83(naa + "02 01"), page83("01 03 00 10 6001"), unhex(serialPage)} {
+	for _, b := range [][]byte{nil, page83(naa)[:20], page83(naa + "02 01 00 08"), page83("01 03 00 10 6001"), unhex(serialPage)} {
 		want(t, refused(ParseDesignators(b)), true)
 	}
 }

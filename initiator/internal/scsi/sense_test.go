@@ -45,7 +45,7 @@ func TestAction(t *testing.T) {
 			}
 		}
 	}
-	if got := check(MediumError, 0x1100).Error(); got != "medium error (3/11/00)" {
+	if got := check(MediumError, 0x1100).Error(); got != "medium error: unrecovered read error (3/11/00)" {
 		t.Errorf("got %q", got)
 	}
 }

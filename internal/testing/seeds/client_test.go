@@ -20,9 +20,10 @@ type volume struct {
 	scratch             []byte
 	longest             int // Blocks in one request.
 
-	// hurt: a command has been failed for good, so requests may fail too. gaveUp: the hold time has
-	// passed. Either entitles one flush to fail once all is well again.
-	hurt, gaveUp bool
+	// hurt: a command has been failed for good, so requests may fail too. lost: the disk has reported
+	// a loss, which entitles one flush to fail once all is well again.
+	hurt, lost bool
+	lossSerial uint64
 }
 
 // A client keeps one request going at a time.
@@ -188,11 +189,12 @@ func (c *client) checkRead() {
 func (c *client) judge(err error) {
 	w, v := c.world, c.volume
 	c.err = err
+	w.noticeLoss(v)
 	switch {
 	case err == nil:
 		w.succeeded++
 	case errors.Is(err, initiator.ErrClosed) && c.disk != v.disk:
-	case errors.Is(err, initiator.ErrLost) && (v.gaveUp || v.hurt) && (c.op == initiator.OpFlush || !w.recovered):
+	case errors.Is(err, initiator.ErrLost) && v.lost && (c.op == initiator.OpFlush || !w.recovered):
 	case w.recovered:
 		w.failf("a %s failed though the disk had recovered: %v", opNames[c.op], err)
 	case errors.Is(err, initiator.ErrHoldOver) && w.clock.Now()-w.began >= w.settings.Hold:

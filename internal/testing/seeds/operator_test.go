@@ -63,10 +63,11 @@ func (w *world) takeOver(orderly bool) {
 	w.note("fault: srpd ends, orderly=%v", orderly)
 	infos, left := make([]initiator.Info, len(w.volumes)), make([]initiator.Leftovers, len(w.volumes))
 	for i, v := range w.volumes {
+		w.noticeLoss(v)
 		if infos[i] = v.disk.Info(); orderly {
 			left[i] = v.disk.Leftovers()
 		}
-		v.disk = nil
+		v.disk, v.lossSerial = nil, 0
 	}
 	old := w.in
 	w.in, w.sessions = nil, nil

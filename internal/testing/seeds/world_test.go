@@ -186,6 +186,7 @@ func (w *world) build() {
 		CommandTimeout: pick(w, 300*time.Millisecond, time.Second, 3*time.Second),
 		PathTimeout:    pick(w, 400*time.Millisecond, initiator.DefaultPathTimeout),
 		Unflushed:      pick(w, initiator.UnflushedReplay, initiator.UnflushedReplay, initiator.UnflushedReplay, initiator.UnflushedFUA),
+		Sharing:        pick(w, "", "", initiator.SharingExclusive),
 		PathPolicy:     pick(w, initiator.LeastBusy, initiator.LeastBusy, initiator.Failover),
 	}
 	if w.crashes = w.oneIn(4); w.crashes && w.oneIn(2) {
@@ -306,20 +307,26 @@ func (w *world) awaitPaths() {
 	})
 }
 
-// hear notices a disk that gives up, and with that drops the writes that it kept. Only the log is
-// sure to show that, since the disk may serve again in the same turn.
 func (w *world) hear(e initiator.Event) {
 	if w.trace != nil {
 		w.trace("srpd: %s", e.Message)
 	}
-	for _, v := range w.volumes {
-		if e.Disk != nil && e.Disk == v.disk && e.Level == initiator.LevelWarn {
-			if _, held := v.disk.State(); held >= w.settings.Hold {
-				v.gaveUp = true
-				v.doubt()
-			}
-		}
+}
+
+// noticeLoss lets reads miss the writes that a disk says it has given up, if it has had cause to.
+func (w *world) noticeLoss(v *volume) {
+	if v.disk == nil {
+		return
 	}
+	loss := v.disk.Status().Loss
+	if loss.Serial == v.lossSerial {
+		return
+	}
+	if !v.hurt && w.clock.Now()-w.began < w.settings.Hold {
+		w.failf("lun %d reports a loss without cause: %s", v.number, loss.Reason)
+	}
+	v.lossSerial, v.lost = loss.Serial, true
+	v.doubt()
 }
 
 // audit follows the faults: all I/O ends, the disks read back right, and everything comes home.

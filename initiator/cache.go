@@ -26,8 +26,9 @@ type rewrite uint8
 
 const (
 	rewriteNone      rewrite = iota
-	rewriteIfAwaited         // A flush went unanswered, and may have failed.
-	rewriteAlways
+	rewriteIfAwaited         // A flush went unanswered, or met a unit attention.
+	rewriteRefused           // The target says that it did not run one, but may have.
+	rewriteFailed
 )
 
 type cache struct {
@@ -35,6 +36,8 @@ type cache struct {
 	keptAt time.Duration
 	// missing holds the writes that read back different, until they are replayed or given up.
 	missing writelog.Set
+	// returned says that such writes are back in kept, and their replay has not ended.
+	returned bool
 	// untracked says that the cache may hold writes which are not kept.
 	untracked bool
 	// suspect says that kept writes must be read back or replayed before anything else is sent.
@@ -65,8 +68,15 @@ func (d *Disk) keeping() bool {
 	return d.cache.kept.Bytes() > 0 || slices.ContainsFunc(d.queues.writing, func(w extent) bool { return w.command.fate >= kept })
 }
 
+// allStored reports whether all that this host has written is on the medium, so that a read shows what is.
+func (d *Disk) allStored() bool {
+	return !d.keeping() && !d.cache.untracked && !d.flush.coversUntracked && d.cache.missing.Empty() && !d.loss.stands()
+}
+
 // atRisk reports whether writes are known not to be safe at the target, so that only this process has them.
-func (d *Disk) atRisk() bool { return d.cache.rewrite == rewriteAlways || !d.cache.missing.Empty() }
+func (d *Disk) atRisk() bool {
+	return d.cache.rewrite == rewriteFailed || !d.cache.missing.Empty() || d.cache.returned
+}
 
 // record notes a round that has changed the medium.
 func (d *Disk) record(c *command, moved int64) {
@@ -100,7 +110,7 @@ func (d *Disk) suspectCache() {
 func (d *Disk) takeSuspicion() { d.cache.suspect = false }
 
 // cacheRestored follows recovery's last replay.
-func (d *Disk) cacheRestored() { d.cache.rewrite = rewriteNone }
+func (d *Disk) cacheRestored() { d.cache.rewrite, d.cache.returned = rewriteNone, false }
 
 func (d *Disk) needRewrite(why rewrite) {
 	if d.suspectCache(); d.cache.suspect && why > d.cache.rewrite {
@@ -116,7 +126,7 @@ func (d *Disk) flushFailed(r scsi.Result) {
 	if d.cache.untracked || d.flush.coversUntracked {
 		d.lose(fmt.Sprintf("the target failed a flush: %v", r))
 	}
-	d.needRewrite(rewriteAlways)
+	d.needRewrite(rewriteFailed)
 }
 
 // coverUntracked hands the untracked writes to a flush, and uncoverUntracked takes them back.
@@ -146,7 +156,7 @@ func (d *Disk) keepMissingAgain() {
 		d.cache.kept.Append(w)
 	}
 	d.cache.missing.Clear()
-	d.cache.rewrite = rewriteAlways
+	d.cache.returned = true
 }
 
 func (d *Disk) dropMissing(why string) {

@@ -190,15 +190,11 @@ func TestCommandsBehindThePowerOnAttentionAreNotBelieved(t *testing.T) {
 
 func TestWriteThatStraddlesALossDoesNotSucceed(t *testing.T) {
 	b := loggedIn(t, setup{lun: cached})
-	b.fault = func(c sim.Command) sim.Fault {
-		if c.Op == sim.OpSyncCache {
-			return sim.Fault{Sense: sim.SenseHardwareError}
-		}
-		return sim.Fault{Backend: time.Duration(c.LBA) * 100 * time.Microsecond}
-	}
+	b.failNext(always, sim.Op.IsWrite, sim.Fault{Backend: 200 * ms})
+	b.failNext(1, sim.Op.IsWrite, sim.Fault{})
 	w := b.write(0, 2*mib, 1) // Its second command takes 200 ms.
 	b.Run(10 * ms)
-	b.fail(100*ms, b.flush(), nil)
+	b.port(0).Notify(0, sim.Sense{Key: 3, ASC: 0x0c, Deferred: true})
 	b.fail(time.Second, w, initiator.ErrLost)
 }
 

@@ -4,8 +4,10 @@ package initiator
 // CACHE at a time, for all the requests that wait for one, and believes it only if no fault came near.
 
 import (
+	"slices"
 	"time"
 
+	"srpd/descriptors"
 	"srpd/initiator/internal/deque"
 )
 
@@ -21,8 +23,8 @@ type flushState uint8
 const (
 	flushIdle flushState = iota
 	flushSent
-	// flushAnswered waits for the older commands of its path. One of them may have taken the
-	// power-on attention, and been overtaken.
+	// flushAnswered waits for the answers that it may have overtaken: an older command of its path may
+	// have taken the power-on attention, and a FUA write on any path the error.
 	flushAnswered
 )
 
@@ -36,6 +38,8 @@ type flusher struct {
 	// which covers so much of the log, and perhaps writes that are not in it.
 	coveredTo       int
 	coversUntracked bool
+
+	answeredAfter descriptors.Tag // The last that was sent before its answer came.
 
 	awaitedSince time.Duration
 	timedOut     bool
@@ -130,7 +134,7 @@ func (d *Disk) flushTooSlow(now time.Duration) bool {
 }
 
 func (d *Disk) flushAnswered() {
-	d.flush.state, d.flush.timeouts = flushAnswered, 0
+	d.flush.state, d.flush.timeouts, d.flush.answeredAfter = flushAnswered, 0, d.in.lastTag
 	d.endFlush()
 }
 
@@ -164,6 +168,9 @@ func (d *Disk) endFlush() {
 	case f.state != flushAnswered:
 	case d.cache.suspect || p.disk != d || !p.link.intact:
 		d.voidFlush()
+	case slices.ContainsFunc(d.queues.writing, func(w extent) bool {
+		return w.command.flushes() && w.command.task.Tag() <= f.answeredAfter && (f.coveredTo > 0 || f.coversUntracked)
+	}):
 	case p.s.ch.AnsweredBefore(p.unit, f.command.task.Tag()):
 		d.proof.witnesses.Flushed()
 		d.concludeFlush(nil)

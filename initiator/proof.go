@@ -126,7 +126,7 @@ func (d *Disk) tickProof(now time.Duration) {
 	}
 	d.work.Soon()
 	// A path that cannot be read yet will be judged by the witnesses, and other hosts may change those.
-	if anchor != nil && now >= d.proof.refreshAt && !d.keeping() && len(d.queues.writing) == 0 && d.cache.missing.Empty() &&
+	if anchor != nil && now >= d.proof.refreshAt && d.allStored() && len(d.queues.writing) == 0 &&
 		slices.ContainsFunc(d.paths, func(p *lunPath) bool { return p.proof.state != proven && p.state != PathUp }) && anchor.freshen() {
 		d.proof.refreshAt = now + anchor.s.scanPeriod()
 		d.refreshWitnesses(anchor)
@@ -258,7 +258,7 @@ func (c *command) firstBlock() []byte {
 
 // learnWitness gives a host that only reads something to go by.
 func (d *Disk) learnWitness(c *command, data []byte) {
-	if d.proof.writes == 0 && d.proof.witnesses.HasRoom() && c.path.proof.state == proven && !d.keeping() {
+	if d.proof.writes == 0 && d.proof.witnesses.HasRoom() && c.path.proof.state == proven && d.allStored() {
 		d.proof.witnesses.Saw(c.offset+c.done, data)
 	}
 }

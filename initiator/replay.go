@@ -31,7 +31,7 @@ type replayer struct {
 	asking    *consultation
 	// usersAsked counts the questions to Options.InUse that are open. They outlast a round of recovery.
 	usersAsked int
-	count     uint64
+	count      uint64
 }
 
 // A consultation finds out whether missing writes are this host's to put back.

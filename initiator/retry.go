@@ -41,6 +41,7 @@ type trouble struct {
 	busyAt     time.Duration // When it was last put off,
 	busyFor    time.Duration // and for how long in all.
 	rechecked  bool
+	rewritten  bool
 	reported   bool
 }
 
@@ -77,6 +78,8 @@ func (c *command) refused(r scsi.Result) {
 	case !c.flushes(), action == scsi.Unsupported, r.Status == scsi.Busy, r.Status == scsi.TaskSetFull:
 	case r.Status == scsi.CheckCondition && (action == scsi.Retry || action == scsi.Fail):
 		d.flushFailed(r)
+	case action == scsi.Unreachable, action == scsi.PathFault:
+		d.needRewrite(rewriteRefused)
 	default:
 		d.flushUnanswered()
 	}
@@ -117,8 +120,8 @@ func (c *command) rejected(r scsi.Result) {
 		c.disk.flushAnswered() // It claims no cache, and has no way to flush one.
 	case unsupported && c.fallBack(r):
 		c.again()
-	case c.op == OpFlush && t.tries == 0 && !c.disk.flushAwaited() && len(c.disk.paths) == 1:
-		t.tries++ // With nobody waiting, there is time to write it all again.
+	case c.op == OpFlush && !t.rewritten && c.disk.cache.rewrite == rewriteFailed:
+		t.rewritten = true // The next flush comes after the kept writes have been written again.
 		c.again()
 	default:
 		c.tryElsewhere(blameDisk)

@@ -328,7 +328,7 @@ func (lun0Events) Aborting()              {}
 func (lun0Events) ResponseLost()          {}
 
 func (e lun0Events) Stalled() {
-	if !e.s.serves(nil) && !e.s.ch.HoldsWrites() {
+	if (!e.s.serves(nil) || e.s.ch.Choked()) && !e.s.ch.HoldsWrites() {
 		e.s.ch.Fail(errors.New("the target did not answer REPORT LUNS"))
 	}
 }

@@ -40,7 +40,7 @@ type KeptWrite struct {
 func (d *Disk) Leftovers() Leftovers {
 	left := Leftovers{
 		// The next process would take what reads back right for stored.
-		Lost:   d.loss.stands() || d.cache.rewrite == rewriteAlways,
+		Lost:   d.loss.stands() || d.cache.rewrite == rewriteFailed,
 		Fenced: !d.unfenced(), Tracked: !d.cache.untracked && !d.flush.coversUntracked,
 	}
 	for _, w := range append(d.cache.kept.Newest(), d.cache.missing.Writes()...) {

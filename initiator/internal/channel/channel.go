@@ -172,7 +172,7 @@ func (ch *Channel) Connected(local transport.Endpoint, privateData []byte) {
 	}
 	now, dialled := ch.now(), ch.since
 	ch.state, ch.since = up, now
-	ch.heardAt, ch.answeredAt = now, now
+	ch.heardAt, ch.answeredAt, ch.movedAt = now, now, now
 	ch.addCredits(granted.Credits)
 	ch.session.LoggedIn(now - dialled)
 }
@@ -270,6 +270,9 @@ func (ch *Channel) receive(iu []byte) {
 		ch.answeredAt = ch.heardAt
 		if s := ch.sent.FindByTag(m.Tag); s != nil {
 			t := ch.retire(s)
+			if t.unit != nil {
+				ch.movedAt = ch.heardAt
+			}
 			if m.Status == byte(scsi.CheckCondition) && scsi.ParseSense(m.Sense).Reset() {
 				ch.resetReported(t)
 			}

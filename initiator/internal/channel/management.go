@@ -106,8 +106,8 @@ func (a *abort) Overdue(ch *Channel) {
 	if u.stage != stalled {
 		ch.stall(u)
 	}
-	// The answer may have been lost. Each repeat holds a credit, so they grow ever rarer.
-	if ch.now()-a.sentAt >= ch.session.Timeouts().Command<<min(a.repeats, 12) && ch.room(probing) > 0 {
+	// The answer may have been lost. Each repeat holds a credit, so they grow ever rarer, and leave one for probes.
+	if ch.now()-a.sentAt >= ch.session.Timeouts().Command<<min(a.repeats, 12) && ch.room(probing) > 1 {
 		ch.Forget(&a.Task)
 		ch.sendAbort(u, a.victim, a.repeats+1)
 	}

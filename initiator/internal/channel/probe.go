@@ -13,13 +13,19 @@ import (
 	"srpd/initiator/internal/srp"
 )
 
-// maxProbes is how many unanswered probes a channel allows itself.
-const maxProbes = 5
+const (
+	// maxProbes is how many unanswered probes a channel allows itself.
+	maxProbes = 5
+	// chokedTimeouts is how many command timeouts a channel waits for credits that stuck commands hold.
+	// With none it can neither repeat an abort nor tell whether the target is still there.
+	chokedTimeouts = 16
+)
 
 type liveness struct {
 	heardAt    time.Duration // Any completion.
 	answeredAt time.Duration // Any response.
 	unackedAt  time.Duration // When a probe left, if nothing has been heard since.
+	movedAt    time.Duration // When a command was last answered, or there was room for one.
 	probes     int
 	scratch    []*send
 }
@@ -38,7 +44,10 @@ func (ch *Channel) Watch(now time.Duration) {
 	case now-ch.heardAt >= half<<max(ch.probes-1, 0) && ch.probes < maxProbes && ch.room(probing) > 0:
 		ch.probe(now)
 	}
-	if ch.inFlight == 0 && ch.room(ordinary) == 0 && now-ch.answeredAt >= timeouts.Command {
+	if ch.room(ordinary) > 0 {
+		ch.movedAt = now
+	}
+	if ch.inFlight == ch.probes && ch.Choked() || now-ch.movedAt >= chokedTimeouts*timeouts.Command {
 		ch.Fail(errors.New("the target gives no credits"))
 		return
 	}
@@ -50,6 +59,9 @@ func (ch *Channel) Watch(now time.Duration) {
 		}
 	}
 }
+
+// Choked reports whether a whole command timeout has passed with no room for a command, and no answer to one.
+func (ch *Channel) Choked() bool { return ch.now()-ch.movedAt >= ch.session.Timeouts().Command }
 
 // A probe is an INQUIRY for no bytes, which touches no medium and eats no unit attention.
 type probe struct {

@@ -85,6 +85,9 @@ func (w *world) refuseForNow(c sim.Command, f *sim.Fault) {
 		f.Status = pick(w, sim.StatusBusy, sim.StatusTaskSetFull, sim.StatusTaskAborted)
 	case 1:
 		f.Sense = pick(w, sim.SenseAborted, sim.SenseBecomingReady)
+		if v := w.volumeAt(c.LUN); v != nil && w.crashes && (c.FUA || c.Op == sim.OpSyncCache) {
+			v.hurt = true // Writes that are not kept cannot be written again.
+		}
 	default:
 		if c.Op.IsRead() || c.Op.IsWrite() {
 			f.ShortBytes = 1 + w.rand.IntN(c.Bytes)
@@ -92,12 +95,9 @@ func (w *world) refuseForNow(c sim.Command, f *sim.Fault) {
 	}
 }
 
-// failForGood fails a command as a bad medium would. It may be a replay, so kept writes are in doubt.
+// failForGood fails a command as a bad medium would.
 func (w *world) failForGood(c sim.Command, f *sim.Fault) {
-	for _, v := range w.volumes {
-		if v.number == c.LUN && c.Op.IsMedia() {
-			f.Sense, v.hurt = pick(w, sim.SenseHardwareError, sim.SenseReadError), true
-			v.doubt()
-		}
+	if v := w.volumeAt(c.LUN); v != nil && c.Op.IsMedia() {
+		f.Sense, v.hurt = pick(w, sim.SenseHardwareError, sim.SenseReadError), true
 	}
 }

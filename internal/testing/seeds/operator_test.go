@@ -3,6 +3,9 @@ package seeds
 // What an operator, or the kernel, does to srpd itself.
 
 import (
+	"hash/crc32"
+	"slices"
+	"strings"
 	"time"
 
 	"srpd/initiator"
@@ -62,10 +65,12 @@ func (w *world) takeOver(orderly bool) {
 	}
 	w.note("fault: srpd ends, orderly=%v", orderly)
 	infos, left := make([]initiator.Info, len(w.volumes)), make([]initiator.Leftovers, len(w.volumes))
+	evidence := make([]initiator.Evidence, len(w.volumes))
 	for i, v := range w.volumes {
 		w.noticeLoss(v)
+		w.checkWitnesses(v)
 		if infos[i] = v.disk.Info(); orderly {
-			left[i] = v.disk.Leftovers()
+			left[i], evidence[i] = v.disk.Leftovers(), v.disk.Evidence()
 		}
 		v.disk, v.lossSerial = nil, 0
 	}
@@ -87,7 +92,37 @@ func (w *world) takeOver(orderly bool) {
 				if v.disk, err = w.in.Adopt(infos[i], homes, left[i]); err != nil {
 					w.failf("adopt lun %d: %v", v.number, err)
 				}
+				v.disk.RestoreEvidence(evidence[i])
 			}
 		})
 	})
+}
+
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+
+// checkWitnesses holds a disk to the blocks that it says are on the medium for sure.
+func (w *world) checkWitnesses(v *volume) (sure int) {
+	for _, witness := range v.disk.Evidence().Witnesses {
+		if !witness.Sure || w.unfenced {
+			continue
+		}
+		sure++
+		if v.lun.PeekMedium(v.scratch, witness.Offset); crc32.Checksum(v.scratch[:512], castagnoli) != witness.Sum {
+			w.failf("lun %d does not hold its witness at block %d", v.number, witness.Offset/int64(v.blockBytes))
+		}
+	}
+	return sure
+}
+
+// vouch is the operator's word for a LUN whose witnesses have all been overwritten or lost.
+func (w *world) vouch() {
+	for _, v := range w.volumes {
+		if v.disk != nil && v.disk.Status().State != initiator.DiskServing && w.checkWitnesses(v) == 0 &&
+			slices.ContainsFunc(v.disk.Status().Paths, func(p initiator.PathStatus) bool {
+				return p.LUN == v.number && strings.Contains(p.Reason, "not the data")
+			}) {
+			err := v.disk.Accept()
+			w.note("lun %d: the operator accepts it: %v", v.number, err)
+		}
+	}
 }

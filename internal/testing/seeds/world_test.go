@@ -231,7 +231,8 @@ func (w *world) addVolume(i int) *volume {
 		SizeBytes: int64(blocks * blockBytes), BlockBytes: blockBytes,
 		Serial:     fmt.Sprint("lun-", i+1),
 		WriteCache: !w.oneIn(6), NoFUA: w.oneIn(4),
-		Thin: !w.oneIn(3), NoUnmap: w.oneIn(4), IgnoreDiscards: w.oneIn(4),
+		NVCache: w.oneIn(2),
+		Thin:    !w.oneIn(3), NoUnmap: w.oneIn(4), IgnoreDiscards: w.oneIn(4),
 		MaxTransfer: pick(w, 0, 0, blocks/8, blocks/2), MaxUnmap: pick(w, 0, blocks/4), MaxWriteSame: pick(w, 0, blocks/4),
 		Unsupported: pick(w, nil, nil, nil, []sim.Op{sim.OpWriteSame16}, []sim.Op{sim.OpUnmap, sim.OpReadCapacity16}),
 	}
@@ -248,6 +249,13 @@ func (w *world) addVolume(i int) *volume {
 	w.volumes = append(w.volumes, v)
 	w.note("lun %d: %+v", v.number, config)
 	return v
+}
+
+func (w *world) volumeAt(number initiator.LUN) *volume {
+	if i := slices.IndexFunc(w.volumes, func(v *volume) bool { return v.number == number }); i >= 0 {
+		return w.volumes[i]
+	}
+	return nil
 }
 
 // strangerFor is a LUN that differs from the volume's only in its serial: even the NAA is the same.
@@ -331,6 +339,7 @@ func (w *world) noticeLoss(v *volume) {
 
 // audit follows the faults: all I/O ends, the disks read back right, and everything comes home.
 func (w *world) audit() {
+	operatorLeaves := w.clock.Every(time.Second, w.vouch)
 	w.await("all I/O ends", func() bool { return w.busy == 0 && w.in != nil && !slices.Contains(w.weather.churning, true) })
 	w.clock.RunUntil(max(0, w.weather.lingersUntil-w.clock.Now()), w.broken)
 	for _, v := range w.volumes {
@@ -357,6 +366,7 @@ func (w *world) audit() {
 			do(initiator.OpRead, first)
 		}
 		do(initiator.OpFlush, 0)
+		w.checkWitnesses(v)
 		if kept := v.disk.Status().UnflushedBytes; kept != 0 {
 			w.failf("%d bytes are still kept after a flush", kept)
 		}
@@ -365,6 +375,7 @@ func (w *world) audit() {
 	if n := len(w.in.Disks()); n > 2*len(w.volumes) || n > len(w.volumes) && !slices.ContainsFunc(w.volumes, func(v *volume) bool { return v.stranger != nil }) {
 		w.failf("%d LUNs have become %d disks", len(w.volumes), n)
 	}
+	operatorLeaves()
 	in, closed := w.in, false
 	in.Close(func() { closed = true })
 	w.await("the initiator closes", func() bool { return closed && w.target.Commands() == 0 })

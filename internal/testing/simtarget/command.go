@@ -21,6 +21,7 @@ const (
 	OpWrite10        Op = 0x2a
 	OpSyncCache      Op = 0x35
 	OpUnmap          Op = 0x42
+	OpReserveIn      Op = 0x5e
 	OpRead16         Op = 0x88
 	OpWrite16        Op = 0x8a
 	OpWriteSame16    Op = 0x93
@@ -72,6 +73,8 @@ var (
 	SenseRecovered       = Sense{Key: 1, ASC: 0x17, ASCQ: 0x01}
 	SenseBecomingReady   = Sense{Key: 2, ASC: 0x04, ASCQ: 0x01}
 	SenseNeedsStart      = Sense{Key: 2, ASC: 0x04, ASCQ: 0x02}
+	SenseBackendFailed   = Sense{Key: 2, ASC: 0x08}
+	SenseWriteError      = Sense{Key: 3, ASC: 0x0c}
 	SenseReadError       = Sense{Key: 3, ASC: 0x11}
 	SenseHardwareError   = Sense{Key: 4, ASC: 0x44}
 	SenseBadOpcode       = Sense{Key: 5, ASC: 0x20}

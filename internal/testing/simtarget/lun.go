@@ -19,6 +19,8 @@ type LUNConfig struct {
 	// WriteCache makes writes volatile until they are flushed. Without it, or with NoFUA, the FUA
 	// bit is refused.
 	WriteCache, NoFUA bool
+	// NVCache keeps SCST's LUN RESET from turning WriteCache on.
+	NVCache bool
 
 	// Thin offers UNMAP and WRITE SAME with the UNMAP bit; NoUnmap leaves only the second.
 	Thin, NoUnmap bool
@@ -39,11 +41,15 @@ type LUN struct {
 	Reads, Writes, Flushes, Resets int
 	// Survives says whether a cached block reached the medium before the cache was lost. Nil means none did.
 	Survives func(lba int64) bool
+	// Keys are the persistent reservation keys that hosts have registered.
+	Keys []uint64
 
 	config          LUNConfig
+	backend         backend
 	store           store
 	targets         []*Target
 	stalled, cycled bool
+	blockedBy       []taskRef // SCST's resets.
 }
 
 // NewLUN makes a LUN full of zeroes, for Target.Map.
@@ -56,6 +62,15 @@ func (f *Fabric) NewLUN(c LUNConfig) *LUN {
 	c.MaxUnmap = cmp.Or(c.MaxUnmap, 8192)
 	c.MaxWriteSame = cmp.Or(c.MaxWriteSame, 4096)
 	return &LUN{config: c, store: newStore(c.SizeBytes, c.BlockBytes)}
+}
+
+// Clone makes a LUN with the same names and, for now, the same bytes.
+func (f *Fabric) Clone(l *LUN) *LUN {
+	clone := f.NewLUN(l.config)
+	for _, e := range l.store.extents {
+		clone.Poke(e.now, e.start)
+	}
+	return clone
 }
 
 // Config returns the description, with its defaults filled in.
@@ -127,10 +142,3 @@ func (l *LUN) eachTask(visit func(*task)) {
 }
 
 func (l *LUN) blocks() uint64 { return uint64(l.config.SizeBytes) / uint64(l.config.BlockBytes) }
-
-func (l *LUN) flush() {
-	l.Flushes++
-	l.store.flush()
-}
-
-func (l *LUN) loseCache() { l.store.settle(l.Survives) }

@@ -2,6 +2,10 @@ package simtarget
 
 // ABORT TASK and LUN RESET as LIO does them: a command that has not reached the backend dies, one
 // in the backend is waited for and still lands, and one that is already replying is left alone.
+//
+// SCST's reset also holds every new command of the LUN until it ends, drops the queued commands of
+// other hosts with no answer, misses those of a LUN that has been unmapped since, and turns the
+// write cache on.
 
 import "slices"
 
@@ -38,10 +42,36 @@ func (k *task) abortTask(victim *task) {
 }
 
 func (k *task) resetLUN() {
-	k.lun.Resets++
-	k.lun.eachTask(func(victim *task) {
-		if victim.stage < waiting {
+	l, scst := k.lun, k.Port.target.config.Kind == SCST
+	l.Resets++
+	if scst {
+		l.config.WriteCache = l.config.WriteCache || !l.config.NVCache
+	}
+	l.eachTask(func(victim *task) {
+		if victim.stage < waiting && (!scst || !victim.unmapped) {
+			victim.aborted = victim.aborted || scst && victim.stage == fetching
 			k.abort(victim)
+		}
+	})
+	if scst {
+		l.blockedBy = append(l.blockedBy, k.ref())
+	}
+}
+
+func (l *LUN) blocked() bool {
+	l.blockedBy = slices.DeleteFunc(l.blockedBy, func(r taskRef) bool { return !r.alive() || r.task.stage != waiting })
+	return len(l.blockedBy) > 0
+}
+
+func (k *task) endReset() {
+	if k.Port.target.config.Kind != SCST {
+		k.lun.Attention(SenseReset)
+		return
+	}
+	k.lun.Attention(SensePowerOn)
+	k.lun.eachTask(func(held *task) {
+		if held.blocked && held.stage == fetching {
+			held.arrive()
 		}
 	})
 }
@@ -62,10 +92,9 @@ func (k *task) answerIfDone() {
 	if slices.ContainsFunc(k.victims, func(v taskRef) bool { return v.alive() && v.task.stage != replying }) {
 		return
 	}
-	if k.Op == OpLUNReset && k.code == 0 {
-		k.lun.Attention(SenseReset)
+	if k.stage = replying; k.Op == OpLUNReset && k.code == 0 {
+		k.endReset()
 	}
-	k.stage = replying
 	k.later(k.fault.Reply, (*task).respond)
 }
 

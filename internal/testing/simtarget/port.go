@@ -63,6 +63,8 @@ type Port struct {
 	access  Access
 	conns   []*conn
 	nexuses []*nexus
+
+	backendDead bool
 }
 
 // Index is the port's place in its target, from 0.

@@ -30,6 +30,8 @@ func (k *task) report() Sense {
 		data, allocation = k.lun.modeSense(cdb[2], cdb[1]&0x08 == 0), int(cdb[4])
 	case k.Op == OpReportGroups && cdb[1]&0x1f == 0x0a && k.Port.target.config.ALUA:
 		data, allocation = k.Port.target.reportGroups(cdb[1]>>5 == 1), int(be.Uint32(cdb[6:]))
+	case k.Op == OpReserveIn && cdb[1] == 0x00:
+		data, allocation = k.lun.readKeys(), int(be.Uint16(cdb[7:]))
 	default:
 		return SenseBadOpcode
 	}
@@ -78,7 +80,7 @@ func (k *task) inquiry() []byte {
 	if k.CDB[1]&1 == 0 && k.CDB[2] == 0 {
 		data := append([]byte{0x3f, 0, 6, 2, 31, 0, 0, 2}, vendor+model+"4.0 "...)
 		if k.lun != nil {
-			data[0] = k.lun.config.DeviceType
+			data[0] = k.peripheral()
 		}
 		if k.Port.target.config.ALUA {
 			data[5] = 0x10
@@ -95,9 +97,17 @@ func (k *task) inquiry() []byte {
 	if page == nil {
 		return nil
 	}
-	page[0], page[1] = k.lun.config.DeviceType, k.CDB[2]
+	page[0], page[1] = k.peripheral(), k.CDB[2]
 	be.PutUint16(page[2:], uint16(len(page)-4))
 	return page
+}
+
+// peripheral is byte 0 of INQUIRY. SCST says "not connected" on a port that cannot reach the LUN.
+func (k *task) peripheral() byte {
+	if p := k.Port; p.target.config.Kind == SCST && (p.access == Unavailable || p.access == Offline) {
+		return 0x20 | k.lun.config.DeviceType
+	}
+	return k.lun.config.DeviceType
 }
 
 // vitalData returns a page with room for its header, or nil.
@@ -165,6 +175,14 @@ func (l *LUN) designators(page []byte, p *Port) []byte {
 	add(0x01, 0x06, 0, 0, 0, 0) // The logical unit group, which all LUNs share.
 	add(0x43, 0x98, []byte("0x"+p.gid.String()+",t,0x0001\x00")...)
 	return page
+}
+
+func (l *LUN) readKeys() []byte {
+	data := be.AppendUint64(nil, uint64(8*len(l.Keys))) // The generation is left at zero.
+	for _, key := range l.Keys {
+		data = be.AppendUint64(data, key)
+	}
+	return data
 }
 
 func (l *LUN) capacity() []byte {

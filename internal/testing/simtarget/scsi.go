@@ -47,6 +47,8 @@ func (k *task) check() Sense {
 		return SenseNeedsStart
 	case c.ReadOnly && k.Op.Modifies():
 		return SenseWriteProtected
+	case k.Port.backendDead && k.Op.IsMedia():
+		return k.failure(SenseHardwareError)
 	}
 	return k.checkBlocks()
 }
@@ -59,7 +61,7 @@ func (k *task) checkAccess() Sense {
 		if k.Op != OpModeSense6 && k.Op != OpReadCapacity10 && k.Op != OpReadCapacity16 {
 			return notReady(0x0b)
 		}
-	case access == Unavailable:
+	case access == Unavailable, access == Offline && k.Port.target.config.Kind == SCST:
 		return notReady(0x0c)
 	case access == Transitioning:
 		return notReady(0x0a)
@@ -105,7 +107,14 @@ func (l *LUN) checkRange(lba, blocks uint64) Sense {
 }
 
 func (k *task) execute() Sense {
+	if k.Op.IsMedia() {
+		if s := k.backendError(); s != (Sense{}) {
+			return s
+		}
+	}
 	switch {
+	case k.flushFailed:
+		return k.failure(SenseWriteError)
 	case k.Op.IsRead():
 		k.read()
 	case k.Op.IsWrite():

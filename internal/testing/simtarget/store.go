@@ -1,6 +1,9 @@
 package simtarget
 
-import "math/bits"
+import (
+	"math/bits"
+	"slices"
+)
 
 const (
 	// A LUN up to flatBytes is one extent, so that no write has to allocate. A larger one is sparse.
@@ -21,7 +24,9 @@ type extent struct {
 	// cached has a bit for each block that is only in now. For those, durable holds the medium's
 	// older bytes; for the rest it is stale.
 	cached []uint64
-	listed bool
+	// dropped marks the cached blocks whose write-back has failed. Like Linux, the store does not try again.
+	dropped []uint64
+	listed  bool
 }
 
 func newStore(sizeBytes int64, blockBytes int) store {
@@ -35,7 +40,7 @@ func newStore(sizeBytes int64, blockBytes int) store {
 
 func (s *store) add(index int64) *extent {
 	e := &extent{start: index * s.extentBytes, cached: make([]uint64, s.extentBytes/s.blockBytes/64+1)}
-	e.now, e.durable = make([]byte, s.extentBytes), make([]byte, s.extentBytes)
+	e.now, e.durable, e.dropped = make([]byte, s.extentBytes), make([]byte, s.extentBytes), make([]uint64, len(e.cached))
 	s.extents[index] = e
 	return e
 }
@@ -83,6 +88,7 @@ func (s *store) write(p []byte, offset, length int64, durable bool) {
 
 func (s *store) mark(e *extent, at, n int64, durable bool) {
 	for block := at / s.blockBytes; n > 0; block, at, n = block+1, at+s.blockBytes, n-s.blockBytes {
+		e.dropped[block/64] &^= 1 << (block % 64)
 		if durable {
 			e.cached[block/64] &^= 1 << (block % 64)
 		} else if !e.isCached(block) {
@@ -95,25 +101,43 @@ func (s *store) mark(e *extent, at, n int64, durable bool) {
 	}
 }
 
-func (s *store) flush() {
+// eachCached visits the blocks that are only in the cache, with the word and the bit that stand for each.
+func (s *store) eachCached(visit func(e *extent, word int, bit uint64, at int64)) {
 	for _, e := range s.dirty {
-		clear(e.cached)
-		e.listed = false
+		for i, word := range e.cached {
+			for ; word != 0; word &= word - 1 {
+				visit(e, i, word&-word, int64(i*64+bits.TrailingZeros64(word))*s.blockBytes)
+			}
+		}
 	}
-	s.dirty = s.dirty[:0]
+}
+
+// drop fails the write-back of some blocks, and reports whether there were any.
+func (s *store) drop(fails func(offset int64) bool) (some bool) {
+	s.eachCached(func(e *extent, word int, bit uint64, at int64) {
+		if e.dropped[word]&bit == 0 && fails(e.start+at) {
+			e.dropped[word] |= bit
+			some = true
+		}
+	})
+	return some
+}
+
+func (s *store) flush() {
+	s.dirty = slices.DeleteFunc(s.dirty, func(e *extent) bool {
+		copy(e.cached, e.dropped)
+		e.listed = slices.Max(e.dropped) != 0
+		return !e.listed
+	})
 }
 
 // settle empties the cache; blocks that do not survive go back to what the medium had.
 func (s *store) settle(survives func(lba int64) bool) {
-	for _, e := range s.dirty {
-		for i, word := range e.cached {
-			for ; word != 0; word &= word - 1 {
-				at := int64(i*64+bits.TrailingZeros64(word)) * s.blockBytes
-				if survives == nil || !survives((e.start+at)/s.blockBytes) {
-					copy(e.now[at:at+s.blockBytes], e.durable[at:])
-				}
-			}
+	s.eachCached(func(e *extent, word int, bit uint64, at int64) {
+		if e.dropped[word]&bit != 0 || survives == nil || !survives((e.start+at)/s.blockBytes) {
+			copy(e.now[at:at+s.blockBytes], e.durable[at:])
 		}
-	}
+		e.dropped[word] &^= bit
+	})
 	s.flush()
 }

@@ -2,6 +2,7 @@ package simtarget
 
 import (
 	"cmp"
+	"fmt"
 	"net/netip"
 	"slices"
 
@@ -15,7 +16,8 @@ type Kind uint8
 const (
 	// LIO is Linux's own target.
 	LIO Kind = iota
-	// SCST differs from LIO in raising a unit attention after each login and for a new size.
+	// SCST differs from LIO in its LUN RESET, in raising a unit attention after each login and for a
+	// new size, in its INQUIRY on a port that is unavailable, and in its default serials.
 	SCST
 	// Illumos takes small IUs, no immediate data and one channel, and answers ABORT TASK with
 	// success while the victim still runs.
@@ -36,7 +38,7 @@ const (
 type TargetConfig struct {
 	Kind        Kind
 	Ports       int
-	Credits     int // 0 means 128.
+	Credits     int // 0 means 128, or 64 for SCST.
 	CreditsIn   CreditCarrier
 	MaxIUBytes  int // 0 means 8276, or 4160 for illumos.
 	NoImmediate bool
@@ -78,6 +80,9 @@ type mapping struct {
 
 // AddTarget adds a running target with no LUNs.
 func (f *Fabric) AddTarget(config TargetConfig) *Target {
+	if config.Kind == SCST {
+		config.Credits = cmp.Or(config.Credits, 64)
+	}
 	config.Credits = cmp.Or(config.Credits, 128)
 	if config.Kind == Illumos {
 		config.MaxIUBytes = cmp.Or(config.MaxIUBytes, 4160)
@@ -118,8 +123,12 @@ func (t *Target) NativeSpec(port int) initiator.Target {
 	return initiator.Target{Address: address, IDExt: t.guid, IOCGUID: t.guid}
 }
 
-// AddLUN makes a LUN and maps it.
+// AddLUN makes a LUN and maps it. SCST's default serial comes from the device's name, here its
+// number, and so is the same on every target.
 func (t *Target) AddLUN(number initiator.LUN, config LUNConfig) *LUN {
+	if t.config.Kind == SCST {
+		config.Serial = cmp.Or(config.Serial, fmt.Sprintf("%08x", 0x27cddc71+uint64(number)))
+	}
 	lun := t.fabric.NewLUN(config)
 	t.Map(number, lun)
 	return lun
@@ -129,6 +138,9 @@ func (t *Target) AddLUN(number initiator.LUN, config LUNConfig) *LUN {
 // Commands that have arrived run on against the LUN that they found.
 func (t *Target) Map(number initiator.LUN, lun *LUN) {
 	t.mapped = slices.DeleteFunc(t.mapped, func(m mapping) bool { return m.number == number })
+	for _, k := range t.tasks {
+		k.unmapped = k.unmapped || k.LUN == number && k.lun != lun
+	}
 	for _, m := range t.mapped {
 		t.attention(m.lun, SenseLUNsChanged)
 	}

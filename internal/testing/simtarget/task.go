@@ -36,6 +36,10 @@ type task struct {
 	residual int
 	code     byte // Task management's answer.
 
+	flushFailed bool
+	blocked     bool // It waits for a reset to end before it is looked at.
+	unmapped    bool // Its LUN has been unmapped since it arrived.
+
 	aborted  bool      // It gets no response.
 	disowned bool      // The host has been told that it is dead, though it runs on.
 	victims  []taskRef // What task management waits for.
@@ -111,6 +115,12 @@ func (k *task) intercept() {
 
 func (k *task) arrive() {
 	k.decode()
+	if k.blocked = k.lun != nil && k.lun.blocked(); k.blocked {
+		if k.Immediate {
+			k.keep()
+		}
+		return
+	}
 	k.Refusal = k.check()
 	k.intercept()
 	switch f := &k.fault; {
@@ -158,7 +168,7 @@ func (k *task) fetch() {
 	}
 	k.stage = inBackend
 	if k.Op == OpSyncCache {
-		k.lun.flush() // It promises nothing for writes that land from now on.
+		k.flushFailed = !k.lun.flush() // It promises nothing for writes that land from now on.
 	}
 	if k.out && (k.fault.Backend > 0 || k.sticks()) {
 		k.keep()
@@ -180,7 +190,7 @@ func (k *task) land() {
 		k.finish(StatusCheck, sense)
 		return
 	}
-	if k.awaited {
+	if k.awaited && k.Port.target.config.Kind != SCST {
 		k.finish(StatusTaskAborted, Sense{}) // Though it has landed.
 		return
 	}

@@ -19,7 +19,7 @@ var (
 	topKeys       = []string{"metrics_listen", "socket_group", "buffer_bytes", "log_level", "defaults", "discovery", "target"}
 	discoveryKeys = []string{"auto_login", "rules", "rules_file", "interval"}
 	optionKeys    = []string{
-		"hold", "command_timeout", "path_timeout", "fence", "unflushed_writes", "path_policy",
+		"sharing", "hold", "command_timeout", "path_timeout", "fence", "unflushed_writes", "path_policy",
 		"read_only", "resume_unidentified", "luns", "export",
 	}
 	targetTableKeys = append([]string{"name", "paths"}, optionKeys...)
@@ -133,6 +133,7 @@ func (d *decoder) top(root *node) {
 			for _, e := range d.entries(n) {
 				d.option(&c.Defaults, e, optionKeys)
 			}
+			d.settleSharing(&c.Defaults, n)
 		case "discovery":
 			d.discovery(n)
 		case "target": // Below, since [defaults] may come after it.
@@ -152,6 +153,9 @@ func (d *decoder) option(o *Options, n *node, valid []string) {
 		err error
 	)
 	switch n.key {
+	case "sharing":
+		i, err = n.choice(string(initiator.SharingExclusive), string(initiator.SharingShared))
+		o.Sharing = []initiator.Sharing{initiator.SharingExclusive, initiator.SharingShared}[i]
 	case "hold":
 		o.Hold, err = n.hold()
 	case "command_timeout":
@@ -164,6 +168,7 @@ func (d *decoder) option(o *Options, n *node, valid []string) {
 	case "unflushed_writes":
 		i, err = n.choice("replay", "fua", "trust")
 		o.Unflushed = []initiator.Unflushed{initiator.UnflushedReplay, initiator.UnflushedFUA, initiator.UnflushedTrust}[i]
+		o.ReplayAtOnce = o.Unflushed == initiator.UnflushedReplay
 	case "path_policy":
 		i, err = n.choice("least-busy", "failover")
 		o.PathPolicy = []initiator.PathPolicy{initiator.LeastBusy, initiator.Failover}[i]
@@ -209,6 +214,7 @@ func (d *decoder) target(table *node) {
 			d.option(&t.Options, n, targetTableKeys)
 		}
 	}
+	d.settleSharing(&t.Options, table)
 	switch {
 	case len(d.mistakes) > before: // What seems missing is most likely misspelt.
 	case t.Name == "":

@@ -29,6 +29,7 @@ type Rule struct {
 	want    initiator.Target // Holds the values of keys.
 	keys    []string
 	options []ruleOption
+	sharing initiator.Sharing
 }
 
 type ruleOption struct{ key, value string }
@@ -43,26 +44,34 @@ var ruleKeys = map[string]func(a, b *initiator.Target) bool{
 	"pkey": func(a, b *initiator.Target) bool { return a.Address.PKey == b.Address.PKey },
 }
 
-// ruleOptionKeys are srp_daemon's options, and the three other add_target options that do not
-// change which target is meant.
+// ruleOptionKeys are srp_daemon's options, the three other add_target options that do not change
+// which target is meant, and srpd's own sharing.
 var ruleOptionKeys = []string{
 	"allow_ext_sg", "ch_count", "cmd_sg_entries", "comp_vector", "initiator_ext", "max_cmd_per_lun",
-	"max_it_iu_size", "max_sect", "queue_size", "sg_tablesize", "target_can_queue", "tl_retry_count",
+	"max_it_iu_size", "max_sect", "queue_size", "sg_tablesize", "sharing", "target_can_queue", "tl_retry_count",
 }
 
 // Match applies the rules to t, and adds the options of the rule that allows it.
 func (r Rules) Match(t initiator.Target) (withOptions initiator.Target, allowed bool) {
+	rule := r.first(&t)
+	for _, o := range rule.options {
+		_, _ = setTargetKey(&t, o.key, o.value) // ParseRule has tried it.
+	}
+	return t, !rule.deny
+}
+
+// Sharing is what the rule that allows t says of it, if anything.
+func (r Rules) Sharing(t initiator.Target) initiator.Sharing { return r.first(&t).sharing }
+
+// first gives the rule that decides.
+func (r Rules) first(t *initiator.Target) Rule {
 	for i := range r {
 		rule := &r[i]
-		if slices.ContainsFunc(rule.keys, func(key string) bool { return !ruleKeys[key](&rule.want, &t) }) {
-			continue
+		if !slices.ContainsFunc(rule.keys, func(key string) bool { return !ruleKeys[key](&rule.want, t) }) {
+			return *rule
 		}
-		for _, o := range rule.options {
-			_, _ = setTargetKey(&t, o.key, o.value) // ParseRule has tried it.
-		}
-		return t, !rule.deny
 	}
-	return t, true
+	return Rule{}
 }
 
 // LoadRules reads a file of at most 1 MiB. A missing file is an error, where srp_daemon would
@@ -192,6 +201,13 @@ func (r *Rule) add(word string) error {
 			key, strings.Join(ruleOptionKeys, ", "))
 	case r.deny:
 		return fmt.Errorf("%s is a login option, which only an allow rule can have", key)
+	case key == "sharing":
+		sharing, err := ParseSharing(value)
+		if err == nil && r.sharing != "" && r.sharing != sharing {
+			err = errors.New("sharing has two values")
+		}
+		r.sharing = sharing
+		return err
 	default:
 		if _, err := setTargetKey(new(initiator.Target), key, value); err != nil {
 			return err

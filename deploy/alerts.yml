@@ -22,6 +22,19 @@ groups:
         annotations:
           summary: "{{ $labels.device }} has been unreachable past its hold time and fails I/O."
 
+      - alert: SrpdWritesLost
+        expr: srpd_device_writes_lost == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "Acknowledged writes to {{ $labels.device }} may be lost, and its flushes fail; srpd list shows why."
+
+      - alert: SrpdStateFailing
+        expr: srpd_state_failing == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "srpd on {{ $labels.instance }} cannot write its state folder; srpd list shows why."
+
       - alert: SrpdDeviceErrors
         expr: sum without (op) (increase(srpd_device_errors_total[5m])) > 0
         labels: {severity: critical}

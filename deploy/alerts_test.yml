@@ -40,6 +40,30 @@ tests:
           - exp_labels: {severity: critical, device: d, state: failing}
             exp_annotations: {summary: "d has been unreachable past its hold time and fails I/O."}
 
+  - name: a loss, until it is acknowledged
+    interval: 1m
+    input_series:
+      - {series: 'srpd_device_writes_lost{device="d"}', values: '0 1 1 0'}
+    alert_rule_test:
+      - alertname: SrpdWritesLost
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: critical, device: d}
+            exp_annotations: {summary: "Acknowledged writes to d may be lost, and its flushes fail; srpd list shows why."}
+      - {alertname: SrpdWritesLost, eval_time: 3m, exp_alerts: []}
+
+  - name: a state folder that stays full
+    interval: 1m
+    input_series:
+      - {series: 'srpd_state_failing{instance="h"}', values: '0 1x6'}
+    alert_rule_test:
+      - {alertname: SrpdStateFailing, eval_time: 5m, exp_alerts: []}
+      - alertname: SrpdStateFailing
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: h}
+            exp_annotations: {summary: "srpd on h cannot write its state folder; srpd list shows why."}
+
   - name: new errors, not old ones
     interval: 1m
     input_series:

@@ -41,6 +41,10 @@ func showStatus(cmd *cobra.Command, g *globals, status control.Status) error {
 		renderDevices(p, status.Devices)
 		renderTargets(p, status.Targets)
 		renderSubnet(p, status)
+		if status.StateError != "" {
+			p.gap()
+			p.linef("The state folder is out of date: %s", status.StateError)
+		}
 	})
 }
 
@@ -53,10 +57,7 @@ func renderDevices(p *page, devices []control.Device) {
 	}
 	var rows []pageRow
 	for _, d := range devices {
-		var row pageRow
-		if d.Reason != "" {
-			row.remarks = append(row.remarks, d.Reason)
-		}
+		row := pageRow{remarks: deviceRemarks(d)}
 		up := 0
 		for _, l := range d.Paths {
 			if l.State == string(initiator.PathUp) {
@@ -78,10 +79,28 @@ func renderDevices(p *page, devices []control.Device) {
 	p.table([]string{"DEVICE", "SIZE", "BLOCK", "MODE", "STATE", "PATHS", "WWID", "MOUNTED"}, rows)
 }
 
+func deviceRemarks(d control.Device) (remarks []string) {
+	remark := func(when bool, format string, args ...any) {
+		if when {
+			remarks = append(remarks, fmt.Sprintf(format, args...))
+		}
+	}
+	remark(d.Reason != "", "%s", d.Reason)
+	remark(d.Lost, `WRITES LOST: %s; flushes fail until "srpd acknowledge %s"`, d.LossReason, d.ID)
+	remark(d.MissingBytes > 0, "%d unflushed bytes are not on the LUN as this host wrote them; its next write or flush replays them", d.MissingBytes)
+	remark(d.Twin != "", "%s", d.Twin)
+	remark(d.Sharing != "", "sharing %s, unflushed writes %s, fence %s", d.Sharing, d.UnflushedWrites, d.Fence)
+	remark(d.Conflicts != "", "its targets' settings disagree, so the safer ones hold: %s", d.Conflicts)
+	return remarks
+}
+
 func describeLUN(l control.PathLUN) string {
 	s := fmt.Sprintf("LUN %d: %s", l.LUN, l.State)
 	if l.ALUA != "" {
 		s += ", " + l.ALUA
+	}
+	if l.Unproven && l.State == string(initiator.PathUp) {
+		s += ", to be proven by the next write"
 	}
 	if l.Reason != "" {
 		s += " (" + l.Reason + ")"

@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"srpd/config"
+	"srpd/initiator"
 	"srpd/internal/control"
 )
 
@@ -25,7 +26,8 @@ func newLoginCommand(g *globals) *cobra.Command {
 TARGET is a string in the syntax of the kernel's add_target file, or a configured
 or discovered name. Flags can stand in for the string, or add to it. Repeating a
 login is harmless. Another way to the same LUN adds a path to the same device.
-A first login that fails is not remembered.`,
+A first login that fails is not remembered. Repeat a login with --sharing to change
+that setting under a live device.`,
 		Example: `  srpd login --dest 192.0.2.1:5555 --ioc-guid 0200c0ffee000010 --name array1
   srpd login "$(srpd discover -c | head -n 1)"
   mount "$(srpd login -q array1)" /mnt
@@ -56,7 +58,10 @@ A first login that fails is not remembered.`,
 	flags.StringVar(&req.Name, "name", "", "call the target `NAME`; an existing name gains a path")
 	flags.BoolVar(&req.ReadOnly, "read-only", false, "refuse writes to its disks")
 	flags.StringVar(&req.Export, "export", "", "`KIND` of export: device (/dev/nbdX) or socket (for qemu)")
+	flags.StringVar(&req.Sharing, "sharing", "", "`WHO` writes its disks: exclusive (this host alone) or shared (other hosts too)")
 	addTargetFlags(flags)
+	_ = cmd.RegisterFlagCompletionFunc("sharing", cobra.FixedCompletions(
+		[]string{string(initiator.SharingExclusive), string(initiator.SharingShared)}, cobra.ShellCompDirectiveNoFileComp))
 	_ = cmd.RegisterFlagCompletionFunc("export", cobra.FixedCompletions(
 		[]string{string(config.ExportDevice), string(config.ExportSocket)}, cobra.ShellCompDirectiveNoFileComp))
 	return cmd
@@ -87,6 +92,11 @@ func checkLoginRequest(req control.LoginRequest) error {
 	if req.Export != "" {
 		if _, err := config.ParseExport(req.Export); err != nil {
 			return fmt.Errorf("--export: %w", err)
+		}
+	}
+	if req.Sharing != "" {
+		if _, err := config.ParseSharing(req.Sharing); err != nil {
+			return fmt.Errorf("--sharing: %w", err)
 		}
 	}
 	return nil

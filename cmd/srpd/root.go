@@ -61,7 +61,8 @@ Results go to stdout and messages to stderr.
 
 	root.AddCommand(
 		newLoginCommand(g), newListCommand(g), newLogoutCommand(g), newRescanCommand(g), newReloadCommand(g),
-		newPathCommand(g), newIdentityCommand(g), newDoctorCommand(g), newTopCommand(g), newConfigCommand(g),
+		newPathCommand(g), newAcknowledgeCommand(g), newAcceptCommand(g),
+		newIdentityCommand(g), newDoctorCommand(g), newTopCommand(g), newConfigCommand(g),
 		newDiscoverCommand(g), newVersionCommand(g), newManualCommand(),
 	)
 	root.AddCommand(daemonCommands(g)...)

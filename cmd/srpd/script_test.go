@@ -179,3 +179,11 @@ func (s *scriptedService) Reload(context.Context) (control.ReloadResult, error) 
 func (s *scriptedService) SetPath(_ context.Context, r control.PathRequest) (control.Status, error) {
 	return scriptedAnswer[control.Status](s, "path", r)
 }
+
+func (s *scriptedService) Acknowledge(_ context.Context, r control.DeviceRequest) (control.DeviceResult, error) {
+	return scriptedAnswer[control.DeviceResult](s, "acknowledge", r)
+}
+
+func (s *scriptedService) Accept(_ context.Context, r control.DeviceRequest) (control.DeviceResult, error) {
+	return scriptedAnswer[control.DeviceResult](s, "accept", r)
+}

@@ -92,6 +92,16 @@ func (c *Client) SetPath(ctx context.Context, req PathRequest) (Status, error) {
 	return post[Status](ctx, c, "/v1/path", req)
 }
 
+// Acknowledge implements Service.
+func (c *Client) Acknowledge(ctx context.Context, req DeviceRequest) (DeviceResult, error) {
+	return post[DeviceResult](ctx, c, "/v1/acknowledge", req)
+}
+
+// Accept implements Service.
+func (c *Client) Accept(ctx context.Context, req DeviceRequest) (DeviceResult, error) {
+	return post[DeviceResult](ctx, c, "/v1/accept", req)
+}
+
 func post[Result, Request any](ctx context.Context, c *Client, path string, req Request) (result Result, err error) {
 	body, err := json.Marshal(req)
 	if err != nil {

@@ -53,6 +53,14 @@ func (e echo) SetPath(_ context.Context, r PathRequest) (Status, error) {
 	return Status{Version: fmt.Sprint(r)}, e.err
 }
 
+func (e echo) Acknowledge(_ context.Context, r DeviceRequest) (DeviceResult, error) {
+	return DeviceResult{Notes: []string{"acknowledge", r.Device}}, e.err
+}
+
+func (e echo) Accept(_ context.Context, r DeviceRequest) (DeviceResult, error) {
+	return DeviceResult{Notes: []string{"accept", r.Device}}, e.err
+}
+
 // socketPath is short, and lies in a folder that does not exist yet.
 func socketPath(t *testing.T) string {
 	dir, err := os.MkdirTemp("", "srpd")
@@ -86,14 +94,16 @@ func TestConcurrentCallsKeepTheirOwnArguments(t *testing.T) {
 		wg.Go(func() {
 			name := fmt.Sprint("t", i)
 			status, err1 := c.Status(ctx)
-			login, err2 := c.Login(ctx, LoginRequest{name, "n", "socket", true})
+			login, err2 := c.Login(ctx, LoginRequest{name, "n", "socket", true, "shared"})
 			logout, err3 := c.Logout(ctx, LogoutRequest{name, true})
 			rescan, err4 := c.Rescan(ctx, RescanRequest{name})
 			reload, err5 := c.Reload(ctx)
 			path, err6 := c.SetPath(ctx, PathRequest{name, true, false})
-			got := fmt.Sprintln(status.Version, login.Notes, logout.Notes, rescan.Version, reload.Added, path.Version)
-			want := fmt.Sprintf("1.2 [{%[1]s n socket true}] [{%[1]s true}] {%[1]s} [a] {%[1]s true false}\n", name)
-			if err := errors.Join(err1, err2, err3, err4, err5, err6); got != want || err != nil {
+			acknowledged, err7 := c.Acknowledge(ctx, DeviceRequest{name})
+			accepted, err8 := c.Accept(ctx, DeviceRequest{name})
+			got := fmt.Sprintln(status.Version, login.Notes, logout.Notes, rescan.Version, reload.Added, path.Version, acknowledged.Notes, accepted.Notes)
+			want := fmt.Sprintf("1.2 [{%[1]s n socket true shared}] [{%[1]s true}] {%[1]s} [a] {%[1]s true false} [acknowledge %[1]s] [accept %[1]s]\n", name)
+			if err := errors.Join(err1, err2, err3, err4, err5, err6, err7, err8); got != want || err != nil {
 				t.Errorf("got %s, %v; want %s", got, err, want)
 			}
 		})

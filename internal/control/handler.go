@@ -30,6 +30,8 @@ func Handler(s Service) http.Handler {
 	route(mux, http.MethodPost, "/v1/rescan", s.Rescan)
 	route(mux, http.MethodPost, "/v1/reload", noRequest(s.Reload))
 	route(mux, http.MethodPost, "/v1/path", s.SetPath)
+	route(mux, http.MethodPost, "/v1/acknowledge", s.Acknowledge)
+	route(mux, http.MethodPost, "/v1/accept", s.Accept)
 	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
 		reply(w, http.StatusNotFound, &Error{CodeNotFound, fmt.Sprintf("this daemon has no route %.80q; its API is under /v1", r.URL.Path)})
 	})

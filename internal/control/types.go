@@ -12,6 +12,10 @@ type Service interface {
 	Rescan(ctx context.Context, req RescanRequest) (Status, error)
 	Reload(ctx context.Context) (ReloadResult, error)
 	SetPath(ctx context.Context, req PathRequest) (Status, error)
+	// Acknowledge clears a device's loss, so that its flushes succeed again.
+	Acknowledge(ctx context.Context, req DeviceRequest) (DeviceResult, error)
+	// Accept takes the LUNs that a device has refused for the same disk.
+	Accept(ctx context.Context, req DeviceRequest) (DeviceResult, error)
 }
 
 // A Code classifies an Error for programs.
@@ -40,6 +44,8 @@ type Status struct {
 	Devices    []Device        `json:"devices"`
 	Discovered []Discovered    `json:"discovered"`
 	Discovery  []DiscoveryPort `json:"discovery"`
+	// StateError says why the state folder is out of date, for as long as it is.
+	StateError string `json:"state_error,omitempty"`
 }
 
 // An Origin says why the daemon holds a target.
@@ -103,6 +109,8 @@ type PathLUN struct {
 	Requests    uint64  `json:"requests"`
 	Bytes       uint64  `json:"bytes"`
 	BusySeconds float64 `json:"busy_seconds"`
+	// Unproven says that data has yet to show the LUN to be the device's disk. Until then it carries no write.
+	Unproven bool `json:"unproven,omitempty"`
 }
 
 // A DeviceState says what happens to a device's I/O.
@@ -139,6 +147,20 @@ type Device struct {
 	Replays        uint64      `json:"replays"`
 	// IO has the keys "read", "write", "flush", "trim" and "zero".
 	IO map[string]IO `json:"io"`
+
+	// The settings in force: "exclusive", "shared" or "unset"; an initiator.CacheRule; an initiator.Fence.
+	Sharing         string `json:"sharing"`
+	UnflushedWrites string `json:"unflushed_writes"`
+	Fence           string `json:"fence"`
+	// Conflicts lists the settings in force that some of the device's targets ask to be otherwise.
+	Conflicts string `json:"conflicts,omitempty"`
+	// Twin gives the cause and the cure, if another disk has the same name.
+	Twin string `json:"twin,omitempty"`
+	// Lost says that acknowledged writes may be gone. Flushes fail for as long as it is set.
+	Lost       bool   `json:"lost"`
+	LossReason string `json:"loss_reason,omitempty"`
+	// MissingBytes of UnflushedBytes read back different, and are replayed at the next write or flush.
+	MissingBytes int64 `json:"missing_bytes"`
 }
 
 // IO counts finished requests of one kind.
@@ -149,6 +171,9 @@ type IO struct {
 	Seconds  float64 `json:"seconds"`
 	// Latency counts requests by the classes of initiator.LatencyBound; it is not cumulative.
 	Latency []uint64 `json:"latency"`
+	// Retries counts commands that were sent again, and Delayed the requests for which that took long.
+	Retries uint64 `json:"retries"`
+	Delayed uint64 `json:"delayed"`
 }
 
 // Discovered is a target seen on the subnet.
@@ -177,6 +202,7 @@ type LoginRequest struct {
 	Name     string `json:"name,omitempty"`   // What to call it; an existing name gains a path.
 	Export   string `json:"export,omitempty"` // Empty means the configured default.
 	ReadOnly bool   `json:"read_only,omitempty"`
+	Sharing  string `json:"sharing,omitempty"` // "exclusive" or "shared"; empty leaves it as it is.
 }
 
 // A LoginResult lists the target's devices in LUN order.
@@ -218,4 +244,15 @@ type PathRequest struct {
 	Path    string `json:"path"`
 	Enabled bool   `json:"enabled"`
 	Force   bool   `json:"force,omitempty"` // Take down even a device's last working path.
+}
+
+// A DeviceRequest names a device, by path or ID.
+type DeviceRequest struct {
+	Device string `json:"device"`
+}
+
+// A DeviceResult shows the device after the call.
+type DeviceResult struct {
+	Device Device   `json:"device"`
+	Notes  []string `json:"notes"`
 }

@@ -3,11 +3,11 @@
 //
 // The model (model.go) says what the daemon has been asked to hold. An edit (edit.go) alters it and
 // commands the engine to match; a view (view.go, status.go) reads it beside a snapshot of the engine.
-// Each operation is a type in a file of its own: login, removal, reload, restore and reconciler.
+// Each operation is a type in a file of its own: login, removal, reload, restore, shutdown and
+// reconciler. The ledger keeps the state folder's record of lost writes.
 package daemon
 
 import (
-	"context"
 	"errors"
 	"sync"
 	"time"
@@ -30,8 +30,6 @@ import (
 )
 
 const (
-	// A stop waits this long for requests in hand, and as long again for the flush.
-	stopTimeout = 5 * time.Second
 	// lockTimeout covers a killed daemon whose files are still being closed.
 	lockTimeout = time.Second
 	// blockSysfs shows this kernel's devices, even where Options.Sysfs stands in for the RDMA ports.
@@ -62,6 +60,7 @@ type parts struct {
 	drivers    drivers
 	watcher    *discovery.Watcher
 	reconciler *reconciler
+	ledger     *ledger
 }
 
 // A Daemon implements control.Service.
@@ -82,7 +81,7 @@ func Open(opts Options) (*Daemon, error) {
 		return nil, err
 	}
 	d := &Daemon{parts: &parts{opts: opts, log: opts.Log, gate: newGate()}}
-	d.reconciler = newReconciler(d.parts)
+	d.reconciler, d.ledger = newReconciler(d.parts), newLedger(d.parts)
 	d.drivers = drivers{
 		config.ExportDevice: &nbddev.Driver{Sysfs: blockSysfs, Log: d.log},
 		config.ExportSocket: socket.Driver{Dir: opts.SocketDir, Log: d.log},
@@ -91,7 +90,7 @@ func Open(opts Options) (*Daemon, error) {
 		return nil, err
 	}
 	if d.stored, err = d.store.Load(); err == nil {
-		d.engine, err = startEngine(opts, cfg, d.reconciler.poke)
+		d.engine, err = d.startEngine(cfg)
 	}
 	if err != nil {
 		return nil, errors.Join(err, d.store.Close())
@@ -108,13 +107,18 @@ func openStore(dir string) (*state.Dir, error) {
 	}
 }
 
-func startEngine(opts Options, cfg *config.Config, changed func()) (*engine.Engine, error) {
-	newDialer := opts.NewDialer
+func (d *Daemon) startEngine(cfg *config.Config) (*engine.Engine, error) {
+	opts, newDialer := d.opts, d.opts.NewDialer
 	if newDialer == nil {
 		newDialer = func(loop *reactor.Loop) transport.Dialer { return verbs.NewDialer(loop, opts.Sysfs) }
 	}
+	var twins []initiator.Twin
+	for _, t := range d.stored.Twins {
+		twins = append(twins, initiator.Twin(t))
+	}
 	return engine.Start(engine.Options{
-		Log: opts.Log, NewDialer: newDialer, PoolBytes: cfg.BufferBytes, Changed: changed,
+		Log: opts.Log, NewDialer: newDialer, PoolBytes: cfg.BufferBytes, Twins: twins, InUse: d.ledger.inUse,
+		Changed: func() { d.reconciler.poke(); d.ledger.poke() },
 		Shared: func(t initiator.Target, local transport.Endpoint) bool {
 			_, held := discovery.KernelHolds(opts.Sysfs, t, local)
 			return held
@@ -144,56 +148,12 @@ func (d *Daemon) Start() error {
 	})
 	d.reconciler.poke()
 	d.workers.Go(d.reconciler.run)
+	d.workers.Go(d.ledger.run)
 	return nil
 }
 
 // Ping returns when the event loop has made a turn.
 func (d *Daemon) Ping() { d.engine.Ping() }
-
-// Stop answers the requests in hand and flushes. Kernel devices stay, and wait for the next daemon.
-func (d *Daemon) Stop() {
-	d.gate.shut()
-	d.workers.Wait()
-	d.gate.Lock()
-	defer d.gate.Unlock()
-
-	var all sync.WaitGroup
-	for id, dev := range d.model.devices {
-		all.Go(func() { d.quiesce(id, dev) })
-	}
-	if d.watcher != nil {
-		all.Go(d.watcher.Close)
-	}
-	all.Wait()
-
-	d.engine.Close(func(unflushed map[initiator.DiskID]initiator.Leftovers) {
-		if err := d.store.SaveUnflushed(unflushed); err != nil {
-			d.log.Error("acknowledged writes are lost if the target has lost its cache", zap.Error(err))
-		} else if len(unflushed) > 0 {
-			d.log.Warn("stopping during an outage; unflushed writes are saved for the next daemon", zap.Int("disks", len(unflushed)))
-		}
-	})
-	_ = d.store.Close()
-}
-
-func (d *Daemon) quiesce(id initiator.DiskID, dev device) {
-	ctx, cancel := context.WithTimeout(context.Background(), stopTimeout)
-	defer cancel()
-	st := d.engine.DiskStatus(id)
-	if st.State != initiator.DiskServing {
-		cancel() // Waiting would only lengthen the pause.
-	}
-	if dev.export != nil {
-		dev.export.Drain(ctx)
-	}
-	if st.State == initiator.DiskServing && !st.ReadOnly {
-		ctx, cancel := context.WithTimeout(context.Background(), stopTimeout)
-		defer cancel()
-		if err := d.engine.Flush(ctx, id, engine.TellWriterToo); err != nil {
-			d.log.Warn("cannot flush", zap.String("disk", string(id)), zap.Error(err))
-		}
-	}
-}
 
 func setLogLevel(level zap.AtomicLevel, cfg *config.Config) {
 	if parsed, err := zapcore.ParseLevel(cfg.LogLevel); err == nil {

@@ -45,7 +45,7 @@ func (e *edit) addTarget(t target) *target {
 
 func (e *edit) connect(t *target, spec initiator.Target, stage pathStage) *path {
 	e.lastSession++
-	p := &path{session: e.lastSession, name: t.freePathName(), target: t, spec: spec, stage: stage}
+	p := &path{session: e.lastSession, name: t.freePathName(), target: t, spec: spec, stage: stage, ruled: e.ruledSharing(spec)}
 	t.paths, e.bySession[p.session] = append(t.paths, p), p
 	e.send(engine.Connect(p.session, p.name, spec, p.settings()))
 	return p
@@ -100,15 +100,25 @@ func (e *edit) keepAsLogin(t *target) {
 	}
 }
 
+func (e *edit) setSharing(t *target, s initiator.Sharing) {
+	t.sharing = s
+	for _, p := range t.paths {
+		e.send(engine.Configure(p.session, p.settings()))
+	}
+}
+
+func (e *edit) setMoving(t *target, moving bool) { t.moving = moving }
+
 func (e *edit) blockAutoLogin(name string) { e.autoLoginBlocked[name] = true }
 func (e *edit) allowAutoLogin(name string) { delete(e.autoLoginBlocked, name) }
 
-// disconnect ends the selected paths and the disks that no other path serves, with no flush. Like
-// forgetGone it needs the engine's answer, so it acts at once and takes an edit of its own.
-func (e *edit) disconnect(s selection) (emptied []*target, wait func()) {
-	closed, wait := e.engine.Disconnect(sessionsOf(s.paths), s.disk)
+// disconnect ends paths and disks, with no flush. Any other disk that is remembered stays, with its
+// export, even if it is left with no path. Like forgetGone it needs the engine's answer, so it acts at
+// once and takes an edit of its own.
+func (e *edit) disconnect(paths []*path, disks []initiator.DiskID) (emptied []*target, wait func()) {
+	closed, wait := e.engine.Disconnect(sessionsOf(paths), disks, e.remembers)
 	e.forgetDisks(closed)
-	for _, p := range s.paths {
+	for _, p := range paths {
 		p.stage = loggedOut
 		delete(e.bySession, p.session)
 		e.leave(p)
@@ -129,13 +139,15 @@ func (e *edit) setConfig(c *config.Config, settings export.Settings) {
 // A configChange says what applyConfig did, and what is left to do.
 type configChange struct {
 	added, changed []string
-	// dropped has, by target, the paths that the config no longer lists.
-	dropped [][]*path
+	// connected has the new paths, and outdated the targets with some that the config no longer lists.
+	connected []*path
+	outdated  []*target
 }
 
 // applyConfig makes the model hold every configured target. A session that the config still names is
 // never interrupted.
 func (e *edit) applyConfig() (change configChange) {
+	before := e.lastSession
 	for _, c := range e.config.Targets {
 		t := e.targetNamed(c.Name)
 		if t != nil && t.origin != control.OriginConfig {
@@ -153,15 +165,16 @@ func (e *edit) applyConfig() (change configChange) {
 		if t.origin != control.OriginConfig {
 			t.options = e.config.Defaults
 		}
-		var dropped []*path
 		for _, p := range t.paths {
+			p.ruled = e.ruledSharing(p.spec)
 			e.send(engine.Configure(p.session, p.settings()))
-			if t.origin == control.OriginConfig && !e.configured(p.spec) {
-				dropped = append(dropped, p)
+			if p.session > before {
+				change.connected = append(change.connected, p)
 			}
 		}
-		if len(dropped) > 0 {
-			change.dropped = append(change.dropped, dropped)
+		dropped, staying := e.splitPaths(t)
+		if t.moving = len(dropped) > 0 && len(staying) > 0; len(dropped) > 0 {
+			change.outdated = append(change.outdated, t)
 		}
 	}
 	return change
@@ -207,16 +220,17 @@ func (e *edit) remember(id initiator.DiskID, dev device) {
 		e.fencePending = slices.Delete(e.fencePending, i, i+1)
 		e.send(engine.Fence(id))
 	}
-	if e.lossPending[id] {
+	if reason, lost := e.lossPending[id]; lost {
 		delete(e.lossPending, id)
-		e.send(engine.FailNextFlush(id))
+		e.send(engine.RecordLoss(id, reason))
 	}
 }
 
 // adopt opens a disk of an earlier daemon.
-func (e *edit) adopt(info initiator.Info, homes []engine.Home, left initiator.Leftovers) {
+func (e *edit) adopt(info initiator.Info, homes []engine.Home, left engine.Remains, dev device) {
 	e.send(engine.Adopt(info, homes, left))
-	e.remember(info.ID, device{adopted: true})
+	dev.adopted = true
+	e.remember(info.ID, dev)
 }
 
 func (e *edit) setAttachment(id initiator.DiskID, a attachment) {
@@ -243,4 +257,4 @@ func (e *edit) fenceWhenOpened(id initiator.DiskID) {
 	}
 }
 
-func (e *edit) failFlushWhenOpened(id initiator.DiskID) { e.lossPending[id] = true }
+func (e *edit) loseWhenOpened(id initiator.DiskID, reason string) { e.lossPending[id] = reason }

@@ -15,7 +15,6 @@ import (
 	"srpd/internal/discovery"
 	"srpd/internal/engine"
 	"srpd/internal/export"
-	"srpd/internal/export/blockdev"
 	"srpd/transport"
 )
 
@@ -26,10 +25,11 @@ const readyTimeout = 30 * time.Second
 type login struct {
 	*parts
 	control.LoginRequest
-	export config.Export
-	specs  []initiator.Target
-	name   string // For a new target.
-	notes  []string
+	export  config.Export
+	sharing initiator.Sharing
+	specs   []initiator.Target
+	name    string // For a new target.
+	notes   []string
 
 	paths []*path
 	tried []*path // Those of them that were on trial.
@@ -66,6 +66,9 @@ func (d *Daemon) Login(ctx context.Context, req control.LoginRequest) (control.L
 func (l *login) plan(ctx context.Context) (err error) {
 	if l.Export != "" {
 		l.export, err = config.ParseExport(l.Export)
+	}
+	if l.Sharing != "" && err == nil {
+		l.sharing, err = config.ParseSharing(l.Sharing)
 	}
 	if l.Name != "" {
 		err = errors.Join(err, config.CheckName(l.Name))
@@ -174,7 +177,9 @@ func (l *login) begin(ctx context.Context) error {
 // the config goes to its configured target.
 func (l *login) chooseTarget() (existing *target, draft target) {
 	m := l.model
-	draft = target{name: l.name, origin: control.OriginLogin, options: m.config.Defaults, export: l.export, readOnly: l.ReadOnly}
+	draft = target{
+		name: l.name, origin: control.OriginLogin, options: m.config.Defaults, export: l.export, readOnly: l.ReadOnly, sharing: l.sharing,
+	}
 	for _, c := range m.config.Targets {
 		if hasPath(c.Paths, l.specs[0]) {
 			draft = target{name: c.Name, origin: control.OriginConfig, options: c.Options}
@@ -201,6 +206,8 @@ func (l *login) conflict(t *target) error {
 		return invalid("%s is exported as a %s; log out of it, or change its config, first", t.name, o.Export)
 	case l.ReadOnly && !o.ReadOnly:
 		return invalid("%s is logged in for writing; log out of it, or change its config, first", t.name)
+	case l.sharing != "" && l.sharing != o.Sharing && t.origin == control.OriginConfig:
+		return invalid("%s is in the config; set sharing = %q there, and run 'srpd reload'", t.name, l.sharing)
 	}
 	return nil
 }
@@ -258,7 +265,7 @@ func (l *login) end(ctx context.Context, err error) ([]export.Export, error) {
 	var exports []export.Export
 	if err == nil {
 		_ = l.reconciler.reconcile() // What concerns this login shows below.
-		if len(decided) > 0 {
+		if len(decided) > 0 || l.sharing != "" {
 			err = l.save()
 		}
 		for _, id := range v.disksOf(l.paths) {
@@ -270,10 +277,7 @@ func (l *login) end(ctx context.Context, err error) ([]export.Export, error) {
 		}
 	}
 	if err != nil {
-		if len(decided) > 0 {
-			// Not forced, which spares a device that is in use, as one can be that the login took over.
-			_, _ = l.remove(context.WithoutCancel(ctx), selection{paths: decided}, false)
-		}
+		l.undo(context.WithoutCancel(ctx), decided)
 		return nil, err
 	}
 	for _, p := range l.paths {
@@ -282,6 +286,20 @@ func (l *login) end(ctx context.Context, err error) ([]export.Export, error) {
 		}
 	}
 	return exports, nil
+}
+
+// undo logs out of the paths of a login that has failed.
+func (l *login) undo(ctx context.Context, paths []*path) {
+	switch {
+	case len(paths) == 0:
+	case paths[0].stage == onTrial: // No export was made for them.
+		var wait func()
+		l.model.update(func(e *edit) { _, wait = e.disconnect(paths, nil) })
+		wait()
+	default:
+		// This spares a device that is in use, as one can be that the login took over.
+		_, _ = l.remove(ctx, selection{paths: paths}, undoing)
+	}
 }
 
 // endTrials takes the login's outcome so far. It returns the paths whose trial that ends, and the outcome now.
@@ -297,7 +315,9 @@ func (l *login) endTrials(err error) (decided []*path, _ error) {
 		}
 		if err == nil {
 			for _, p := range l.paths {
-				e.keepAsLogin(p.target)
+				if e.keepAsLogin(p.target); l.sharing != "" && p.target.origin != control.OriginConfig {
+					e.setSharing(p.target, l.sharing)
+				}
 			}
 		}
 	})
@@ -315,39 +335,4 @@ func (l *login) checkReadOnly(v view) error {
 		}
 	}
 	return nil
-}
-
-func (l *login) result() (r control.LoginResult) {
-	mounts := blockdev.Mounts(blockSysfs)
-	r.Devices = []control.Device{}
-	l.model.inspect(func(v view) {
-		r.Target = v.describeTarget(l.paths[0].target)
-		for _, id := range v.disksOf(l.paths) {
-			st := v.snapshot.Disk(id)
-			dev := v.describeDevice(st, mounts)
-			if dev.State == control.DeviceHolding || dev.State == control.DeviceFailing {
-				l.notes = append(l.notes, fmt.Sprintf("%s is %s: %s", cmp.Or(dev.Path, dev.ID), dev.State, dev.Reason))
-			}
-			if dev.Path == "" {
-				continue
-			}
-			r.Devices = append(r.Devices, dev)
-			if st.Fingerprint == "" && !l.paths[0].target.options.ResumeUnidentified {
-				l.notes = append(l.notes, dev.Path+" has no serial or WWID, so it gets no second path, and will not resume after an outage or "+
-					"a restart of srpd; give the LUN a serial (LIO: wwn/vpd_unit_serial), or set resume_unidentified")
-			}
-			if l.export != "" && dev.Export != string(l.export) {
-				l.notes = append(l.notes, fmt.Sprintf("%s was already exported as a %s, by another path", dev.Path, dev.Export))
-			}
-		}
-		for _, p := range l.paths {
-			for _, lun := range v.snapshot.Session(p.session).Paths {
-				if lun.State == initiator.PathRefused || lun.State == initiator.PathNotReady && lun.Disk == "" {
-					l.notes = append(l.notes, fmt.Sprintf("LUN %v on %s is not used: %s", lun.LUN, p.name, lun.Reason))
-				}
-			}
-		}
-	})
-	r.Notes = l.notes
-	return r
 }

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,7 +13,6 @@ import (
 
 	"srpd/initiator"
 	"srpd/internal/control"
-	"srpd/internal/engine"
 	"srpd/internal/export"
 )
 
@@ -34,7 +34,11 @@ func (d *Daemon) Logout(ctx context.Context, req control.LogoutRequest) (control
 	if err != nil {
 		return control.LogoutResult{}, err
 	}
-	result, err := d.remove(ctx, s, req.Force)
+	m := careful
+	if req.Force {
+		m = forced
+	}
+	result, err := d.remove(ctx, s, m)
 	if err != nil {
 		return result, err
 	}
@@ -50,11 +54,22 @@ func (d *Daemon) Logout(ctx context.Context, req control.LogoutRequest) (control
 	return result, nil
 }
 
-// remove ends paths, and the devices that no other path serves. Unless forced, it changes nothing
-// if one of those is in use or cannot be flushed. The caller is inside the gate.
-func (p *parts) remove(ctx context.Context, s selection, force bool) (control.LogoutResult, error) {
+// A manner says what stops a removal.
+type manner uint8
+
+const (
+	// A careful removal changes nothing if a device is in use, cannot be flushed, or would be left with
+	// only dead paths.
+	careful manner = iota
+	// undoing is for the paths of a failed login, which no device had before.
+	undoing
+	forced
+)
+
+// remove ends paths, and the devices that no other path serves. The caller is inside the gate.
+func (p *parts) remove(ctx context.Context, s selection, m manner) (control.LogoutResult, error) {
 	r := &removal{
-		parts: p, selected: s, force: force,
+		parts: p, selected: s, manner: m,
 		result: control.LogoutResult{Targets: []string{}, Paths: []string{}, Devices: []string{}, Notes: []string{}},
 	}
 	err := r.run(ctx)
@@ -65,7 +80,7 @@ func (p *parts) remove(ctx context.Context, s selection, force bool) (control.Lo
 type removal struct {
 	*parts
 	selected selection
-	force    bool
+	manner   manner
 	disks    []*closingDisk
 	result   control.LogoutResult
 }
@@ -88,7 +103,7 @@ func (r *removal) run(ctx context.Context) error {
 		}
 	}()
 	// Writers that are still there have to go before the flush, or it would not be the last.
-	if r.force {
+	if r.manner == forced {
 		r.unexport()
 	} else if err := r.claim(ctx); err != nil {
 		return err
@@ -96,10 +111,11 @@ func (r *removal) run(ctx context.Context) error {
 	if err := r.flushAll(ctx); err != nil {
 		return err
 	}
-	if !r.force {
+	if r.manner != forced {
 		r.unexport()
 	}
 	r.disconnect()
+	_, _ = r.ledger.record()
 	if err := r.save(); err != nil {
 		r.reconciler.poke()
 		return fmt.Errorf("logged out, but a restart may log in again until this is mended: %w", err)
@@ -107,7 +123,6 @@ func (r *removal) run(ctx context.Context) error {
 	return nil
 }
 
-// chooseDisks refuses, unless forced, to leave a device with only dead paths.
 func (r *removal) chooseDisks() error {
 	v, s := r.model.view(), r.selected
 	ids := v.disksOf(s.paths)
@@ -123,7 +138,7 @@ func (r *removal) chooseDisks() error {
 		switch {
 		case !stays || id == s.disk:
 			r.disks = append(r.disks, d)
-		case !r.force && d.export != nil && v.needs(id, s.paths):
+		case r.manner == careful && d.export != nil && v.needs(id, s.paths):
 			return failure(control.CodeBusy, "%s would be left with no working path; use --force to go on", d.name)
 		}
 	}
@@ -165,7 +180,7 @@ func (r *removal) claim(ctx context.Context) error {
 
 func (r *removal) flushAll(ctx context.Context) error {
 	timeout := flushTimeout
-	if r.force {
+	if r.manner == forced {
 		timeout = forcedFlushTimeout
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
@@ -177,7 +192,7 @@ func (r *removal) flushAll(ctx context.Context) error {
 	}
 	flushes.Wait()
 	for _, err := range errs {
-		if err != nil && !r.force {
+		if err != nil && r.manner != forced {
 			return fmt.Errorf("%w; try again, or use --force", err)
 		} else if err != nil {
 			r.result.Notes = append(r.result.Notes, err.Error())
@@ -188,13 +203,17 @@ func (r *removal) flushAll(ctx context.Context) error {
 
 func (r *removal) flush(ctx context.Context, d *closingDisk) (err error) {
 	st := r.engine.DiskStatus(d.id) // Not the view's, which is from before the last writer left.
-	switch dirty := st.UnflushedBytes > 0 || st.Lost; {
-	case st.State == initiator.DiskServing && (dirty || d.export != nil && !st.ReadOnly):
-		err = r.engine.Flush(ctx, d.id, engine.TellCaller)
-	case st.UnflushedBytes > 0:
-		err = fmt.Errorf("it has %d unflushed bytes, and %s", st.UnflushedBytes, st.Reason)
+	if st.State == initiator.DiskServing && (st.UnflushedBytes > 0 || d.export != nil && !st.ReadOnly) {
+		err = r.engine.Flush(ctx, d.id)
+		st = r.engine.DiskStatus(d.id)
+	}
+	switch {
 	case st.Lost:
-		err = initiator.ErrLost
+		err = fmt.Errorf("%w: %s; check the data, and run 'srpd acknowledge %s'", initiator.ErrLost, st.Loss.Reason, d.id)
+	case st.MissingBytes > 0:
+		err = fmt.Errorf("%d unflushed bytes are not on the LUN as this host wrote them; a flush of the device replays them", st.MissingBytes)
+	case err == nil && st.UnflushedBytes > 0:
+		err = fmt.Errorf("it has %d unflushed bytes, and %s", st.UnflushedBytes, cmp.Or(st.Reason, "is still being written"))
 	}
 	if err != nil {
 		return fmt.Errorf("cannot flush %s: %w", d.name, err)
@@ -214,11 +233,16 @@ func (r *removal) unexport() {
 	}
 }
 
-// disconnect also closes any disk that the paths have found since chooseDisks.
+// disconnect closes every disk that has lost its export, even one that has gained a path meanwhile.
+// That path finds the LUN again, and it gets a new export.
 func (r *removal) disconnect() {
+	var disks []initiator.DiskID
+	for _, d := range r.disks {
+		disks = append(disks, d.id)
+	}
 	var emptied []*target
 	var wait func()
-	r.model.update(func(e *edit) { emptied, wait = e.disconnect(r.selected) })
+	r.model.update(func(e *edit) { emptied, wait = e.disconnect(r.selected.paths, disks) })
 	for _, t := range emptied {
 		r.result.Targets = append(r.result.Targets, t.name)
 	}

@@ -32,14 +32,14 @@ type model struct {
 	autoLoginBlocked map[string]bool
 	// For disks that are not open, until they next are.
 	fencePending []initiator.DiskID
-	lossPending  map[initiator.DiskID]bool
+	lossPending  map[initiator.DiskID]string // With its reason.
 }
 
 func newModel(e *engine.Engine, c *config.Config, settings export.Settings) *model {
 	return &model{
 		engine: e, config: c, exportSettings: settings,
 		bySession: map[engine.SessionID]*path{}, devices: map[initiator.DiskID]device{},
-		autoLoginBlocked: map[string]bool{}, lossPending: map[initiator.DiskID]bool{},
+		autoLoginBlocked: map[string]bool{}, lossPending: map[initiator.DiskID]string{},
 	}
 }
 
@@ -54,10 +54,13 @@ type target struct {
 	name   string
 	origin control.Origin
 	paths  []*path
-	// options are those of the config. A login may ask for an export, and for read-only, on top.
+	// options are those of the config. A login may ask for the next three on top.
 	options  config.Options
 	export   config.Export
 	readOnly bool
+	sharing  initiator.Sharing
+	// moving says that it has paths which the config has replaced, until the new ones serve its disks.
+	moving bool
 }
 
 func (t *target) effective() config.Options {
@@ -95,11 +98,16 @@ type path struct {
 	stage    pathStage
 	logins   int // That wait for its trial.
 	disabled bool
+	ruled    initiator.Sharing // What the discovery rules say of it.
 }
 
 // settings keeps a path on trial from making a disk read-only that others are writing.
 func (p *path) settings() initiator.Settings {
-	s := p.target.effective().Settings
+	o := p.target.effective()
+	if p.target.origin != control.OriginConfig {
+		o = o.WithSharing(p.ruled).WithSharing(p.target.sharing)
+	}
+	s := o.Settings
 	s.ReadOnly = s.ReadOnly && p.stage != onTrial
 	return s
 }
@@ -114,10 +122,20 @@ func sessionsOf(paths []*path) (ids []engine.SessionID) {
 // A device is a disk that has been remembered. It has no export until the disk is first reached.
 // The zero value stands for a disk that has not been remembered.
 type device struct {
-	// adopted says that the disk has been told to fence for an earlier daemon.
+	// adopted says that the disk comes from an earlier daemon, and fences for it if need be.
 	adopted bool
+	lastUse lastUse
 	attachment
 }
+
+// A lastUse says what became of an adopted disk's users when the last daemon ended.
+type lastUse uint8
+
+const (
+	noUsers       lastUse = iota
+	usersInKernel         // Any that it had still have its device open.
+	usersCutOff           // They were on its socket.
+)
 
 // An attachment is the outcome of the latest attempt to export a disk.
 type attachment struct {
@@ -153,6 +171,14 @@ func (m *model) pathTo(spec initiator.Target) *path {
 
 func hasPath(specs []initiator.Target, spec initiator.Target) bool {
 	return slices.ContainsFunc(specs, func(s initiator.Target) bool { return config.SamePath(s, spec) })
+}
+
+// ruledSharing applies the rules to what discovery could have found.
+func (m *model) ruledSharing(spec initiator.Target) initiator.Sharing {
+	if !spec.Address.Native() {
+		return ""
+	}
+	return m.config.Discovery.Rules.Sharing(spec)
 }
 
 func (m *model) configured(spec initiator.Target) bool {

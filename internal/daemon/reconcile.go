@@ -2,10 +2,10 @@ package daemon
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 
 	"go.uber.org/zap"
 
@@ -15,12 +15,6 @@ import (
 	"srpd/internal/discovery"
 	"srpd/internal/engine"
 	"srpd/internal/export"
-)
-
-const (
-	// reconcileGap batches the changes of a target with many LUNs.
-	reconcileGap = 50 * time.Millisecond
-	retryFailed  = 2 * time.Second
 )
 
 // The reconciler follows what the engine and the subnet do by themselves: it logs in to discovered
@@ -36,41 +30,21 @@ type reconciler struct {
 func newReconciler(p *parts) *reconciler { return &reconciler{parts: p, wake: make(chan struct{}, 1)} }
 
 // poke asks for a round, and never blocks.
-func (r *reconciler) poke() {
-	select {
-	case r.wake <- struct{}{}:
-	default:
-	}
-}
+func (r *reconciler) poke() { signal(r.wake) }
 
 func (r *reconciler) run() {
-	var retry <-chan time.Time
-	lastErr := ""
-	for {
-		select {
-		case <-r.wake:
-		case <-retry:
-		case <-r.gate.life.Done():
-			return
+	r.work(r.wake, 0, func() (again bool, err error) {
+		ctx, leave, err := r.gate.enter(context.Background())
+		if err != nil {
+			return false, nil
 		}
-		began := time.Now()
-		r.gate.Lock()
+		defer leave()
 		r.logInToDiscovered()
 		r.warnOfClashes()
-		err := r.reconcile()
-		r.gate.Unlock()
-		if err == nil {
-			retry, lastErr = nil, ""
-		} else {
-			retry = time.After(retryFailed)
-			if err.Error() != lastErr {
-				lastErr = err.Error()
-				r.log.Error("will keep trying", zap.Error(err))
-			}
-		}
-		// However much there is, this takes a small share of the loop's time.
-		time.Sleep(min(max(reconcileGap, 4*time.Since(began)), time.Second))
-	}
+		err = r.reconcile()
+		r.finishMoves(ctx)
+		return false, err
+	})
 }
 
 // An unexported is a disk that needs an export.
@@ -87,9 +61,11 @@ func (v view) unexported() (all []unexported) {
 			continue
 		}
 		u := unexported{info: st.Info, serving: st.State == initiator.DiskServing}
-		paths := v.pathsOf(st.ID)
-		if i := slices.IndexFunc(paths, func(p *path) bool { return p.stage == accepted }); i >= 0 {
-			u.options = paths[i].target.effective()
+		paths := slices.DeleteFunc(v.pathsOf(st.ID), func(p *path) bool { return p.stage != accepted })
+		if len(paths) > 0 {
+			// If its targets disagree, it stays the kind that it was, whichever logs in first.
+			same := slices.IndexFunc(paths, func(p *path) bool { return p.target.effective().Export == v.devices[st.ID].kind })
+			u.options = paths[max(same, 0)].target.effective()
 		} else if !v.remembers(st.ID) {
 			continue
 		}
@@ -104,7 +80,7 @@ func (r *reconciler) reconcile() error {
 	r.model.update(func(e *edit) {
 		for _, u := range due {
 			if !e.remembers(u.info.ID) {
-				e.remember(u.info.ID, device{})
+				e.remember(u.info.ID, device{attachment: attachment{kind: u.options.Export}})
 			}
 		}
 	})
@@ -112,11 +88,13 @@ func (r *reconciler) reconcile() error {
 	if len(due) == 0 {
 		return saveErr
 	}
+	_, _ = r.ledger.record() // Marks are made while there is room. The ledger sees to a failure.
+	r.ledger.poke()
 	errs := []error{saveErr}
 	inKernel := r.drivers.orphans()
 	for _, u := range due {
 		id := u.info.ID
-		a := attachment{kind: u.options.Export, err: saveErr}
+		a := attachment{kind: cmp.Or(u.options.Export, r.model.devices[id].kind), err: saveErr}
 		// A device that is already there must be served, whatever else has gone wrong.
 		if inKernel[id].exist() {
 			a.kind = inKernel[id].kind

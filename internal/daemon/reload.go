@@ -54,8 +54,11 @@ func (r *reload) run(ctx context.Context, next *config.Config, settings export.S
 		Added: append([]string{}, change.added...), Changed: append([]string{}, change.changed...),
 		Removed: []string{}, Notes: append([]string{}, next.Notes...),
 	}
-	for _, paths := range change.dropped {
-		r.drop(ctx, paths)
+	if len(change.outdated) > 0 {
+		r.awaitLogins(ctx, change.connected)
+	}
+	for _, t := range change.outdated {
+		r.drop(ctx, t)
 	}
 	r.configureExports()
 	if next.MetricsListen != previous.MetricsListen || next.BufferBytes != previous.BufferBytes {
@@ -68,10 +71,26 @@ func (r *reload) run(ctx context.Context, next *config.Config, settings export.S
 		zap.Strings("removed", r.result.Removed), zap.Strings("notes", r.result.Notes))
 }
 
-// drop logs out of paths of one target.
-func (r *reload) drop(ctx context.Context, paths []*path) {
-	name := paths[0].target.name
-	gone, err := r.remove(ctx, selection{paths: paths}, false)
+// awaitLogins lets new paths find the disks of those that they replace.
+func (r *reload) awaitLogins(ctx context.Context, paths []*path) {
+	ctx, cancel := context.WithTimeout(ctx, settleTimeout)
+	defer cancel()
+	outcomes := r.engine.AwaitLogins(sessionsOf(paths))
+	for range paths {
+		select {
+		case <-outcomes:
+		case <-ctx.Done():
+		}
+	}
+}
+
+func (r *reload) drop(ctx context.Context, t *target) {
+	name := t.name
+	if r.model.view().stillMoving(t) {
+		r.note("%s keeps its old paths, and so its devices, until one that the config lists has logged in", name)
+		return
+	}
+	gone, err := r.dropOutdated(ctx, t)
 	if err != nil {
 		r.note("%s keeps what the config no longer lists, until the next reload or a logout: %v", name, err)
 	} else if len(gone.Targets) == 0 && !slices.Contains(r.result.Changed, name) {

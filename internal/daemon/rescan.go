@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"srpd/config"
 	"srpd/initiator"
 	"srpd/internal/control"
 	"srpd/internal/export"
@@ -77,7 +78,9 @@ func (r *rescan) conclude(ctx context.Context) (exports []export.Export, err err
 	inKernel := r.drivers.orphans()
 	var unused []initiator.DiskID
 	for id, dev := range r.model.devices {
-		if dev.export == nil && !inKernel[id].exist() {
+		// The ID of a LUN with no identity is its address, so a stranger there would get its socket.
+		anonymous := dev.kind == config.ExportSocket && r.engine.DiskStatus(id).Fingerprint == ""
+		if dev.export == nil && !inKernel[id].exist() && !anonymous {
 			unused = append(unused, id)
 		}
 	}

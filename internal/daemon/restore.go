@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -16,52 +17,105 @@ import (
 // A restore brings back the stored targets and disks, and adds the configured ones.
 type restore struct {
 	*parts
-	stored    state.State
-	unflushed state.Unflushed
-	inKernel  map[initiator.DiskID]orphans
-	paths     map[string]*path // By their stored names.
+	stored     state.State
+	unflushed  state.Unflushed
+	unreadable bool // The unflushed file was.
+	marks      map[initiator.DiskID]state.Mark
+	inKernel   map[initiator.DiskID]orphans
+	paths      map[string]*path // By their stored names.
 }
 
-func (r *restore) run() error {
-	var lostErr error
-	if r.unflushed, lostErr = r.store.TakeUnflushed(); lostErr != nil {
+func (r *restore) run() (err error) {
+	if r.marks, err = r.store.LoadMarks(); err != nil {
+		return err
+	}
+	if r.unflushed, err = r.store.TakeUnflushed(); err != nil {
 		if r.store.HasUnflushed() {
 			// A later daemon would replay them over whatever is written now.
-			return fmt.Errorf("cannot take the unflushed writes of the last daemon: %w", lostErr)
+			return fmt.Errorf("cannot take the unflushed writes of the last daemon: %w", err)
 		}
-		r.log.Error("the unflushed writes of the last daemon cannot be read; the next flush of each device will fail", zap.Error(lostErr))
+		r.log.Error("the unflushed writes of the last daemon cannot be read", zap.Error(err))
+		r.unreadable = true
 	}
 	r.inKernel = r.drivers.orphans()
+	r.ledger.mu.Lock()
 	// One edit, so that every disk is expected before any session logs in.
-	err := r.model.tryUpdate(func(e *edit) {
+	err = r.model.tryUpdate(func(e *edit) {
 		for _, id := range r.stored.Unfenced {
 			e.fenceWhenOpened(id)
 		}
 		r.restoreTargets(e)
 		e.applyConfig()
 		for _, record := range r.stored.Disks {
-			left := r.unflushed.Disks[record.ID]
-			left.Lost = left.Lost || lostErr != nil
-			r.restoreDisk(e, record, left)
+			r.restoreDisk(e, record)
 			delete(r.inKernel, record.ID)
 			delete(r.unflushed.Disks, record.ID)
+			delete(r.marks, record.ID)
 		}
-		for id := range r.unflushed.Disks {
-			r.logGivenUp(id)
-			if !r.rebooted() {
-				e.failFlushWhenOpened(id)
-			}
-			e.fenceWhenOpened(id)
-		}
+		r.restoreUnknown(e)
 	})
+	r.ledger.mu.Unlock()
+	if err != nil {
+		return err
+	}
 	for _, unknown := range r.inKernel {
 		r.log.Warn(unknown.path() + " is an srpd device that this state folder does not know; if no other daemon serves it, log in to its target to take it over")
 	}
-	return err
+	_, _ = r.ledger.record() // The writes are now only in memory. The ledger sees to a failure.
+	r.ledger.poke()
+	return nil
 }
 
-// After a reboot no filesystem awaits a flush, so the next one need not fail.
-func (r *restore) rebooted() bool { return r.unflushed.Age == initiator.Forever }
+// After a reboot no filesystem awaits a flush of what was merely unflushed.
+func (r *restore) rebooted() bool { return r.unflushed.Age == initiator.Forever || r.stored.Rebooted() }
+
+// remainsOf puts together what the mark and the unflushed file say of a disk.
+func (r *restore) remainsOf(id initiator.DiskID) engine.Remains {
+	left, handedOver := r.unflushed.Disks[id]
+	mark, marked := r.marks[id]
+	if r.rebooted() && len(left.Writes) > 0 {
+		r.log.Error("giving up writes that were unflushed before the host restarted; they are lost if the target lost its cache",
+			zap.String("disk", string(id)))
+		left.Writes, left.Tracked = nil, false
+	}
+	for i := range left.Writes {
+		left.Writes[i].Age += r.unflushed.Age
+	}
+	remains := engine.Remains{Leftovers: left}
+	switch {
+	case left.Lost || mark.Standing == state.Lost:
+		remains.LossReason = cmp.Or(mark.Reason, "an earlier daemon knew of a loss, or could not save unflushed writes")
+	case r.rebooted() || handedOver:
+	case mark.Standing == state.AtRisk:
+		remains.LossReason = "writes that only the last daemon had ended with it"
+	case r.unreadable && !marked:
+		remains.LossReason = "the unflushed writes of the last daemon cannot be read"
+	}
+	remains.Lost = remains.LossReason != ""
+	return remains
+}
+
+// restoreUnknown is for disks that the state file lacks, as when it has been moved aside.
+func (r *restore) restoreUnknown(e *edit) {
+	for id := range r.unflushed.Disks {
+		if _, marked := r.marks[id]; !marked {
+			r.marks[id] = state.Mark{}
+		}
+	}
+	for id := range r.marks {
+		left := r.remainsOf(id)
+		if !left.Lost && len(left.Writes) > 0 {
+			left.Lost, left.LossReason = true, "its unflushed writes were given up, since the state file did not know it"
+		}
+		if left.Lost {
+			r.log.Error("a disk that is not logged in may have lost writes: "+left.LossReason, zap.String("disk", string(id)))
+			e.loseWhenOpened(id, left.LossReason)
+		}
+		if _, handedOver := r.unflushed.Disks[id]; handedOver && !left.Fenced {
+			e.fenceWhenOpened(id)
+		}
+	}
+}
 
 func (r *restore) restoreTargets(e *edit) {
 	needed := map[string]bool{}
@@ -72,7 +126,10 @@ func (r *restore) restoreTargets(e *edit) {
 	}
 	r.paths = map[string]*path{}
 	for _, record := range r.stored.Targets {
-		restored := target{name: record.Name, origin: record.Origin, options: e.config.Defaults, export: record.Export, readOnly: record.ReadOnly}
+		restored := target{
+			name: record.Name, origin: record.Origin, options: e.config.Defaults,
+			export: record.Export, readOnly: record.ReadOnly, sharing: record.Sharing,
+		}
 		if record.Policy != nil {
 			restored.options.Settings = record.Policy.Settings()
 		}
@@ -106,13 +163,18 @@ func (r *restore) stillWanted(origin control.Origin, spec initiator.Target) bool
 	}
 }
 
-func (r *restore) restoreDisk(e *edit, record state.Disk, left initiator.Leftovers) {
-	inKernel := r.inKernel[record.ID].exist()
-	for _, o := range r.inKernel[record.ID].devices { // It may have grown since the state was last saved.
+func (r *restore) restoreDisk(e *edit, record state.Disk) {
+	id, left := record.ID, r.remainsOf(record.ID)
+	left.Evidence = record.Evidence()
+	if exact, ok := r.unflushed.Witnesses[id]; ok {
+		left.Evidence.Witnesses = exact
+	}
+	inKernel := r.inKernel[id].exist()
+	for _, o := range r.inKernel[id].devices { // It may have grown since the state was last saved.
 		record.SizeBytes = max(record.SizeBytes, o.SizeBytes)
 	}
 	var homes []engine.Home
-	hold := initiator.DefaultHold
+	dev := device{attachment: attachment{kind: record.Export}}
 	for _, home := range record.Homes {
 		p := r.paths[home.Path]
 		if p == nil {
@@ -120,33 +182,28 @@ func (r *restore) restoreDisk(e *edit, record state.Disk, left initiator.Leftove
 		}
 		o := p.target.effective()
 		if inKernel || len(o.LUNs) == 0 || slices.Contains(o.LUNs, home.LUN) {
-			homes = append(homes, engine.Home{Session: p.session, LUN: home.LUN})
-		}
-		if o.Hold > 0 {
-			hold = o.Hold
+			homes = append(homes, engine.Home{Session: p.session, LUN: home.LUN, Unproven: home.Unproven})
+			dev.kind = cmp.Or(dev.kind, o.Export)
 		}
 	}
-	if len(left.Writes) > 0 && (r.unflushed.Age >= hold || len(homes) == 0) {
-		r.logGivenUp(record.ID)
-		left = initiator.Leftovers{Lost: true}
+	// A socket's clients outlive a daemon too, and come back to the same name.
+	onSocket := dev.kind == config.ExportSocket && !r.rebooted()
+	if inKernel {
+		dev.lastUse = usersInKernel
+	} else if onSocket && !r.unflushed.Unused[id] {
+		dev.lastUse = usersCutOff
 	}
-	if r.rebooted() {
-		left = initiator.Leftovers{}
-	}
-	// With no device left there is nothing to resume, so a LUN with no identity is simply found anew.
-	if !inKernel && (len(homes) == 0 || record.Fingerprint == "" && len(left.Writes) == 0) {
-		if left.Lost {
-			e.failFlushWhenOpened(record.ID)
-		}
-		if !record.ReadOnly {
-			e.fenceWhenOpened(record.ID)
-		}
+	// With no user left there is nothing to resume, so a LUN with no identity is simply found anew.
+	findAnew := record.Fingerprint == "" && !onSocket && len(left.Writes) == 0
+	if inKernel || !findAnew && (len(homes) > 0 || left.Lost || len(left.Writes) > 0) {
+		r.ledger.inherited[id] = len(left.Writes) > 0
+		e.adopt(record.Info(), homes, left, dev)
 		return
 	}
-	e.adopt(record.Info(), homes, left)
-}
-
-func (r *restore) logGivenUp(id initiator.DiskID) {
-	r.log.Error("giving up writes that were unflushed when the last daemon stopped; they are lost if the target lost its cache",
-		zap.String("disk", string(id)))
+	if left.Lost {
+		e.loseWhenOpened(id, left.LossReason)
+	}
+	if !left.Fenced && !record.ReadOnly {
+		e.fenceWhenOpened(id)
+	}
 }

@@ -2,19 +2,28 @@ package daemon
 
 import (
 	"srpd/config"
+	"srpd/initiator"
 	"srpd/internal/control"
 	"srpd/internal/state"
 )
 
 // save writes the state file, if it has changed. The caller is inside the gate.
-func (p *parts) save() error { return p.store.Save(p.model.view().state()) }
+func (p *parts) save() error {
+	v := p.model.view()
+	evidence, twins := p.engine.Evidence()
+	s := state.State{Targets: v.targetRecords(), Disks: v.diskRecords(evidence), Unfenced: v.fencePending}
+	for _, t := range twins {
+		s.Twins = append(s.Twins, state.Twin(t))
+	}
+	return p.store.Save(s)
+}
 
-// state leaves out the paths that are on trial.
-func (v view) state() state.State {
-	s := state.State{Targets: []state.Target{}, Disks: []state.Disk{}, Unfenced: v.fencePending}
+// targetRecords leaves out the paths that are on trial.
+func (v view) targetRecords() []state.Target {
+	records := []state.Target{}
 	for _, t := range v.targets {
-		record := state.Target{Name: t.name, Origin: t.origin, Export: t.export, ReadOnly: t.readOnly}
-		if t.origin == control.OriginConfig {
+		record := state.Target{Name: t.name, Origin: t.origin, Export: t.export, ReadOnly: t.readOnly, Sharing: t.sharing}
+		if t.origin == control.OriginConfig && len(v.disksOf(t.paths)) > 0 {
 			record.Policy = state.NewPolicy(t.options.Settings)
 		}
 		for _, p := range t.paths {
@@ -23,9 +32,14 @@ func (v view) state() state.State {
 			}
 		}
 		if len(record.Paths) > 0 {
-			s.Targets = append(s.Targets, record)
+			records = append(records, record)
 		}
 	}
+	return records
+}
+
+func (v view) diskRecords(evidence map[initiator.DiskID]initiator.Evidence) []state.Disk {
+	records := []state.Disk{}
 	for _, st := range v.snapshot.Disks {
 		if !v.remembers(st.ID) {
 			continue
@@ -33,10 +47,10 @@ func (v view) state() state.State {
 		homes := []state.Home{}
 		for _, lun := range st.Paths {
 			if p := v.bySession[lun.Session]; p != nil && p.stage == accepted {
-				homes = append(homes, state.Home{Path: p.name, LUN: lun.LUN})
+				homes = append(homes, state.Home{Path: p.name, LUN: lun.LUN, Unproven: !lun.Proven})
 			}
 		}
-		s.Disks = append(s.Disks, state.NewDisk(st.Info, homes))
+		records = append(records, state.NewDisk(st.Info, evidence[st.ID], v.devices[st.ID].kind, homes))
 	}
-	return s
+	return records
 }

@@ -38,7 +38,10 @@ func (d *Daemon) setPath(ctx context.Context, req control.PathRequest) (engine.S
 	}
 	was := p.disabled
 	d.model.update(func(e *edit) { e.markDisabled(p, !req.Enabled) })
-	err = d.save()
+	if err = d.save(); err != nil && req.Enabled {
+		err = nil // I/O may be waiting for the path. The status shows the failure until a later save works.
+		d.reconciler.poke()
+	}
 	d.model.update(func(e *edit) {
 		if err != nil {
 			e.markDisabled(p, was)

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -28,6 +29,9 @@ func (d *Daemon) Status(context.Context) (control.Status, error) {
 	s := control.Status{
 		Version: d.opts.Version, Targets: []control.Target{}, Devices: []control.Device{},
 		Discovered: []control.Discovered{}, Discovery: append([]control.DiscoveryPort{}, d.watcher.Ports()...),
+	}
+	if err := d.store.Err(); err != nil {
+		s.StateError = text.Clean(err.Error())
 	}
 	mounts := blockdev.Mounts(blockSysfs)
 	specs := map[initiator.PortID][]initiator.Target{}
@@ -119,6 +123,7 @@ func (v view) describeLUN(st engine.LUNStatus) control.PathLUN {
 	lun := control.PathLUN{
 		LUN: uint64(st.LUN), Device: string(st.Disk), State: string(st.State), ALUA: string(st.Access), Reason: st.Reason,
 		InFlight: st.InFlight, Fences: st.Fences, Requests: st.Requests, Bytes: st.Bytes, BusySeconds: st.Busy.Seconds(),
+		Unproven: st.Disk != "" && !st.Proven,
 	}
 	if p := v.bySession[st.Session]; p != nil {
 		lun.Target, lun.Path = p.target.name, p.name
@@ -132,9 +137,17 @@ func (v view) describeDevice(st engine.DiskStatus, mounts map[string][]string) c
 		ReadOnly: st.ReadOnly, WriteCache: st.WriteCache, WWID: st.WWID, Vendor: st.Vendor, Model: st.Model, Serial: st.Serial,
 		UnflushedBytes: st.UnflushedBytes, BufferBytes: st.BufferBytes, Replays: st.Replays,
 		Mounts: []string{}, Paths: []control.PathLUN{}, IO: map[string]control.IO{}, State: control.DeviceUp,
+		Sharing: cmp.Or(string(st.Policy.Sharing), "unset"), UnflushedWrites: st.Policy.Cache.String(), Fence: st.Policy.Fence.String(),
+		Conflicts: st.Conflicts, Lost: st.Lost, LossReason: st.Loss.Reason, MissingBytes: st.MissingBytes,
+	}
+	if st.Twin {
+		out.Twin = "another disk has the same serial and designators, but other data; " + initiator.TwinCure
 	}
 	for op, s := range st.Ops {
-		out.IO[opNames[op]] = control.IO{Requests: s.Requests, Bytes: s.Bytes, Errors: s.Errors, Seconds: s.Time.Seconds(), Latency: s.Latency[:]}
+		out.IO[opNames[op]] = control.IO{
+			Requests: s.Requests, Bytes: s.Bytes, Errors: s.Errors, Seconds: s.Time.Seconds(), Latency: s.Latency[:],
+			Retries: s.Retries, Delayed: s.Delayed,
+		}
 	}
 	for _, lun := range st.Paths {
 		p := v.bySession[lun.Session]

@@ -37,20 +37,39 @@ func (e *exam) daemon() {
 		e.target(t)
 	}
 	for _, d := range e.Status.Devices {
-		if d.State == control.DeviceUp {
-			continue
-		}
-		detail := fmt.Sprintf("%s is %s", cmp.Or(d.Path, d.ID), d.State)
-		if d.Reason != "" {
-			detail += ": " + d.Reason
-		}
-		// A lost path has already failed its target's check, unless it was taken down on purpose.
-		e.add(failIf(d.State != control.DeviceDegraded), "device", detail, `"srpd list" shows the state of each of its paths`)
+		e.device(d)
+	}
+	if e.Status.StateError != "" {
+		e.add(Fail, "state", e.Status.StateError, "make room in the state folder, or mend its filesystem; srpd keeps trying")
 	}
 	for _, p := range e.Status.Discovery {
 		if p.LastError != "" {
 			e.add(Warn, "discovery", p.Port+": "+p.LastError, `"srpd discover" shows what the subnet answers`)
 		}
+	}
+}
+
+func (e *exam) device(d control.Device) {
+	name := cmp.Or(d.Path, d.ID)
+	if d.State != control.DeviceUp {
+		// A lost path has already failed its target's check, unless it was taken down on purpose.
+		e.add(failIf(d.State != control.DeviceDegraded), "device", strings.TrimSuffix(fmt.Sprintf("%s is %s: %s", name, d.State, d.Reason), ": "),
+			`"srpd list" shows the state of each of its paths`)
+	}
+	if d.Lost {
+		e.add(Fail, "device", fmt.Sprintf("%s may have lost writes, so its flushes fail: %s", name, d.LossReason),
+			fmt.Sprintf(`check what is on it, then "srpd acknowledge %s"`, d.ID))
+	}
+	if d.MissingBytes > 0 {
+		e.add(Warn, "device", fmt.Sprintf("%d unflushed bytes of %s are not on the LUN as this host wrote them", d.MissingBytes, name),
+			`if this host still owns the disk, run "sync" on the device; if another host has taken over, "srpd logout --force"`)
+	}
+	if d.Twin != "" {
+		e.add(Warn, "device", name+" has the same name as another disk", d.Twin)
+	}
+	if d.Conflicts != "" {
+		e.add(Warn, "device", fmt.Sprintf("the targets of %s disagree, so the safer settings hold: %s", name, d.Conflicts),
+			"give them the same settings, or list their paths under one target")
 	}
 }
 
@@ -78,9 +97,13 @@ func (e *exam) target(t control.Target) {
 
 func (e *exam) luns(p control.Path) {
 	for _, l := range p.LUNs {
-		if state := initiator.PathState(l.State); state == initiator.PathRefused || state == initiator.PathMissing {
-			e.add(Fail, "path", strings.TrimSuffix(fmt.Sprintf("LUN %d on %s is %s: %s", l.LUN, p.Name, l.State, l.Reason), ": "),
-				`restore the target's LUN mapping; if the change is meant, "srpd rescan"`)
+		detail := strings.TrimSuffix(fmt.Sprintf("LUN %d on %s is %s: %s", l.LUN, p.Name, l.State, l.Reason), ": ")
+		switch initiator.PathState(l.State) {
+		case initiator.PathRefused, initiator.PathMissing:
+			e.add(Fail, "path", detail, `restore the target's LUN mapping; if the change is meant, "srpd rescan"`)
+		case initiator.PathResting:
+			e.add(Warn, "path", detail, "check that controller's backend; srpd uses the path again when it works")
+		default:
 		}
 	}
 }

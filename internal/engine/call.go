@@ -62,9 +62,10 @@ type ClosedDisk struct {
 	Unfenced bool
 }
 
-// Disconnect closes sessions, the disks that no other session serves, and the disk named by also, if
-// any. Nothing is flushed. wait returns when the connections have ended.
-func (e *Engine) Disconnect(ids []SessionID, also initiator.DiskID) (closed []ClosedDisk, wait func()) {
+// Disconnect closes sessions and disks, with no flush. It also closes the disks that only those sessions
+// serve, unless spare says otherwise: one may have been found since the caller last looked. wait
+// returns when the connections have ended.
+func (e *Engine) Disconnect(ids []SessionID, disks []initiator.DiskID, spare func(initiator.DiskID) bool) (closed []ClosedDisk, wait func()) {
 	var closing sync.WaitGroup
 	e.loop.Call(func() {
 		var sessions []SessionStatus
@@ -76,12 +77,14 @@ func (e *Engine) Disconnect(ids []SessionID, also initiator.DiskID) (closed []Cl
 			return open && !slices.Contains(ids, l.id)
 		}
 		for _, id := range disksOf(sessions) {
-			if d := e.disk(id); !slices.ContainsFunc(d.disk.Status().Paths, stays) {
+			if d := e.disk(id); !spare(id) && !slices.ContainsFunc(d.disk.Status().Paths, stays) {
 				closed = append(closed, e.closeDisk(d))
 			}
 		}
-		if d := e.disk(also); d != nil {
-			closed = append(closed, e.closeDisk(d))
+		for _, id := range disks {
+			if d := e.disk(id); d != nil {
+				closed = append(closed, e.closeDisk(d))
+			}
 		}
 		for _, id := range ids {
 			if s := e.sessions[id]; s != nil {
@@ -95,8 +98,8 @@ func (e *Engine) Disconnect(ids []SessionID, also initiator.DiskID) (closed []Cl
 	return closed, closing.Wait
 }
 
-// CloseGone closes those of the disks that have no unflushed writes, and whose every LUN is missing
-// or is another disk. Their sessions scan again, to take up what has replaced them.
+// CloseGone closes those of the disks that have no unflushed or lost writes, and whose every LUN is
+// missing or is another disk. Their sessions scan again, to take up what has replaced them.
 func (e *Engine) CloseGone(ids []initiator.DiskID) (closed []ClosedDisk) {
 	mayReturn := func(lun initiator.PathStatus) bool {
 		return lun.State != initiator.PathMissing && lun.State != initiator.PathRefused
@@ -107,7 +110,7 @@ func (e *Engine) CloseGone(ids []initiator.DiskID) (closed []ClosedDisk) {
 			if d == nil {
 				continue
 			}
-			if st := d.disk.Status(); st.UnflushedBytes == 0 && !slices.ContainsFunc(st.Paths, mayReturn) {
+			if st := d.disk.Status(); st.UnflushedBytes == 0 && !st.Lost && !slices.ContainsFunc(st.Paths, mayReturn) {
 				closed = append(closed, e.closeDisk(d))
 				for _, lun := range st.Paths {
 					lun.Session.Rescan()
@@ -125,56 +128,31 @@ func (e *Engine) closeDisk(d *Disk) ClosedDisk {
 	return ClosedDisk{st.ID, st.Unfenced}
 }
 
-// OnFailure says who hears that a flush of the daemon's own has failed.
-type OnFailure uint8
-
-const (
-	// TellCaller uses the failure up, unless the caller has stopped waiting for it.
-	TellCaller OnFailure = iota
-	// TellWriterToo also fails the next flush of whoever wrote the data.
-	TellWriterToo
-)
-
-// Flush flushes a disk for the daemon's own sake.
-func (e *Engine) Flush(ctx context.Context, id initiator.DiskID, onFailure OnFailure) error {
-	f := &flush{onFailure: onFailure, outcome: make(chan error, 1)}
-	e.loop.Post(func() { f.start(e.disk(id)) })
+// Flush flushes a disk for the daemon's own sake. If that loses writes, the disk records it.
+func (e *Engine) Flush(ctx context.Context, id initiator.DiskID) error {
+	outcome := make(chan error, 1)
+	e.loop.Post(func() {
+		if d := e.disk(id); d != nil {
+			d.disk.Flush(func(err error) { outcome <- err })
+		} else {
+			outcome <- initiator.ErrClosed
+		}
+	})
 	select {
-	case err := <-f.outcome:
+	case err := <-outcome:
 		return err
 	case <-ctx.Done():
-		e.loop.Call(func() { f.onFailure = TellWriterToo })
 		return errors.New("the target did not finish the flush in time")
 	}
 }
 
-// A flush is an initiator.Waiter. The loop owns its fields.
-type flush struct {
-	disk      *Disk
-	request   *initiator.Request
-	onFailure OnFailure
-	outcome   chan error
-}
-
-func (f *flush) start(d *Disk) {
-	if d == nil {
-		f.outcome <- initiator.ErrClosed
-		return
-	}
-	f.disk, f.request = d, d.NewRequest(f)
-	if _, err := f.request.Begin(initiator.OpFlush, 0, 0, false); err != nil {
-		f.outcome <- err
-		return
-	}
-	f.request.Start()
-}
-
-func (f *flush) Ready() {}
-
-func (f *flush) Done(err error) {
-	if err != nil && f.onFailure == TellWriterToo {
-		f.disk.FailNextFlush()
-	}
-	f.request.Release()
-	f.outcome <- err
+// Accept takes the LUNs that a disk has refused for the same disk.
+func (e *Engine) Accept(id initiator.DiskID) error {
+	err := initiator.ErrClosed
+	e.loop.Call(func() {
+		if d := e.disk(id); d != nil {
+			err = d.disk.Accept()
+		}
+	})
+	return err
 }

@@ -75,31 +75,5 @@ func SetEnabled(id SessionID, on bool) Command {
 	return onSession(id, func(s *initiator.Session) { s.SetEnabled(on) })
 }
 
-// A Home is where a disk was last seen.
-type Home struct {
-	Session SessionID
-	LUN     initiator.LUN
-}
-
-// Adopt takes over a disk of an earlier daemon. It belongs in the same Do as the Connect of its homes.
-func Adopt(info initiator.Info, homes []Home, left initiator.Leftovers) Command {
-	return Command{func(e *Engine) error {
-		var at []initiator.Home
-		for _, h := range homes {
-			if s := e.sessions[h.Session]; s != nil {
-				at = append(at, initiator.Home{Session: s, LUN: h.LUN})
-			}
-		}
-		d, err := e.initiator.Adopt(info, at, left)
-		if err == nil {
-			e.disks[info.ID] = &Disk{loop: e.loop, disk: d}
-		}
-		return err
-	}}
-}
-
 // Fence holds a disk's I/O until no earlier write can land on it.
 func Fence(id initiator.DiskID) Command { return onDisk(id, (*initiator.Disk).Fence) }
-
-// FailNextFlush reports a loss to whoever next flushes a disk.
-func FailNextFlush(id initiator.DiskID) Command { return onDisk(id, (*initiator.Disk).FailNextFlush) }

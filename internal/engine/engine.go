@@ -9,6 +9,7 @@ package engine
 
 import (
 	"math/rand/v2"
+	"sync"
 
 	"go.uber.org/zap"
 
@@ -25,17 +26,21 @@ type SessionID uint64
 type Options struct {
 	Log       *zap.Logger
 	NewDialer func(*reactor.Loop) transport.Dialer
-	// PoolBytes and Shared are as in initiator.Options.
+	// PoolBytes, Twins and Shared are as in initiator.Options.
+	Twins     []initiator.Twin
 	PoolBytes int64
 	Shared    func(initiator.Target, transport.Endpoint) bool
 	// Changed runs on the loop when a session or a disk has changed state. It must not block.
 	Changed func()
+	// InUse reports whether anything has a disk open. It runs on a goroutine of its own.
+	InUse func(initiator.DiskID) bool
 }
 
 // An Engine is an initiator and its loop.
 type Engine struct {
-	opts Options
-	loop *reactor.Loop
+	opts   Options
+	loop   *reactor.Loop
+	asking sync.WaitGroup // Calls of InUse.
 
 	// Owned by the loop.
 	initiator *initiator.Initiator
@@ -62,6 +67,7 @@ func Start(opts Options) (*Engine, error) {
 	}
 	e.initiator = initiator.New(loop, opts.NewDialer(loop), initiator.Options{
 		PoolBytes: opts.PoolBytes, Seed: rand.Uint64(), Log: e.logEvent, Changed: e.changed, Shared: opts.Shared,
+		Twins: opts.Twins, KeepLoss: true, InUse: e.askInUse,
 	})
 	return e, nil
 }
@@ -69,10 +75,10 @@ func Start(opts Options) (*Engine, error) {
 // Ping returns when the loop has made a turn.
 func (e *Engine) Ping() { e.loop.Call(func() {}) }
 
-// Close aborts every frontend, and ends every disk and session without a flush. It hands the
-// unflushed writes to save before it waits for the connections to end, which may be slow.
-func (e *Engine) Close(save func(map[initiator.DiskID]initiator.Leftovers)) {
-	unflushed := map[initiator.DiskID]initiator.Leftovers{}
+// Close aborts every frontend, and ends every disk and session without a flush. It hands what
+// is left of each disk to save before it waits for the connections to end, which may be slow.
+func (e *Engine) Close(save func(map[initiator.DiskID]Remains)) {
+	remains := map[initiator.DiskID]Remains{}
 	closed := make(chan struct{})
 	// One turn, so that no write is acknowledged after its disk's leftovers were taken.
 	e.loop.Call(func() {
@@ -83,14 +89,13 @@ func (e *Engine) Close(save func(map[initiator.DiskID]initiator.Leftovers)) {
 			}
 		}
 		for _, d := range e.initiator.Disks() {
-			if left := d.Leftovers(); left.Lost || len(left.Writes) > 0 {
-				unflushed[d.Info().ID] = left
-			}
+			remains[d.Info().ID] = Remains{d.Leftovers(), d.Evidence(), d.Status().Loss.Reason}
 		}
 		e.initiator.Close(func() { close(closed) })
 	})
-	save(unflushed)
+	save(remains)
 	<-closed
+	e.asking.Wait()
 	e.loop.Close()
 }
 

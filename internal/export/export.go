@@ -52,6 +52,8 @@ type Export interface {
 	// Configure replaces the settings.
 	Configure(Settings) error
 
+	// InUse reports whether anything has the export open now.
+	InUse(ctx context.Context) (bool, error)
 	// Claim keeps new users away until release is called. It returns a BusyError if there are any.
 	Claim(ctx context.Context) (release func(), err error)
 	// Remove takes the export away for good, and fails whatever is in flight.

@@ -25,6 +25,7 @@ func (snapshot) Describe(chan<- *prometheus.Desc) {}
 func (s snapshot) Collect(out chan<- prometheus.Metric) {
 	all := series{out: out, descs: map[string]*prometheus.Desc{}}
 	all.with("version", s.status.Version).gauge("build_info", "The daemon's version.", 1)
+	all.gauge("state_failing", "Whether the state folder cannot be brought up to date.", truth(s.status.StateError != ""))
 	for _, d := range s.status.Devices {
 		collectDevice(all.with("device", d.ID), d)
 	}
@@ -55,11 +56,17 @@ func collectDevice(m series, d control.Device) {
 	m.gauge("device_unflushed_bytes", "Acknowledged writes that are kept for replay.", float64(d.UnflushedBytes))
 	m.gauge("device_buffer_bytes", "Buffer memory that the device has borrowed.", float64(d.BufferBytes))
 	m.counter("device_replays_total", "Replays of unflushed writes after a fault.", float64(d.Replays))
+	m.gauge("device_writes_lost", "Whether acknowledged writes may be lost, so that flushes fail.", truth(d.Lost))
+	m.gauge("device_missing_bytes", "Unflushed writes that read back different, and await a replay.", float64(d.MissingBytes))
+	m.with("sharing", d.Sharing).with("unflushed_writes", d.UnflushedWrites).with("fence", d.Fence).
+		gauge("device_settings_info", "The settings in force.", 1)
 	for op, io := range d.IO {
 		m := m.with("op", op)
 		m.counter("device_requests_total", "Finished requests.", float64(io.Requests))
 		m.counter("device_bytes_total", "Bytes that finished requests covered.", float64(io.Bytes))
 		m.counter("device_errors_total", "Requests that failed.", float64(io.Errors))
+		m.counter("device_retries_total", "Commands that were sent again.", float64(io.Retries))
+		m.counter("device_delayed_requests_total", "Requests that were retried for long.", float64(io.Delayed))
 		m.latency("device_request_duration_seconds", "Time that requests took inside srpd.", io)
 	}
 }

@@ -1,19 +1,18 @@
-// Package state is what the daemon keeps on disk: the logins to bring back, the disks that they
-// served, and writes that a stop during an outage left unflushed.
+// Package state is what the daemon keeps on disk: the logins to bring back and the disks that they
+// served (state.go), which of those have lost writes (marks.go), and what a stop leaves to the next
+// daemon (unflushed.go).
 package state
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
 	"os"
-	"path/filepath"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"srpd/config"
 	"srpd/initiator"
@@ -22,54 +21,65 @@ import (
 
 const (
 	// Version is that of the state file. Every release reads all earlier ones.
-	Version = 1
+	Version = 2
 
-	fileName     = "state.json"
-	maxFileBytes = 64 << 20
+	fileName = "state.json"
 )
 
 // State is the state file.
 type State struct {
-	Version int      `json:"version"`
+	Version int `json:"version"`
+	// Boot is the kernel's boot ID when the file was saved.
+	Boot    string   `json:"boot,omitempty"`
 	Targets []Target `json:"targets"`
 	Disks   []Disk   `json:"disks"`
 	// Unfenced lists disks that were given up while a write of ours could still land on them.
 	Unfenced []initiator.DiskID `json:"unfenced,omitempty"`
+	Twins    []Twin             `json:"twins,omitempty"`
 }
+
+// Rebooted reports whether the host has restarted since. Version 1 does not tell.
+func (s State) Rebooted() bool { return s.Boot != "" && s.Boot != bootID() }
 
 // A Target is remembered whatever its origin, so that a device in use never loses its way.
 type Target struct {
-	Name     string         `json:"name"`
-	Origin   control.Origin `json:"origin"`
-	Export   config.Export  `json:"export,omitempty"` // Empty follows the config.
-	ReadOnly bool           `json:"read_only,omitempty"`
-	Paths    []Path         `json:"paths"`
+	Name     string            `json:"name"`
+	Origin   control.Origin    `json:"origin"`
+	Export   config.Export     `json:"export,omitempty"` // Empty follows the config.
+	ReadOnly bool              `json:"read_only,omitempty"`
+	Sharing  initiator.Sharing `json:"sharing,omitempty"` // As a login has set it.
+	Paths    []Path            `json:"paths"`
 	// Policy is for a configured target, in case the config drops it while its device is in use.
 	Policy *Policy `json:"policy,omitempty"`
 }
 
 // A Policy is the settings that must not fall back to their defaults under a live device.
 type Policy struct {
-	NoFence            bool            `json:"no_fence,omitempty"`
-	FUA                bool            `json:"fua,omitempty"`
-	Trust              bool            `json:"trust,omitempty"`
-	ReadOnly           bool            `json:"read_only,omitempty"`
-	ResumeUnidentified bool            `json:"resume_unidentified,omitempty"`
-	Hold               time.Duration   `json:"hold_ns,omitempty"`
-	LUNs               []initiator.LUN `json:"luns,omitempty"`
+	NoFence            bool              `json:"no_fence,omitempty"`
+	FUA                bool              `json:"fua,omitempty"`
+	Trust              bool              `json:"trust,omitempty"`
+	ReadOnly           bool              `json:"read_only,omitempty"`
+	ResumeUnidentified bool              `json:"resume_unidentified,omitempty"`
+	Hold               time.Duration     `json:"hold_ns,omitempty"`
+	LUNs               []initiator.LUN   `json:"luns,omitempty"`
+	Sharing            initiator.Sharing `json:"sharing,omitempty"`
+	ReplayAtOnce       bool              `json:"replay_at_once,omitempty"`
 }
 
 // NewPolicy records settings.
 func NewPolicy(s initiator.Settings) *Policy {
 	return &Policy{
 		s.Fence == initiator.FenceNone, s.Unflushed == initiator.UnflushedFUA, s.Unflushed == initiator.UnflushedTrust,
-		s.ReadOnly, s.ResumeUnidentified, s.Hold, s.LUNs,
+		s.ReadOnly, s.ResumeUnidentified, s.Hold, s.LUNs, s.Sharing, s.ReplayAtOnce,
 	}
 }
 
 // Settings gives the record back.
 func (p Policy) Settings() initiator.Settings {
-	s := initiator.Settings{ReadOnly: p.ReadOnly, ResumeUnidentified: p.ResumeUnidentified, Hold: p.Hold, LUNs: p.LUNs}
+	s := initiator.Settings{
+		ReadOnly: p.ReadOnly, ResumeUnidentified: p.ResumeUnidentified, Hold: p.Hold, LUNs: p.LUNs,
+		Sharing: p.Sharing, ReplayAtOnce: p.ReplayAtOnce,
+	}
 	if p.NoFence {
 		s.Fence = initiator.FenceNone
 	}
@@ -88,87 +98,13 @@ type Path struct {
 	Disabled bool   `json:"disabled,omitempty"`
 }
 
-// A Disk is what a LUN has to prove after a restart.
-type Disk struct {
-	ID          initiator.DiskID `json:"id"`
-	Fingerprint string           `json:"fingerprint"`
-	BlockBytes  int              `json:"block_bytes"`
-	SizeBytes   int64            `json:"size_bytes"`
-	ReadOnly    bool             `json:"read_only,omitempty"`
-	WWID        string           `json:"wwid"`
-	Vendor      string           `json:"vendor"`
-	Model       string           `json:"model"`
-	Serial      string           `json:"serial"`
-	Homes       []Home           `json:"homes"`
-}
-
-// A Home is a LUN on a named path.
-type Home struct {
-	Path string        `json:"path"`
-	LUN  initiator.LUN `json:"lun"`
-}
-
-// NewDisk records a disk.
-func NewDisk(i initiator.Info, homes []Home) Disk {
-	return Disk{i.ID, i.Fingerprint, i.BlockBytes, i.SizeBytes, i.ReadOnly, i.WWID, i.Vendor, i.Model, i.Serial, homes}
-}
-
-// Info gives the record back. Until a path says otherwise, the disk may have a cache.
-func (d Disk) Info() initiator.Info {
-	return initiator.Info{
-		Identity: initiator.Identity{
-			ID: d.ID, Fingerprint: d.Fingerprint, BlockBytes: d.BlockBytes,
-			WWID: d.WWID, Vendor: d.Vendor, Model: d.Model, Serial: d.Serial,
-		},
-		SizeBytes: d.SizeBytes, ReadOnly: d.ReadOnly, WriteCache: true,
-	}
-}
-
-// A Dir is a state folder, locked against other daemons.
-type Dir struct {
-	dir   *os.File
-	saved []byte
-}
-
-// Open makes the folder if need be, and locks it.
-func Open(path string) (*Dir, error) {
-	if err := os.MkdirAll(path, 0o700); err != nil {
-		return nil, fmt.Errorf("make the state folder: %w", err)
-	}
-	dir, err := os.Open(path)
-	if err != nil {
-		return nil, fmt.Errorf("open the state folder: %w", err)
-	}
-	if err := unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
-		_ = dir.Close()
-		if errors.Is(err, unix.EWOULDBLOCK) {
-			return nil, fmt.Errorf("%w with the state in %s", ErrLocked, path)
-		}
-		return nil, fmt.Errorf("lock %s: %w", path, err)
-	}
-	return &Dir{dir: dir}, nil
-}
-
-// ErrLocked is a folder that is in use.
-var ErrLocked = errors.New("another srpd daemon is already running")
-
-// Close releases the lock.
-func (d *Dir) Close() error { return d.dir.Close() }
-
-func (d *Dir) path(name string) string { return filepath.Join(d.dir.Name(), name) }
-
 // Load reads the state. With no file it is empty.
 func (d *Dir) Load() (State, error) {
 	path := d.path(fileName)
-	file, err := os.Open(path)
+	data, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return State{}, nil
 	} else if err != nil {
-		return State{}, err
-	}
-	defer func() { _ = file.Close() }()
-	data, err := io.ReadAll(io.LimitReader(file, maxFileBytes))
-	if err != nil {
 		return State{}, err
 	}
 	var header struct{ Version int }
@@ -197,7 +133,19 @@ func parse(data []byte) (s State, err error) {
 	if s.Version < 1 {
 		return s, errors.New("it has no version")
 	}
+	if s.Version == 1 {
+		s.migrateFrom1()
+	}
 	return s, s.check()
+}
+
+// migrateFrom1 doubts every home, because that version merged paths on their names alone.
+func (s State) migrateFrom1() {
+	for _, d := range s.Disks {
+		for i := range d.Homes {
+			d.Homes[i].Unproven = true
+		}
+	}
 }
 
 func (s State) check() error {
@@ -215,9 +163,9 @@ func (s State) check() error {
 		if t.Origin != control.OriginLogin && t.Origin != control.OriginConfig && t.Origin != control.OriginDiscovery {
 			errs = append(errs, fmt.Errorf("target %q has the origin %q", t.Name, t.Origin))
 		}
-		if t.Export != "" {
-			_, err := config.ParseExport(string(t.Export))
-			errs = append(errs, err)
+		errs = append(errs, checkWord(t.Export, config.ParseExport), checkWord(t.Sharing, config.ParseSharing))
+		if t.Policy != nil {
+			errs = append(errs, checkWord(t.Policy.Sharing, config.ParseSharing))
 		}
 		for _, p := range t.Paths {
 			_, _, err := config.ParseTarget(p.Spec)
@@ -225,7 +173,7 @@ func (s State) check() error {
 		}
 	}
 	for _, d := range s.Disks {
-		errs = append(errs, unique("disk", string(d.ID)))
+		errs = append(errs, unique("disk", string(d.ID)), checkWord(d.Export, config.ParseExport))
 		if d.BlockBytes < 512 || d.SizeBytes <= 0 || d.SizeBytes%int64(d.BlockBytes) != 0 {
 			errs = append(errs, fmt.Errorf("disk %q has %d bytes in blocks of %d", d.ID, d.SizeBytes, d.BlockBytes))
 		}
@@ -233,38 +181,34 @@ func (s State) check() error {
 	return errors.Join(errs...)
 }
 
+func checkWord[Word ~string](w Word, parse func(string) (Word, error)) error {
+	parsed, err := parse(string(w))
+	if parsed == w {
+		return nil
+	}
+	return cmp.Or(err, fmt.Errorf("%q should be %q", w, parsed))
+}
+
 // Save replaces the state atomically and durably, unless nothing has changed.
 func (d *Dir) Save(s State) error {
-	s.Version = Version
+	s.Version, s.Boot = Version, bootID()
 	data, err := json.MarshalIndent(s, "", "  ")
 	if err != nil {
 		return err
 	}
-	if data = append(data, '\n'); bytes.Equal(data, d.saved) || d.saved == nil && len(s.Targets)+len(s.Disks) == 0 {
-		return nil
-	}
-	if err := d.write(fileName, data); err != nil {
-		return fmt.Errorf("save the state: %w", err)
-	}
-	d.saved = data
-	return nil
-}
+	data = append(data, '\n')
 
-func (d *Dir) write(name string, data []byte) error {
-	temporary := d.path(name + ".new")
-	file, err := os.OpenFile(temporary, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
-	if err != nil {
-		return err
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	err = d.relock()
+	unchanged := bytes.Equal(data, d.saved) && d.has(fileName) || d.saved == nil && len(s.Targets)+len(s.Disks) == 0
+	if err == nil && !unchanged {
+		if err = d.write(fileName, data); err == nil {
+			d.saved = data
+		}
 	}
-	if _, err = file.Write(data); err == nil {
-		err = file.Sync()
+	if d.saveErr = nil; err != nil {
+		d.saveErr = fmt.Errorf("save the state: %w", err)
 	}
-	if err = errors.Join(err, file.Close()); err == nil {
-		err = os.Rename(temporary, d.path(name))
-	}
-	if err != nil {
-		_ = os.Remove(temporary)
-		return err
-	}
-	return d.dir.Sync()
+	return d.saveErr
 }

@@ -3,9 +3,11 @@ package state
 import (
 	"bytes"
 	"errors"
+	"fmt"
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 
@@ -34,21 +36,102 @@ func read(t *testing.T, path string) []byte {
 	return data
 }
 
-// The file in testdata is a released format: it may never be edited to make this pass.
+// The files in testdata are released formats: they may never be edited to make a test pass.
 func TestVersion1OpensWhole(t *testing.T) {
-	want := read(t, "testdata/v1.json")
-	s, err := open(t, want).Load()
-	if err != nil {
-		t.Fatal(err)
+	old := string(read(t, "testdata/v1.json"))
+	s, err := open(t, []byte(old)).Load()
+	if err != nil || s.Rebooted() {
+		t.Fatal(err, s.Rebooted())
 	}
-	s.Disks[0] = NewDisk(s.Disks[0].Info(), s.Disks[0].Homes)
+	d := s.Disks[0]
+	s.Disks[0] = NewDisk(d.Info(), d.Evidence(), d.Export, d.Homes)
 	s.Targets[0].Policy = NewPolicy(s.Targets[0].Policy.Settings())
 	fresh := open(t, nil)
 	if err := fresh.Save(s); err != nil {
 		t.Fatal(err)
 	}
-	if diff := cmp.Diff(string(want), string(read(t, fresh.path(fileName)))); diff != "" {
+	want := strings.NewReplacer(
+		`"version": 1,`, fmt.Sprintf("\"version\": 2,\n  \"boot\": %q,", bootID()),
+		`"lun": 3`, "\"lun\": 3,\n          \"unproven\": true",
+	).Replace(old)
+	if diff := cmp.Diff(want, string(read(t, fresh.path(fileName)))); diff != "" {
 		t.Fatal(diff)
+	}
+}
+
+func TestVersion2OpensWhole(t *testing.T) {
+	old := string(read(t, "testdata/v2.json"))
+	s, err := open(t, []byte(old)).Load()
+	if err != nil || !s.Rebooted() {
+		t.Fatal(err, s.Rebooted())
+	}
+	d := s.Disks[0]
+	s.Disks[0] = NewDisk(d.Info(), d.Evidence(), d.Export, d.Homes)
+	s.Targets[0].Policy = NewPolicy(s.Targets[0].Policy.Settings())
+	fresh := open(t, nil)
+	if err := fresh.Save(s); err != nil {
+		t.Fatal(err)
+	}
+	if diff := cmp.Diff(strings.Replace(old, s.Boot, bootID(), 1), string(read(t, fresh.path(fileName)))); diff != "" {
+		t.Fatal(diff)
+	}
+}
+
+func TestReleasedUnflushedFileOpensWhole(t *testing.T) {
+	d, sample := open(t, nil), read(t, "testdata/released/unflushed")
+	var f unflushedFile
+	if err := errors.Join(f.decode(sample), os.WriteFile(d.path(unflushedName), sample, 0o600)); err != nil {
+		t.Fatal(err)
+	}
+	setClock(t, strings.TrimSpace(f.Boot), f.Uptime+time.Minute)
+	got, err := d.TakeUnflushed()
+	want := Unflushed{Age: time.Minute, Disks: map[initiator.DiskID]initiator.Leftovers{
+		"36001405f000000000000000000000000-8235c6cf9637": {Writes: []initiator.KeptWrite{{Length: 1024, Data: bytes.Repeat([]byte{9}, 1024)}}},
+	}}
+	if diff := cmp.Diff(want, got); err != nil || diff != "" {
+		t.Fatal(err, diff)
+	}
+}
+
+func setClock(t *testing.T, boot string, up time.Duration) {
+	realBoot, realUptime := bootID, uptime
+	t.Cleanup(func() { bootID, uptime = realBoot, realUptime })
+	bootID, uptime = func() string { return boot }, func() time.Duration { return up }
+}
+
+func TestUnflushedWritesOfAnotherBootAreForeverOld(t *testing.T) {
+	d := open(t, nil)
+	setClock(t, "one", time.Second)
+	if err := d.SaveUnflushed(Unflushed{Disks: map[initiator.DiskID]initiator.Leftovers{"a": {}}}); err != nil {
+		t.Fatal(err)
+	}
+	setClock(t, "two", 2*time.Second)
+	if got, err := d.TakeUnflushed(); err != nil || got.Age != initiator.Forever {
+		t.Fatal(got.Age, err)
+	}
+}
+
+func TestMarksAreReadBackWhateverTheID(t *testing.T) {
+	d := open(t, nil)
+	for _, want := range []map[initiator.DiskID]Mark{
+		{"a": {}, "../b.lost": {Standing: AtRisk}, "c": {Lost, "why"}},
+		{"a": {Lost, "since"}, "../b.lost": {}},
+		{},
+	} {
+		if err := d.SetMarks(want); err != nil {
+			t.Fatal(err)
+		}
+		got, err := (&Dir{name: d.name, marks: map[initiator.DiskID]Mark{}}).LoadMarks()
+		if diff := cmp.Diff(want, got); err != nil || diff != "" {
+			t.Fatal(err, diff)
+		}
+	}
+}
+
+func TestLargeStateIsReadBack(t *testing.T) {
+	padded := append(bytes.Repeat([]byte{' '}, 65<<20), read(t, "testdata/v1.json")...)
+	if s, err := open(t, padded).Load(); err != nil || len(s.Disks) != 1 {
+		t.Fatal(s, err)
 	}
 }
 
@@ -59,7 +142,7 @@ func TestBadFilesAreReportedAndLeftAlone(t *testing.T) {
 		good[:300]:                           "damaged",
 		good + good:                          "follows its end",
 		"{}":                                 "no version",
-		`{"version": 2, "targets": {"a":1}}`: "from a newer srpd",
+		`{"version": 3, "targets": {"a":1}}`: "from a newer srpd",
 		strings.Replace(good, `"homes"`, `"hones"`, 1): "hones",
 		strings.Replace(good, "dest=", "dets=", 1):     "dets",
 		strings.Replace(good, `"login"`, `"logon"`, 1): "logon",
@@ -84,9 +167,9 @@ func TestUnflushedWritesAreTakenOnce(t *testing.T) {
 	d := open(t, nil)
 	want := map[initiator.DiskID]initiator.Leftovers{
 		"a": {Writes: []initiator.KeptWrite{{Offset: 512, Length: 3, Data: []byte{1, 2, 3}}, {Offset: 4096, Length: 1 << 30}}},
-		"b": {Lost: true},
+		"b": {Lost: true, Fenced: true, Tracked: true},
 	}
-	if err := d.SaveUnflushed(want); err != nil {
+	if err := d.SaveUnflushed(Unflushed{Disks: want}); err != nil {
 		t.Fatal(err)
 	}
 	saved := read(t, d.path(unflushedName))

@@ -8,6 +8,8 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"strings"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -21,34 +23,45 @@ const (
 	unflushedMagic = "srpd unflushed 1\n"
 )
 
+// unflushedFile may gain fields, so long as the zero value of each suits a file without it.
 type unflushedFile struct {
-	Boot   string
-	Uptime time.Duration
-	Disks  map[initiator.DiskID]initiator.Leftovers
+	Boot      string
+	Uptime    time.Duration
+	Disks     map[initiator.DiskID]initiator.Leftovers
+	Witnesses map[initiator.DiskID][]initiator.Witness
+	Unused    map[initiator.DiskID]bool
 }
 
-// Unflushed is what the last daemon could not flush before it stopped.
+// Unflushed is what a daemon that stops leaves to the next.
 type Unflushed struct {
-	Disks map[initiator.DiskID]initiator.Leftovers
-	// Age is initiator.Forever if the host has restarted since. Old writes must not be replayed,
-	// because another host may have used the LUN meanwhile.
+	Disks     map[initiator.DiskID]initiator.Leftovers
+	Witnesses map[initiator.DiskID][]initiator.Witness
+	// Unused holds the disks that had no user when their export went away with the daemon.
+	Unused map[initiator.DiskID]bool
+	// Age is that of the file, or initiator.Forever if the host has restarted since. Old writes must
+	// not be replayed, because another host may have used the LUN meanwhile.
 	Age time.Duration
 }
 
-func now() (boot string, uptime time.Duration) {
+var bootID = sync.OnceValue(func() string {
 	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return string(bytes.TrimSpace(id))
+})
+
+var uptime = func() time.Duration {
 	var t unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &t) // Linux has had this clock since 2.6.39.
-	return string(id), time.Duration(t.Nano())
+	return time.Duration(t.Nano())
 }
 
-// SaveUnflushed leaves writes for the next daemon.
-func (d *Dir) SaveUnflushed(disks map[initiator.DiskID]initiator.Leftovers) error {
-	if len(disks) == 0 {
+// SaveUnflushed leaves all of u but its Age for the next daemon.
+func (d *Dir) SaveUnflushed(u Unflushed) error {
+	if len(u.Disks) == 0 {
 		return nil
 	}
-	f := unflushedFile{Disks: disks}
-	f.Boot, f.Uptime = now()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	f := unflushedFile{bootID(), uptime(), u.Disks, u.Witnesses, u.Unused}
 	head := len(unflushedMagic) + sha256.Size
 	buf := bytes.NewBuffer(make([]byte, head))
 	if err := gob.NewEncoder(buf).Encode(f); err != nil {
@@ -81,18 +94,15 @@ func (d *Dir) TakeUnflushed() (Unflushed, error) {
 	if err := errors.Join(os.Remove(path), d.dir.Sync()); err != nil {
 		return Unflushed{}, err
 	}
-	u := Unflushed{Disks: f.Disks, Age: initiator.Forever}
-	if boot, uptime := now(); boot == f.Boot && uptime >= f.Uptime {
-		u.Age = uptime - f.Uptime
+	u := Unflushed{f.Disks, f.Witnesses, f.Unused, initiator.Forever}
+	if now := uptime(); strings.TrimSpace(f.Boot) == bootID() && now >= f.Uptime {
+		u.Age = now - f.Uptime
 	}
 	return u, nil
 }
 
 // HasUnflushed reports whether a file is there that a later daemon would replay.
-func (d *Dir) HasUnflushed() bool {
-	_, err := os.Lstat(d.path(unflushedName))
-	return err == nil
-}
+func (d *Dir) HasUnflushed() bool { return d.has(unflushedName) }
 
 func (f *unflushedFile) decode(data []byte) error {
 	rest, ok := bytes.CutPrefix(data, []byte(unflushedMagic))

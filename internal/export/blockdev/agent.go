@@ -27,6 +27,7 @@ const (
 	jobProtect jobKind = "protect"
 	jobClaim   jobKind = "claim"
 	jobRelease jobKind = "release"
+	jobProbe   jobKind = "probe" // A claim that is released at once.
 )
 
 type job struct {
@@ -197,7 +198,7 @@ func RunAgent(in io.Reader, out io.Writer) {
 				err = held.Close()
 				delete(claims, j.Device.Name)
 			}
-			o := outcome{ID: j.ID, Claimed: j.Kind == jobClaim && errors.Is(err, unix.EBUSY)}
+			o := outcome{ID: j.ID, Claimed: (j.Kind == jobClaim || j.Kind == jobProbe) && errors.Is(err, unix.EBUSY)}
 			if err != nil {
 				o.Error = err.Error()
 			}
@@ -216,6 +217,12 @@ func (j job) run() (claim *os.File, err error) {
 	case jobClaim:
 		// This fails if the device or any of its partitions is mounted or otherwise held.
 		return os.OpenFile(j.Device.Path(), os.O_RDONLY|os.O_EXCL, 0)
+	case jobProbe:
+		file, err := os.OpenFile(j.Device.Path(), os.O_RDONLY|os.O_EXCL, 0)
+		if err == nil {
+			err = file.Close()
+		}
+		return nil, err
 	case jobPrepare:
 		if err := j.tune(); err != nil {
 			return nil, err

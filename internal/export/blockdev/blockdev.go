@@ -70,6 +70,18 @@ func (a *Agent) SetReadOnly(ctx context.Context, d Device, on bool) error {
 	return a.do(ctx, job{Kind: jobProtect, Device: d, ReadOnly: &on})
 }
 
+// InUse does export.Export's InUse for a device.
+func (a *Agent) InUse(ctx context.Context, d Device) (bool, error) {
+	if len(Mounts(d.Sysfs)[d.Path()]) > 0 || d.opener() != "" {
+		return true, nil
+	}
+	err := a.do(ctx, job{Kind: jobProbe, Device: d})
+	if errors.Is(err, errClaimed) {
+		return true, nil
+	}
+	return false, err
+}
+
 // Claim does export.Export's Claim for a device.
 func (a *Agent) Claim(ctx context.Context, d Device) (release func(), err error) {
 	if !d.has(d.Mark) {

@@ -134,6 +134,10 @@ func (d *device) observe(kernel kernelState) situation {
 	return s
 }
 
+func (d *device) InUse(ctx context.Context) (bool, error) {
+	return d.driver.agent.InUse(ctx, block(*d.kernel.Load()))
+}
+
 func (d *device) Claim(ctx context.Context) (release func(), err error) {
 	return d.driver.agent.Claim(ctx, block(*d.kernel.Load()))
 }

@@ -228,7 +228,11 @@ func (s *server) serve(fd int) {
 }
 
 func (s *server) leave() {
-	if s.admitted--; len(s.clients) == 0 {
+	// At a stop, the clients that leave are cut off, and will be back.
+	if s.admitted--; s.admitted == 0 && s.admission != stopped {
+		s.disk.LastUserLeft()
+	}
+	if len(s.clients) == 0 {
 		for _, idle := range s.whenIdle {
 			close(idle)
 		}
@@ -246,6 +250,11 @@ func (s *server) dropStuck() {
 			c.Abort()
 		}
 	}
+}
+
+func (s *server) InUse(context.Context) (inUse bool, _ error) {
+	s.loop.Call(func() { inUse = s.admitted > 0 })
+	return inUse, nil
 }
 
 func (s *server) Claim(ctx context.Context) (release func(), err error) {

@@ -1,0 +1,99 @@
+package daemon
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+
+	"srpd/initiator"
+	"srpd/internal/engine"
+	"srpd/internal/state"
+)
+
+// A stop waits this long for requests in hand, and as long again for the flush.
+const stopTimeout = 5 * time.Second
+
+// Stop answers the requests in hand and flushes. Kernel devices stay, and wait for the next daemon.
+func (d *Daemon) Stop() {
+	d.gate.shut()
+	d.workers.Wait()
+	d.gate.Lock()
+	defer d.gate.Unlock()
+
+	s := &shutdown{parts: d.parts, unused: map[initiator.DiskID]bool{}}
+	var all sync.WaitGroup
+	inKernel := d.drivers.orphans()
+	for id, dev := range d.model.devices {
+		// The next daemon can see for itself who has a kernel device open.
+		s.unused[id] = !inKernel[id].exist() && !d.ledger.inUse(id)
+		all.Go(func() { s.quiesce(id, dev) })
+	}
+	if d.watcher == nil { // It never started, so it has nothing to leave.
+		all.Wait()
+		d.engine.Close(func(map[initiator.DiskID]engine.Remains) {})
+	} else {
+		all.Go(d.watcher.Close)
+		all.Wait()
+		_ = d.save() // The reconciler has logged a failure.
+		d.engine.Close(s.handOver)
+	}
+	_ = d.store.Close()
+}
+
+// A shutdown is one call of Stop.
+type shutdown struct {
+	*parts
+	unused map[initiator.DiskID]bool
+}
+
+func (s *shutdown) quiesce(id initiator.DiskID, dev device) {
+	ctx, cancel := context.WithTimeout(context.Background(), stopTimeout)
+	defer cancel()
+	serving := s.engine.DiskStatus(id).State == initiator.DiskServing
+	if !serving {
+		cancel() // Waiting would only lengthen the pause.
+	}
+	if dev.export != nil {
+		dev.export.Drain(ctx)
+	}
+	if st := s.engine.DiskStatus(id); serving && (!st.ReadOnly || st.UnflushedBytes > 0) {
+		ctx, cancel := context.WithTimeout(context.Background(), stopTimeout)
+		defer cancel()
+		if err := s.engine.Flush(ctx, id); err != nil {
+			s.log.Warn("cannot flush", zap.String("disk", string(id)), zap.Error(err))
+		}
+	}
+}
+
+// handOver marks the disks first, so that writes which then cannot be saved count as lost.
+func (s *shutdown) handOver(remains map[initiator.DiskID]engine.Remains) {
+	u := state.Unflushed{
+		Disks: map[initiator.DiskID]initiator.Leftovers{}, Witnesses: map[initiator.DiskID][]initiator.Witness{}, Unused: s.unused,
+	}
+	marks, unflushed := s.model.pendingMarks(), 0
+	for id, r := range remains {
+		if s.model.remembers(id) {
+			u.Disks[id], u.Witnesses[id], marks[id] = r.Leftovers, r.Evidence.Witnesses, markOf(r.Lost, r.LossReason, len(r.Writes) > 0)
+			unflushed += min(len(r.Writes), 1)
+		}
+	}
+	if err := s.store.SetMarks(marks); err != nil {
+		s.log.Error("a loss may be forgotten", zap.Error(err))
+	}
+	err := s.store.SaveUnflushed(u)
+	switch {
+	case unflushed == 0 && err != nil:
+		s.log.Warn("the next daemon cannot know that this one stopped cleanly, so it will fence", zap.Error(err))
+	case err != nil:
+		s.log.Error("unflushed writes cannot be saved, so the next daemon will fail flushes", zap.Error(err))
+		for id, left := range u.Disks {
+			left.Lost, left.Writes = left.Lost || len(left.Writes) > 0, nil
+			u.Disks[id] = left
+		}
+		_ = s.store.SaveUnflushed(u) // There may be room for the rest.
+	case unflushed > 0:
+		s.log.Warn("stopping during an outage; unflushed writes are saved for the next daemon", zap.Int("disks", unflushed))
+	}
+}

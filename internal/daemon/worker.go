@@ -1,0 +1,65 @@
+package daemon
+
+import (
+	"time"
+
+	"go.uber.org/zap"
+)
+
+const (
+	// roundGap batches the changes of a target with many LUNs.
+	roundGap    = 50 * time.Millisecond
+	retryFailed = 2 * time.Second
+	// checkFolderEvery is how soon a state folder that has been deleted is noticed.
+	checkFolderEvery = 5 * time.Second
+)
+
+func signal(wake chan<- struct{}) {
+	select {
+	case wake <- struct{}{}:
+	default:
+	}
+}
+
+// work makes rounds until the daemon stops: when woken, after a round that failed, a period after one
+// that asks for it, and when something has been deleted from the state folder.
+func (p *parts) work(wake <-chan struct{}, period time.Duration, round func() (again bool, err error)) {
+	checkFolder := time.NewTicker(checkFolderEvery)
+	defer checkFolder.Stop()
+	var next <-chan time.Time
+	lastErr := ""
+	for {
+		select {
+		case <-wake:
+		case <-next:
+		case <-checkFolder.C:
+			if !p.store.Intact() {
+				p.reconciler.poke()
+				p.ledger.poke()
+			}
+			continue
+		case <-p.gate.life.Done():
+			return
+		}
+		began := time.Now()
+		again, err := round()
+		// However much there is, this takes a small share of the time.
+		rest := 4 * time.Since(began)
+		switch next = nil; {
+		case err != nil:
+			if next = time.After(retryFailed); err.Error() != lastErr {
+				p.log.Error("will keep trying", zap.Error(err))
+			}
+			lastErr = err.Error()
+		case again:
+			next, lastErr = time.After(max(period, rest)), ""
+		default:
+			lastErr = ""
+		}
+		select {
+		case <-time.After(min(max(roundGap, rest), time.Second)):
+		case <-p.gate.life.Done():
+			return
+		}
+	}
+}

@@ -1,0 +1,123 @@
+package state
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"srpd/initiator"
+)
+
+// ErrLocked is a folder that is in use.
+var ErrLocked = errors.New("another srpd daemon is already running")
+
+// A Dir is a state folder, locked against other daemons. It is safe for concurrent use.
+type Dir struct {
+	name string
+
+	mu  sync.Mutex
+	dir *os.File
+	// What the folder is known to hold.
+	saved []byte
+	marks map[initiator.DiskID]Mark
+	// Why it is out of date.
+	saveErr, marksErr error
+}
+
+// Open makes the folder if need be, and locks it.
+func Open(path string) (*Dir, error) {
+	dir, err := lock(path)
+	if err != nil {
+		return nil, err
+	}
+	return &Dir{name: path, dir: dir, marks: map[initiator.DiskID]Mark{}}, nil
+}
+
+func lock(path string) (*os.File, error) {
+	if err := os.MkdirAll(path, 0o700); err != nil {
+		return nil, fmt.Errorf("make the state folder: %w", err)
+	}
+	dir, err := os.Open(path)
+	if err != nil {
+		return nil, fmt.Errorf("open the state folder: %w", err)
+	}
+	if err := unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+		_ = dir.Close()
+		if errors.Is(err, unix.EWOULDBLOCK) {
+			return nil, fmt.Errorf("%w with the state in %s", ErrLocked, path)
+		}
+		return nil, fmt.Errorf("lock %s: %w", path, err)
+	}
+	return dir, nil
+}
+
+// Close releases the lock.
+func (d *Dir) Close() error { return d.dir.Close() }
+
+func (d *Dir) path(name string) string { return filepath.Join(d.name, name) }
+
+// Err says why the latest Save or SetMarks failed, if one did.
+func (d *Dir) Err() error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return errors.Join(d.saveErr, d.marksErr)
+}
+
+// Intact reports whether what was saved is still there. If not, Save and SetMarks put it back.
+func (d *Dir) Intact() bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return !d.replaced() && (d.saved == nil || d.has(fileName)) && (len(d.marks) == 0 || d.has(marksName))
+}
+
+func (d *Dir) has(name string) bool {
+	_, err := os.Lstat(d.path(name))
+	return err == nil
+}
+
+func (d *Dir) replaced() bool {
+	locked, _ := d.dir.Stat()
+	named, err := os.Stat(d.name)
+	return err != nil || !os.SameFile(locked, named)
+}
+
+// relock makes a deleted folder anew, since its lock went with it.
+func (d *Dir) relock() error {
+	if !d.replaced() {
+		return nil
+	}
+	dir, err := lock(d.name)
+	if err == nil {
+		_ = d.dir.Close()
+		if d.dir = dir; d.saved != nil {
+			d.saved = []byte{}
+		}
+	}
+	return err
+}
+
+func (d *Dir) write(name string, data []byte) error {
+	if err := d.relock(); err != nil {
+		return err
+	}
+	temporary := d.path(name + ".new")
+	file, err := os.OpenFile(temporary, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return err
+	}
+	if _, err = file.Write(data); err == nil {
+		err = file.Sync()
+	}
+	if err = errors.Join(err, file.Close()); err == nil {
+		err = os.Rename(temporary, d.path(name))
+	}
+	if err != nil {
+		_ = os.Remove(temporary)
+		return err
+	}
+	return d.dir.Sync()
+}

@@ -11,6 +11,8 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"sync"
+	"time"
 
 	"github.com/mdlayher/genetlink"
 	"github.com/mdlayher/netlink"
@@ -162,6 +164,16 @@ func (d Device) Reconnect() (fd int, err error) {
 	return ours, nil
 }
 
+// ReconnectWithin is Reconnect, but gives the kernel time to notice that the last server has gone.
+func (d Device) ReconnectWithin(limit time.Duration) (fd int, err error) {
+	for waited, pause := time.Duration(0), 2*time.Millisecond; ; waited, pause = waited+pause, min(2*pause, 50*time.Millisecond) {
+		if fd, err = d.Reconnect(); !errors.Is(err, ErrServed) || waited >= limit {
+			return fd, err
+		}
+		time.Sleep(pause)
+	}
+}
+
 // Park makes the requests of a dead socket wait in silence for Reconnect. Otherwise the kernel logs
 // each of them every time its timer fires.
 func (d Device) Park() error {
@@ -174,8 +186,9 @@ func (d Device) Park() error {
 	return d.reconfigure(func(a *netlink.AttributeEncoder) { putSocket(a, theirs) })
 }
 
-// Resize must be called only while requests are answered promptly. Linux 6.12 waits for all of them
-// while holding the lock that Reconnect needs, so if they are stranded it waits for ever.
+// Resize must be called only by a process that will answer the device's requests until it returns.
+// Linux 6.12 waits for all of them while holding the lock that every other call here needs, so if they
+// are stranded it waits for ever.
 func (d Device) Resize(sizeBytes int64) error {
 	return d.reconfigure(func(a *netlink.AttributeEncoder) { a.Uint64(attrSizeBytes, uint64(sizeBytes)) })
 }
@@ -248,8 +261,12 @@ func dial() (*genetlink.Conn, genetlink.Family, error) {
 	return nil, family, fmt.Errorf("look up the NBD driver: %w", err)
 }
 
-// call uses a netlink socket of its own, so that one slow command holds up no other of ours.
+// calling has callers queue here. The kernel runs one command at a time, and there each would take a thread.
+var calling sync.Mutex
+
 func call(command uint8, attributes func(*netlink.AttributeEncoder)) ([]genetlink.Message, error) {
+	calling.Lock()
+	defer calling.Unlock()
 	conn, family, err := dial()
 	if err != nil {
 		return nil, err

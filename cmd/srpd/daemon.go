@@ -22,6 +22,7 @@ import (
 	"srpd/internal/control"
 	"srpd/internal/daemon"
 	"srpd/internal/export/blockdev"
+	"srpd/internal/export/nbddev/resize"
 	"srpd/internal/metrics"
 	"srpd/internal/process"
 )
@@ -54,7 +55,11 @@ and their I/O waits for the next daemon.`,
 		Use: blockdev.AgentCommand, Hidden: true, Args: cobra.NoArgs,
 		Run: func(*cobra.Command, []string) { blockdev.RunAgent(os.Stdin, os.Stdout) },
 	}
-	return []*cobra.Command{cmd, agent}
+	resizer := &cobra.Command{
+		Use: resize.Command, Hidden: true, Args: cobra.NoArgs,
+		Run: func(*cobra.Command, []string) { resize.RunHelper(os.Stdin, os.Stdout) },
+	}
+	return []*cobra.Command{cmd, agent, resizer}
 }
 
 func runDaemon(g *globals, metricsListen string, load func() (*config.Config, error)) error {
@@ -62,6 +67,9 @@ func runDaemon(g *globals, metricsListen string, load func() (*config.Config, er
 	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
 	// A log reader that goes away must not take the devices' server with it.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+
+	// Whatever must be private is made so. The folders above exported sockets must let their group in.
+	syscall.Umask(0o022)
 
 	// The event loop keeps one processor to itself while I/O flows, and blocking calls hold others.
 	runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), 4))
@@ -76,7 +84,7 @@ func runDaemon(g *globals, metricsListen string, load func() (*config.Config, er
 	}
 	d, err := daemon.Open(daemon.Options{
 		Version: buildVersion(), StateDir: g.stateDir, SocketDir: filepath.Join(filepath.Dir(socket), "exports"),
-		Sysfs: g.sysfs, LoadConfig: load, Log: log, LogLevel: level,
+		ResizeDir: filepath.Join(filepath.Dir(socket), "resize"), Sysfs: g.sysfs, LoadConfig: load, Log: log, LogLevel: level,
 	})
 	if err != nil {
 		return err

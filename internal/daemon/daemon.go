@@ -20,6 +20,7 @@ import (
 	"srpd/internal/discovery"
 	"srpd/internal/engine"
 	"srpd/internal/export/nbddev"
+	"srpd/internal/export/nbddev/resize"
 	"srpd/internal/export/socket"
 	"srpd/internal/state"
 	"srpd/internal/text"
@@ -41,6 +42,7 @@ type Options struct {
 	Version    string
 	StateDir   string
 	SocketDir  string // For socket exports.
+	ResizeDir  string // For the helpers that resize devices.
 	Sysfs      ports.Sysfs
 	LoadConfig func() (*config.Config, error)
 	Log        *zap.Logger
@@ -83,7 +85,7 @@ func Open(opts Options) (*Daemon, error) {
 	d := &Daemon{parts: &parts{opts: opts, log: opts.Log, gate: newGate()}}
 	d.reconciler, d.ledger = newReconciler(d.parts), newLedger(d.parts)
 	d.drivers = drivers{
-		config.ExportDevice: &nbddev.Driver{Sysfs: blockSysfs, Log: d.log},
+		config.ExportDevice: &nbddev.Driver{Sysfs: blockSysfs, Log: d.log, Resizes: resize.Dir(opts.ResizeDir)},
 		config.ExportSocket: socket.Driver{Dir: opts.SocketDir, Log: d.log},
 	}
 	if d.store, err = openStore(opts.StateDir); err != nil {

@@ -35,6 +35,8 @@ type Request struct {
 	Orphans []Orphan
 	// FenceOnTakeover has the disk fenced before it serves the first request of an orphan.
 	FenceOnTakeover bool
+	// WasReadOnly says that the last daemon had the disk read-only, and so set an orphan's flag.
+	WasReadOnly bool
 }
 
 // Settings can change while an export lives. A driver ignores those that mean nothing to it.
@@ -49,6 +51,8 @@ type Export interface {
 	Path() string
 	// Ready waits until the export shows the disk as it now is, unless the disk is in an outage.
 	Ready(ctx context.Context) error
+	// Health says what is wrong with the export itself. It does not wait for the loop.
+	Health() Health
 	// Configure replaces the settings.
 	Configure(Settings) error
 
@@ -60,6 +64,13 @@ type Export interface {
 	Remove() error
 	// Drain takes no more requests, and waits for those in hand to be answered.
 	Drain(ctx context.Context)
+}
+
+// Health is what an export has not been able to mend. The zero value is nothing.
+type Health struct {
+	Warning string
+	// Unserved says that requests do not reach the disk.
+	Unserved bool
 }
 
 // A BusyError says who is using an export.

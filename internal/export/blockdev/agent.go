@@ -35,7 +35,6 @@ type job struct {
 	Kind     jobKind
 	Device   Device
 	Tuning   []Attribute
-	Fresh    bool
 	ReadOnly *bool // Nil leaves it alone.
 }
 
@@ -245,9 +244,6 @@ func (j job) run() (claim *os.File, err error) {
 }
 
 func (j job) tune() error {
-	if n := len(j.Tuning); n > 0 && !j.Fresh && j.Device.has(j.Tuning[n-1]) {
-		return nil
-	}
 	for _, a := range j.Tuning {
 		if err := os.WriteFile(j.Device.file(a.File), []byte(a.Value), 0); err != nil {
 			return err

@@ -46,20 +46,25 @@ func (d Device) SizeBytes() int64 {
 // ReadOnly reports whether the kernel refuses writes.
 func (d Device) ReadOnly() bool { return d.read("ro") == "1" }
 
+// Tuned reports whether Prepare has written the tuning.
+func (d Device) Tuned(tuning []Attribute) bool {
+	return len(tuning) == 0 || d.has(tuning[len(tuning)-1])
+}
+
 // A Setup is what Prepare does.
 type Setup struct {
 	// Tuning is written in order, so that the last also shows that the rest was.
 	Tuning []Attribute
-	// Fresh says that the device is new. On any other, Prepare finishes what a crash may have cut
-	// short, but leaves what an administrator may have set.
+	// Fresh says that the device is new. Only then is ReadOnly applied, since on any other the flag may
+	// be an administrator's.
 	Fresh    bool
 	ReadOnly bool
 }
 
 // Prepare tunes a device's queue, and has the kernel read a new device's partition table.
 func (a *Agent) Prepare(ctx context.Context, d Device, s Setup) error {
-	j := job{Kind: jobPrepare, Device: d, Tuning: s.Tuning, Fresh: s.Fresh}
-	if s.Fresh || s.ReadOnly {
+	j := job{Kind: jobPrepare, Device: d, Tuning: s.Tuning}
+	if s.Fresh {
 		j.ReadOnly = &s.ReadOnly
 	}
 	return a.do(ctx, j)

@@ -11,8 +11,8 @@ const (
 	parkAfter = 2 * time.Second
 	// reparkAfter replaces it for a socket whose predecessor ended with an unreported failure.
 	reparkAfter = time.Hour
-	// A resize waits until the requests of any earlier socket have been resent and answered, and
-	// until those on this one are prompt.
+	// A resize holds up every device's next socket, so it waits until the requests of any earlier socket
+	// have been resent and answered, and until those on this one are prompt.
 	resizeAfter  = 3 * time.Second
 	promptWithin = 500 * time.Millisecond
 )
@@ -25,8 +25,7 @@ const (
 	wait      action = "wait" // For a moment, since time alone may change the answer.
 	park      action = "park" // Swap in a dead socket, on which requests wait in silence.
 	reconnect action = "reconnect"
-	protect   action = "protect" // Set or clear the read-only flag.
-	resize    action = "resize"
+	grow      action = "resize"
 )
 
 // A situation is all that the choice depends on, as it was in one turn of the loop.
@@ -49,7 +48,6 @@ type socketState struct {
 // A kernelState is what the kernel has been told.
 type kernelState struct {
 	sizeBytes int64
-	readOnly  bool
 	parked    bool
 }
 
@@ -68,10 +66,8 @@ func (s situation) next() action {
 		return park
 	case holding:
 		return wait
-	case s.disk.info.ReadOnly != s.kernel.readOnly:
-		return protect
 	case grown && s.prompt():
-		return resize
+		return grow
 	case grown:
 		return wait
 	}

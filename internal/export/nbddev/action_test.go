@@ -21,8 +21,6 @@ func TestNextAction(t *testing.T) {
 		stopped    change = func(s *situation) { s.stopped = true }
 		unreported change = func(s *situation) { s.unreported = true }
 		grown      change = func(s *situation) { s.disk.info.SizeBytes *= 2 }
-		readOnly   change = func(s *situation) { s.disk.info.ReadOnly = true }
-		protected  change = func(s *situation) { s.kernel.readOnly = true }
 	)
 	outage, failing := held(parkAfter), state(initiator.DiskFailing)
 
@@ -52,13 +50,7 @@ func TestNextAction(t *testing.T) {
 		{"unparked after the outage", []change{parked, noSocket}, reconnect},
 		{"unparked to fail its requests", []change{parked, noSocket, failing}, reconnect},
 
-		{"became read-only", []change{readOnly}, protect},
-		{"became writable", []change{protected}, protect},
-		{"stays read-only", []change{readOnly, protected}, rest},
-		{"became read-only in an outage", []change{readOnly, outage}, wait},
-		{"protection comes before growth", []change{readOnly, grown}, protect},
-
-		{"grew", []change{grown, request(promptWithin - 1), socketAge(resizeAfter)}, resize},
+		{"grew", []change{grown, request(promptWithin - 1), socketAge(resizeAfter)}, grow},
 		{"grew with a slow request", []change{grown, request(promptWithin)}, wait},
 		{"grew while requests may be resent", []change{grown, socketAge(resizeAfter - 1)}, wait},
 		{"grew in an outage", []change{grown, outage}, wait},

@@ -13,7 +13,6 @@ import (
 	"srpd/initiator"
 	"srpd/internal/engine"
 	"srpd/internal/export"
-	"srpd/internal/export/blockdev"
 	"srpd/internal/export/nbdbackend"
 	"srpd/nbd"
 	"srpd/reactor"
@@ -26,11 +25,11 @@ type device struct {
 	disk       *engine.Disk
 	log        *zap.Logger
 	supervisor *supervisor
+	keeper     *keeper
+	// halt ends those two, so that they cannot revive what is being taken down.
+	halt context.CancelFunc
 	// The supervisor replaces kernel if somebody else disconnects it.
 	kernel atomic.Pointer[nbd.Device]
-
-	prepared   chan struct{}
-	prepareErr error // Final once prepared is closed.
 
 	// Owned by the loop.
 	conn       *nbdbackend.Conn // Until its last request has ended.
@@ -51,35 +50,26 @@ func (d *device) Path() string { return d.kernel.Load().Path() }
 
 func (d *device) Configure(export.Settings) error { return nil }
 
-func (d *device) prepare(fresh, readOnly bool) error {
-	setup := blockdev.Setup{Tuning: tuning, Fresh: fresh, ReadOnly: readOnly}
-	err := d.driver.agent.Prepare(context.Background(), block(*d.kernel.Load()), setup)
-	if err != nil {
-		d.log.Warn("cannot prepare the device", zap.Error(err))
+func (d *device) Health() export.Health {
+	if h := d.supervisor.health.Load(); h != nil {
+		return *h
 	}
-	return err
+	return export.Health{Warning: d.keeper.warning()}
 }
 
 func (d *device) Ready(ctx context.Context) error {
-	for {
+	d.keeper.wake.raise()
+	for pause := time.Millisecond; ; pause = min(2*pause, reconnectGap) {
 		var now diskView
 		d.loop.Call(func() { d.Changed(); now = d.seen })
 		if now.state != initiator.DiskServing {
 			return nil // Its state says why.
 		}
-		wait := d.prepared
-		select {
-		case <-wait:
-			kernel := block(*d.kernel.Load())
-			if kernel.SizeBytes() >= now.info.SizeBytes && (!now.info.ReadOnly || kernel.ReadOnly()) || d.prepareErr != nil {
-				return d.prepareErr
-			}
-			wait = nil
-		default:
+		if settled, err := d.keeper.settled(); err != nil || settled && block(*d.kernel.Load()).SizeBytes() >= now.info.SizeBytes {
+			return err
 		}
 		select {
-		case <-wait:
-		case <-time.After(reconnectGap):
+		case <-time.After(pause):
 		case <-ctx.Done():
 			return fmt.Errorf("%s is not ready yet: %w", d.Path(), ctx.Err())
 		}
@@ -112,14 +102,17 @@ func (d *device) connEnded(e nbd.Ending) {
 		close(idle)
 	}
 	d.whenIdle = nil
-	d.supervisor.poke()
+	d.supervisor.wake.raise()
 }
 
 func (d *device) Changed() {
 	state, _ := d.disk.State()
 	if now := (diskView{d.disk.Info(), state}); now != d.seen {
+		if now.info.ReadOnly != d.seen.info.ReadOnly {
+			d.keeper.change(func(w *wish) { w.readOnly = now.info.ReadOnly })
+		}
 		d.seen = now
-		d.supervisor.poke()
+		d.supervisor.wake.raise()
 	}
 }
 
@@ -144,12 +137,18 @@ func (d *device) Claim(ctx context.Context) (release func(), err error) {
 
 func (d *device) Remove() error {
 	d.loop.Call(func() { d.stopped = true })
-	d.supervisor.halt()
+	d.halt()
 	<-d.supervisor.done
-	if d.supervisor.kernel.readOnly {
-		_ = d.driver.setReadOnly(*d.kernel.Load(), false) // The flag would stay for the next user of the index.
+	<-d.keeper.done
+	kernel := *d.kernel.Load()
+	d.driver.Resizes.Abandon(kernel)
+	if d.keeper.protected {
+		// The flag would stay for the next user of the index. Opening the device may wait for I/O.
+		ctx, cancel := context.WithTimeout(context.Background(), parkAfter)
+		defer cancel()
+		_ = d.driver.agent.SetReadOnly(ctx, block(kernel), false)
 	}
-	err := d.kernel.Load().Disconnect()
+	err := d.driver.Resizes.Netlink(kernel.Disconnect)
 	d.loop.Call(d.Abort)
 	if err != nil {
 		return fmt.Errorf("disconnect %s: %w", d.Path(), err)
@@ -158,12 +157,7 @@ func (d *device) Remove() error {
 }
 
 func (d *device) Drain(ctx context.Context) {
-	// A resize must not be left waiting for requests that nobody will read.
-	d.supervisor.halt()
-	select {
-	case <-d.supervisor.done:
-	case <-ctx.Done():
-	}
+	d.halt()
 	idle := make(chan struct{})
 	d.loop.Call(func() {
 		d.stopped = true
@@ -182,7 +176,7 @@ func (d *device) Drain(ctx context.Context) {
 
 func (d *device) Abort() {
 	d.stopped = true
-	d.supervisor.halt()
+	d.halt()
 	if d.conn != nil {
 		d.conn.Abort()
 	}

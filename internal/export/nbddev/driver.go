@@ -2,7 +2,7 @@
 //
 // The driver makes or takes over a kernel device (driver.go), whose socket the loop then serves
 // (device.go). A supervisor goroutine makes the blocking calls that keep it alive (supervisor.go), as
-// a pure function decides (action.go).
+// a pure function decides (action.go). A keeper goroutine sees to its settings (keeper.go).
 package nbddev
 
 import (
@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	"go.uber.org/zap"
@@ -20,28 +21,26 @@ import (
 	"srpd/internal/export"
 	"srpd/internal/export/blockdev"
 	"srpd/internal/export/nbdbackend"
+	"srpd/internal/export/nbddev/resize"
 	"srpd/nbd"
 )
 
 // reconnectGap is the time that the kernel is given to notice a dead socket.
 const reconnectGap = 50 * time.Millisecond
 
-var tuning = []blockdev.Attribute{
-	{File: "queue/scheduler", Value: "none"},
-	{File: "queue/max_sectors_kb", Value: "1024"}, // A request then always fits the disk's reserve.
-	{File: "queue/io_timeout", Value: "1000"},     // How soon a request is resent to a new daemon. It fails nothing.
-}
-
 // A Driver implements export.Driver.
 type Driver struct {
 	Sysfs string
 	Log   *zap.Logger
+	// Resizes is where resizes meet the daemon. Every netlink call goes through it.
+	Resizes resize.Dir
 
-	agent blockdev.Agent
+	agent    blockdev.Agent
+	resizing sync.Mutex // Held while a helper of ours has a resize to make.
 }
 
 // Available implements export.Driver.
-func (*Driver) Available() error { return nbd.Available() }
+func (dr *Driver) Available() error { return dr.Resizes.Netlink(nbd.Available) }
 
 // Orphans implements export.Driver.
 func (dr *Driver) Orphans() map[initiator.DiskID][]export.Orphan {
@@ -67,12 +66,18 @@ func (dr *Driver) Attach(disk *engine.Disk, r export.Request) (export.Export, er
 	if err != nil {
 		return nil, err
 	}
+	life, halt := context.WithCancel(context.Background())
 	d := &device{
 		driver: dr, loop: disk.Loop(), disk: disk, log: dr.Log.With(zap.String("device", l.kernel.Path())),
-		prepared: make(chan struct{}),
+		halt: halt, seen: diskView{info: info},
 	}
 	d.kernel.Store(&l.kernel)
-	d.supervisor = newSupervisor(d, kernelState{sizeBytes: l.sizeBytes, readOnly: info.ReadOnly})
+	d.supervisor = newSupervisor(d, kernelState{sizeBytes: l.sizeBytes})
+	want := wish{device: block(l.kernel), readOnly: info.ReadOnly}
+	if l.fresh {
+		want.connects = 1
+	}
+	d.keeper = newKeeper(&dr.agent, d.log, want, info.ReadOnly || r.WasReadOnly)
 	d.loop.Call(func() {
 		disk.Bind(d)
 		if r.FenceOnTakeover && !l.fresh {
@@ -80,11 +85,8 @@ func (dr *Driver) Attach(disk *engine.Disk, r export.Request) (export.Export, er
 		}
 	})
 	d.serve(l.fd)
-	go func() {
-		d.prepareErr = d.prepare(l.fresh, info.ReadOnly)
-		close(d.prepared)
-	}()
-	go d.supervisor.run()
+	go d.supervisor.run(life)
+	go d.keeper.run(life)
 	return d, nil
 }
 
@@ -102,35 +104,39 @@ func (dr *Driver) open(info initiator.Info, known []nbd.Device) (l link, err err
 		if kernel.Gone() {
 			continue
 		}
-		l = link{kernel: kernel, sizeBytes: block(kernel).SizeBytes()}
-		blockBytes := kernel.Attribute("queue/logical_block_size")
-		if l.sizeBytes > info.SizeBytes || l.sizeBytes > 0 && blockBytes != strconv.Itoa(info.BlockBytes) {
-			return link{}, fmt.Errorf("%s has %d bytes in blocks of %s, but its LUN now has %d in blocks of %d",
-				kernel.Path(), l.sizeBytes, blockBytes, info.SizeBytes, info.BlockBytes)
-		}
-		// The kernel may take a moment to notice that the last server has died.
-		for range time.Second / reconnectGap {
-			if l.fd, err = kernel.Reconnect(); !errors.Is(err, nbd.ErrServed) {
-				break
-			}
-			time.Sleep(reconnectGap)
-		}
-		if !errors.Is(err, nbd.ErrGone) {
+		if l, err = dr.reconnect(kernel, info); !errors.Is(err, nbd.ErrGone) {
 			return l, err
 		}
 	}
 	described := nbdbackend.Describe(backendID(info), info)
-	described.ReadOnly = false // That flag could never be cleared again, so prepare sets the device's own.
+	described.ReadOnly = false // That flag could never be cleared again, so the keeper sets the device's own.
 	l = link{sizeBytes: info.SizeBytes, fresh: true}
-	l.kernel, l.fd, err = nbd.Connect(dr.Sysfs, described)
+	err = dr.Resizes.Netlink(func() (err error) {
+		l.kernel, l.fd, err = nbd.Connect(dr.Sysfs, described)
+		return err
+	})
 	return l, err
 }
 
-// setReadOnly gives up waiting soon, since opening the device may need the supervisor that calls it.
-func (dr *Driver) setReadOnly(kernel nbd.Device, on bool) error {
-	ctx, cancel := context.WithTimeout(context.Background(), parkAfter)
-	defer cancel()
-	return dr.agent.SetReadOnly(ctx, block(kernel), on)
+func (dr *Driver) reconnect(kernel nbd.Device, info initiator.Info) (l link, err error) {
+	l = link{kernel: kernel, sizeBytes: block(kernel).SizeBytes()}
+	// A helper's device was checked by the daemon that started it, and newer kernels do not show a
+	// queue's limits during a resize.
+	var relayed bool
+	if l.fd, relayed = dr.Resizes.Dial(kernel); relayed {
+		return l, nil
+	}
+	err = dr.Resizes.Netlink(func() (err error) {
+		l.sizeBytes = block(kernel).SizeBytes() // A resize may have ended meanwhile.
+		blockBytes := kernel.Attribute("queue/logical_block_size")
+		if l.sizeBytes > info.SizeBytes || l.sizeBytes > 0 && blockBytes != strconv.Itoa(info.BlockBytes) {
+			return fmt.Errorf("%s has %d bytes in blocks of %s, but its LUN now has %d in blocks of %d",
+				kernel.Path(), l.sizeBytes, blockBytes, info.SizeBytes, info.BlockBytes)
+		}
+		l.fd, err = kernel.ReconnectWithin(time.Second)
+		return err
+	})
+	return l, err
 }
 
 func backendID(info initiator.Info) string { return export.NamePrefix + string(info.ID) }

@@ -1,59 +1,59 @@
 package nbddev
 
 import (
-	"sync"
+	"context"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
 
 	"srpd/initiator"
+	"srpd/internal/export"
 	"srpd/nbd"
 )
 
 const (
 	lookAgain   = 250 * time.Millisecond
 	retryFailed = time.Second
+	// retryResize is long, since each try pauses the device.
+	retryResize = 30 * time.Second
 )
 
-// A supervisor replaces a device's socket whenever it dies, parks the device in an outage, and passes
-// changes on to the kernel.
+// A supervisor replaces a device's socket whenever it dies, parks the device in an outage, and has it
+// resized.
 type supervisor struct {
 	device *device
-	wake   chan struct{}
-	quit   chan struct{}
+	wake   signal
 	done   chan struct{}
-	// halt ends it, so that it cannot revive what is being taken down.
-	halt func()
+	health atomic.Pointer[export.Health] // Nil while nothing has failed.
 
-	// Owned by run, until done is closed.
+	// Owned by run.
 	kernel  kernelState
-	lastErr string
+	resized chan error // The outcome of a helper.
+	// resizeAt is when a resize that failed may be tried again.
+	resizeAt time.Time
+	failed   action // The one that health is about.
 }
 
 func newSupervisor(d *device, kernel kernelState) *supervisor {
-	s := &supervisor{device: d, kernel: kernel, wake: make(chan struct{}, 1), quit: make(chan struct{}), done: make(chan struct{})}
-	s.halt = sync.OnceFunc(func() { close(s.quit) })
-	return s
+	return &supervisor{device: d, kernel: kernel, wake: newSignal(), done: make(chan struct{})}
 }
 
-func (s *supervisor) poke() {
-	select {
-	case s.wake <- struct{}{}:
-	default:
-	}
-}
-
-func (s *supervisor) run() {
+func (s *supervisor) run(ctx context.Context) {
 	defer close(s.done)
 	for {
 		var again <-chan time.Time
-		if pause := s.act(s.decide()); pause > 0 {
+		next, info := s.decide()
+		if pause := s.act(ctx, next, info); pause > 0 {
 			again = time.After(pause)
 		}
 		select {
 		case <-s.wake:
 		case <-again:
-		case <-s.quit:
+		case err := <-s.resized:
+			s.resized = nil
+			s.report(grow, err)
+		case <-ctx.Done():
 			return
 		}
 	}
@@ -73,29 +73,25 @@ func (s *supervisor) decide() (next action, info initiator.Info) {
 }
 
 // act says when to look again unprompted; 0 means never.
-func (s *supervisor) act(a action, info initiator.Info) (pause time.Duration) {
+func (s *supervisor) act(ctx context.Context, a action, info initiator.Info) (pause time.Duration) {
 	kernel := *s.device.kernel.Load()
-	var err error
 	switch a {
 	case rest:
+		if s.failed != "" {
+			s.report(s.failed, nil)
+		}
 		return 0
-	case wait:
-		return lookAgain
 	case park:
 		s.kernel.parked = true
 		time.Sleep(reconnectGap) // Park does nothing until the kernel has noticed that the socket is dead.
-		err = kernel.Park()
+		return s.report(a, s.device.driver.Resizes.Netlink(kernel.Park))
 	case reconnect:
-		err = s.reconnect(kernel, info)
-	case protect:
-		s.kernel.readOnly = info.ReadOnly
-		err = s.device.driver.setReadOnly(kernel, info.ReadOnly)
-	case resize:
-		if err = kernel.Resize(info.SizeBytes); err == nil {
-			s.kernel.sizeBytes = info.SizeBytes
-		}
+		return s.report(a, s.reconnect(kernel, info))
+	case grow:
+		s.startResize(ctx, kernel, info.SizeBytes)
+	case wait:
 	}
-	return s.report(a, err)
+	return lookAgain
 }
 
 func (s *supervisor) reconnect(kernel nbd.Device, info initiator.Info) error {
@@ -109,20 +105,54 @@ func (s *supervisor) reconnect(kernel nbd.Device, info initiator.Info) error {
 	d.serve(l.fd)
 	if l.fresh {
 		d.log.Warn("the device was disconnected behind srpd's back; use 'srpd logout' to remove it", zap.String("now", d.Path()))
-		go func() { _ = d.prepare(true, info.ReadOnly) }()
+		d.keeper.change(func(w *wish) { w.device, w.connects = block(l.kernel), w.connects+1 })
 	}
 	return nil
+}
+
+// startResize starts a helper and ends the socket. The next socket is the helper's, and the one after
+// that shows the new size.
+func (s *supervisor) startResize(ctx context.Context, kernel nbd.Device, sizeBytes int64) {
+	d := s.device
+	if s.resized != nil || time.Now().Before(s.resizeAt) || !d.driver.resizing.TryLock() {
+		return
+	}
+	wait, err := d.driver.Resizes.Start(ctx, kernel, sizeBytes)
+	if err != nil {
+		d.driver.resizing.Unlock()
+		s.report(grow, err)
+		return
+	}
+	outcome := make(chan error, 1)
+	s.resized = outcome
+	go func() {
+		defer d.driver.resizing.Unlock()
+		outcome <- wait()
+	}()
+	d.loop.Call(func() {
+		if d.conn != nil {
+			d.conn.Drain()
+		}
+	})
+	d.log.Info("growing the device", zap.Int64("bytes", sizeBytes))
 }
 
 // report logs a failure once however often it repeats, and asks for another step.
 func (s *supervisor) report(a action, err error) (pause time.Duration) {
 	if err == nil {
-		s.lastErr = ""
+		if s.failed == a || s.failed == park {
+			s.failed = ""
+			s.health.Store(nil)
+		}
 		return time.Nanosecond
 	}
-	if err.Error() != s.lastErr {
-		s.lastErr = err.Error()
-		s.device.log.Warn("cannot "+string(a)+" the device", zap.Error(err))
+	if a == grow {
+		s.resizeAt = time.Now().Add(retryResize)
 	}
+	now := export.Health{Warning: "cannot " + string(a) + " the device: " + err.Error(), Unserved: a == reconnect}
+	if before := s.health.Swap(&now); before == nil || *before != now {
+		s.device.log.Warn(now.Warning)
+	}
+	s.failed = a
 	return retryFailed
 }

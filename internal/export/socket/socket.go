@@ -141,6 +141,8 @@ func (s *server) Path() string {
 	return export.URIScheme + "///?socket=" + strings.NewReplacer("%2F", "/", "+", "%20").Replace(url.QueryEscape(s.path))
 }
 
+func (s *server) Health() export.Health { return export.Health{} }
+
 func (s *server) Ready(context.Context) error { return nil }
 
 // Changed does nothing. The protocol cannot tell a client of a change; the next one sees it.

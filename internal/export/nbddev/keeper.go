@@ -1,0 +1,151 @@
+package nbddev
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+
+	"srpd/internal/export/blockdev"
+)
+
+const (
+	firstRetry, lastRetry = 100 * time.Millisecond, time.Minute
+	// recheckEvery is how soon a write protection that somebody has cleared is set again.
+	recheckEvery = 5 * time.Second
+)
+
+var tuning = []blockdev.Attribute{
+	{File: "queue/scheduler", Value: "none"},
+	{File: "queue/max_sectors_kb", Value: "1024"}, // A request then always fits the disk's reserve.
+	{File: "queue/io_timeout", Value: "1000"},     // How soon a request is resent to a new daemon. It fails nothing.
+}
+
+// A blockAgent does the jobs that open a device or change its queue.
+type blockAgent interface {
+	Prepare(context.Context, blockdev.Device, blockdev.Setup) error
+	SetReadOnly(context.Context, blockdev.Device, bool) error
+}
+
+// A keeper tunes a device's queue and makes its read-only flag follow the disk, and tries until it has.
+// Its jobs can wait for I/O, which can wait for the supervisor, so it has a goroutine of its own.
+type keeper struct {
+	agent blockAgent
+	log   *zap.Logger
+	wake  signal
+	done  chan struct{}
+
+	mu       sync.Mutex
+	want     wish
+	have     wish // As of the last round that succeeded.
+	failures int  // In a row.
+	err      error
+
+	// protected says that the flag is ours to clear, and not an administrator's. run owns it until done
+	// is closed.
+	protected bool
+}
+
+// A wish is what a device should be like.
+type wish struct {
+	device   blockdev.Device
+	connects int // How many devices this daemon has made for the disk.
+	readOnly bool
+}
+
+func newKeeper(agent blockAgent, log *zap.Logger, want wish, protected bool) *keeper {
+	return &keeper{agent: agent, log: log, wake: newSignal(), done: make(chan struct{}), want: want, protected: protected}
+}
+
+// change never waits for a job, so the loop may call it.
+func (k *keeper) change(edit func(*wish)) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	edit(&k.want)
+	k.wake.raise()
+}
+
+func (k *keeper) run(ctx context.Context) {
+	defer close(k.done)
+	for {
+		k.mu.Lock()
+		want, have := k.want, k.have
+		k.mu.Unlock()
+		err := k.mend(ctx, want, have)
+		if ctx.Err() != nil {
+			return
+		}
+		var again <-chan time.Time
+		if failures := k.record(want, err); failures > 0 {
+			again = time.After(min(firstRetry<<min(failures-1, 10), lastRetry))
+		} else if want.readOnly {
+			again = time.After(recheckEvery)
+		}
+		select {
+		case <-k.wake:
+		case <-again:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+func (k *keeper) mend(ctx context.Context, want, have wish) (err error) {
+	if fresh := want.connects != have.connects; fresh {
+		k.protected = want.readOnly
+		err = k.agent.Prepare(ctx, want.device, blockdev.Setup{Tuning: tuning, Fresh: true, ReadOnly: want.readOnly})
+	} else if want.device != have.device && !want.device.Tuned(tuning) {
+		err = k.agent.Prepare(ctx, want.device, blockdev.Setup{Tuning: tuning})
+	}
+	switch flag := want.device.ReadOnly(); {
+	case flag == want.readOnly:
+		k.protected = k.protected && flag
+	case want.readOnly || k.protected:
+		k.protected = true
+		if err := k.agent.SetReadOnly(ctx, want.device, want.readOnly); err != nil {
+			return err
+		}
+		k.protected = want.readOnly
+	}
+	return err
+}
+
+func (k *keeper) record(did wish, err error) (failures int) {
+	if err != nil && k.failures == 0 {
+		k.log.Warn("cannot set the device up; trying again", zap.Error(err))
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.err = err; err == nil {
+		k.have, k.failures = did, 0
+	} else {
+		k.failures++
+	}
+	return k.failures
+}
+
+// settled reports whether the device is as wished, and gives an error that a second try has not mended.
+func (k *keeper) settled() (bool, error) {
+	k.mu.Lock()
+	want, have, failures, err := k.want, k.have, k.failures, k.err
+	k.mu.Unlock()
+	if failures > 1 {
+		return false, err
+	}
+	return want == have && failures == 0 && (!want.readOnly || want.device.ReadOnly()), nil
+}
+
+// warning says what is wrong that may stay so.
+func (k *keeper) warning() string {
+	k.mu.Lock()
+	want, have, err := k.want, k.have, k.err
+	k.mu.Unlock()
+	switch {
+	case err != nil:
+		return "cannot set the device up: " + err.Error()
+	case want == have && !want.readOnly && want.device.ReadOnly():
+		return "the LUN is writable, but the kernel's device is read-only; 'blockdev --setrw " + want.device.Path() + "' clears that"
+	}
+	return ""
+}

@@ -39,6 +39,7 @@ func showStatus(cmd *cobra.Command, g *globals, status control.Status) error {
 	}
 	return showResult(cmd, g, status, func(p *page) {
 		renderDevices(p, status.Devices)
+		renderUnserved(p, status.Unserved)
 		renderTargets(p, status.Targets)
 		renderSubnet(p, status)
 		if status.StateError != "" {
@@ -58,6 +59,9 @@ func renderDevices(p *page, devices []control.Device) {
 	var rows []pageRow
 	for _, d := range devices {
 		row := pageRow{remarks: deviceRemarks(d)}
+		if d.Warning != "" {
+			row.remarks = append(row.remarks, "warning: "+d.Warning)
+		}
 		up := 0
 		for _, l := range d.Paths {
 			if l.State == string(initiator.PathUp) {
@@ -92,6 +96,15 @@ func deviceRemarks(d control.Device) (remarks []string) {
 	remark(d.Sharing != "", "sharing %s, unflushed writes %s, fence %s", d.Sharing, d.UnflushedWrites, d.Fence)
 	remark(d.Conflicts != "", "its targets' settings disagree, so the safer ones hold: %s", d.Conflicts)
 	return remarks
+}
+
+func renderUnserved(p *page, devices []control.UnservedDevice) {
+	if len(devices) > 0 {
+		p.gap()
+	}
+	for _, d := range devices {
+		p.linef("%s (%s) is not served by this daemon; log in to its target to take it over", d.Path, d.ID)
+	}
 }
 
 func describeLUN(l control.PathLUN) string {

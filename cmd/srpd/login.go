@@ -78,6 +78,13 @@ func renderLogin(p *page, result control.LoginResult, quiet bool) {
 	}
 	p.linef("Logged in to %s.", result.Target.Name)
 	renderDevices(p, result.Devices)
+	if disks := qemuDisks(result.Devices); len(disks) > 0 {
+		p.gap()
+		p.linef("With these options qemu waits through a restart of srpd; for libvirt, see 'srpd qemu --libvirt %s'.", result.Target.Name)
+		for _, d := range disks {
+			p.linef("    %s", d.Qemu)
+		}
+	}
 }
 
 func checkLoginRequest(req control.LoginRequest) error {

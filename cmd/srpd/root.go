@@ -63,7 +63,7 @@ Results go to stdout and messages to stderr.
 		newLoginCommand(g), newListCommand(g), newLogoutCommand(g), newRescanCommand(g), newReloadCommand(g),
 		newPathCommand(g), newAcknowledgeCommand(g), newAcceptCommand(g),
 		newIdentityCommand(g), newDoctorCommand(g), newTopCommand(g), newConfigCommand(g),
-		newDiscoverCommand(g), newVersionCommand(g), newManualCommand(),
+		newDiscoverCommand(g), newQemuCommand(g), newVersionCommand(g), newManualCommand(),
 	)
 	root.AddCommand(daemonCommands(g)...)
 	return root

@@ -39,13 +39,21 @@ func (e *Error) Error() string { return e.Message }
 
 // Status is everything the daemon knows. Its lists are never null.
 type Status struct {
-	Version    string          `json:"version"`
-	Targets    []Target        `json:"targets"`
-	Devices    []Device        `json:"devices"`
-	Discovered []Discovered    `json:"discovered"`
-	Discovery  []DiscoveryPort `json:"discovery"`
+	Version    string           `json:"version"`
+	Targets    []Target         `json:"targets"`
+	Devices    []Device         `json:"devices"`
+	Discovered []Discovered     `json:"discovered"`
+	Discovery  []DiscoveryPort  `json:"discovery"`
+	Unserved   []UnservedDevice `json:"unserved"`
 	// StateError says why the state folder is out of date, for as long as it is.
 	StateError string `json:"state_error,omitempty"`
+}
+
+// An UnservedDevice was made by an srpd for a disk that this daemon does not know. Its I/O waits, unless
+// another daemon serves it.
+type UnservedDevice struct {
+	ID   string `json:"id"`
+	Path string `json:"path"`
 }
 
 // An Origin says why the daemon holds a target.
@@ -132,6 +140,7 @@ type Device struct {
 	Export         string      `json:"export"`
 	State          DeviceState `json:"state"`
 	Reason         string      `json:"reason,omitempty"`
+	Warning        string      `json:"warning,omitempty"` // What is wrong with the export.
 	SizeBytes      int64       `json:"size_bytes"`
 	BlockBytes     int         `json:"block_bytes"`
 	ReadOnly       bool        `json:"read_only"`

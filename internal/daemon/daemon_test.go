@@ -141,7 +141,7 @@ func TestRestartBringsBackLoginsAndFences(t *testing.T) {
 	s.stop()
 	s.before = func() { s.target.Stop() }
 	s.start()
-	s.await("a login down connecting disabled; first holding unexported down down; second holding unexported down down")
+	s.await("a login down connecting disabled; first holding down down; second holding down down")
 	s.loop.Call(s.target.Start)
 	s.await("a login degraded up disabled; first degraded up down; second degraded up down")
 	if d := s.status().Devices[0]; d.Path != before || d.Paths[0].Fences != 1 {
@@ -197,7 +197,7 @@ func TestSwapWhileStoppedIsRefusedUntilARescan(t *testing.T) {
 	var stranger *sim.LUN
 	s.before = func() { stranger = s.target.AddLUN(0, sim.LUNConfig{Serial: "stranger"}) }
 	s.start()
-	s.await("a login up up; first holding unexported refused; second up up")
+	s.await("a login up up; first holding refused; second up up")
 	_, err := s.Rescan(t.Context(), control.RescanRequest{})
 	s.must(err)
 	s.await("a login up up; second up up; stranger up up")
@@ -304,7 +304,7 @@ func TestLogoutNeverDropsWritesInSilence(t *testing.T) {
 	s.start()
 	s.wantError(s.logout("a", false), control.CodeFailed, "512 unflushed bytes")
 	s.reload("hold = '1s'")
-	s.await("a login down connecting; first failing unexported down; second failing unexported down")
+	s.await("a login down connecting; first failing down; second failing down")
 	s.wantError(s.logout("a", false), control.CodeFailed, "may have been lost")
 	s.must(s.logout("a", true))
 

@@ -229,7 +229,7 @@ func (e *edit) remember(id initiator.DiskID, dev device) {
 // adopt opens a disk of an earlier daemon.
 func (e *edit) adopt(info initiator.Info, homes []engine.Home, left engine.Remains, dev device) {
 	e.send(engine.Adopt(info, homes, left))
-	dev.adopted = true
+	dev.adopted, dev.wasReadOnly = true, info.ReadOnly
 	e.remember(info.ID, dev)
 }
 

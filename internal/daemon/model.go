@@ -124,7 +124,9 @@ func sessionsOf(paths []*path) (ids []engine.SessionID) {
 type device struct {
 	// adopted says that the disk comes from an earlier daemon, and fences for it if need be.
 	adopted bool
-	lastUse lastUse
+	// wasReadOnly is how that daemon had it.
+	wasReadOnly bool
+	lastUse     lastUse
 	attachment
 }
 

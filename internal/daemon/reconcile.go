@@ -92,21 +92,28 @@ func (r *reconciler) reconcile() error {
 	r.ledger.poke()
 	errs := []error{saveErr}
 	inKernel := r.drivers.orphans()
+	var attempts []*attempt
 	for _, u := range due {
 		id := u.info.ID
-		a := attachment{kind: cmp.Or(u.options.Export, r.model.devices[id].kind), err: saveErr}
+		a := &attempt{u, inKernel[id], attachment{kind: u.options.Export, err: saveErr}}
 		// A device that is already there must be served, whatever else has gone wrong.
-		if inKernel[id].exist() {
-			a.kind = inKernel[id].kind
-		} else if !u.serving {
+		if a.left.exist() {
+			a.kind = a.left.kind
+		} else if !u.serving && !r.awaited(u) {
 			continue
 		}
 		if saveErr == nil || r.model.devices[id].adopted {
-			if a.export, a.err = r.attach(u, a.kind, inKernel[id]); a.err != nil {
-				errs = append(errs, fmt.Errorf("export %s: %w", id, a.err))
-			}
+			attempts = append(attempts, a)
+		} else {
+			r.model.update(func(e *edit) { e.setAttachment(id, a.attachment) })
 		}
-		r.model.update(func(e *edit) { e.setAttachment(id, a) })
+	}
+	r.attachAll(attempts)
+	for _, a := range attempts {
+		if a.err != nil {
+			errs = append(errs, fmt.Errorf("export %s: %w", a.info.ID, a.err))
+		}
+		r.model.update(func(e *edit) { e.setAttachment(a.info.ID, a.attachment) })
 	}
 	return errors.Join(errs...)
 }
@@ -123,7 +130,10 @@ func (r *reconciler) attach(u unexported, kind config.Export, left orphans) (exp
 	if err != nil {
 		return nil, err
 	}
-	request := export.Request{Settings: r.model.exportSettings, Orphans: left.devices, FenceOnTakeover: unexpected}
+	request := export.Request{
+		Settings: r.model.exportSettings, Orphans: left.devices, FenceOnTakeover: unexpected,
+		WasReadOnly: r.model.devices[id].wasReadOnly,
+	}
 	e, err := r.drivers[cmp.Or(kind, config.ExportDevice)].Attach(disk, request)
 	if err != nil {
 		return nil, err

@@ -85,6 +85,7 @@ func (r *rescan) conclude(ctx context.Context) (exports []export.Export, err err
 		}
 	}
 	r.model.update(func(e *edit) { e.forgetGone(unused) })
+	r.forgetProvisional()
 	r.reconciler.logInToDiscovered()
 	err = r.reconciler.reconcile()
 	for _, id := range r.model.view().disksOf(r.paths) {

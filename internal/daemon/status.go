@@ -35,7 +35,9 @@ func (d *Daemon) Status(context.Context) (control.Status, error) {
 	}
 	mounts := blockdev.Mounts(blockSysfs)
 	specs := map[initiator.PortID][]initiator.Target{}
+	inKernel := d.drivers.orphans()
 	d.model.inspect(func(v view) {
+		s.Unserved = v.unserved(inKernel)
 		for _, t := range v.targets {
 			s.Targets = append(s.Targets, v.describeTarget(t))
 			for _, p := range t.paths {
@@ -172,6 +174,7 @@ func (v view) describeDevice(st engine.DiskStatus, mounts map[string][]string) c
 	case dev.export != nil:
 		out.Path, out.Export = dev.export.Path(), string(dev.kind)
 		out.Mounts = append(out.Mounts, mounts[out.Path]...)
+		showHealth(&out, dev.export)
 	case dev.err != nil:
 		out.State, out.Reason = control.DeviceFailing, text.Clean(dev.err.Error())
 	}

@@ -66,6 +66,12 @@ type Export interface {
 	Drain(ctx context.Context)
 }
 
+// A Provisional export can be made from a disk's record, for clients that come back after a restart.
+type Provisional interface {
+	// Provisional reports whether the disk has yet to be reached.
+	Provisional() bool
+}
+
 // Health is what an export has not been able to mend. The zero value is nothing.
 type Health struct {
 	Warning string

@@ -12,6 +12,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -33,6 +34,10 @@ const (
 	clientBytes = 16 << 20
 	// A client that sits on buffers for stuckAfter, while others go without, is dropped.
 	stuckAfter = 2 * time.Second
+	// stopGrace is how long a stop waits for a client to take its replies.
+	stopGrace = 100 * time.Millisecond
+	// reachTimeout is how long a new client waits for a LUN that this daemon has not reached yet.
+	reachTimeout = time.Second
 )
 
 // A Driver implements export.Driver.
@@ -49,17 +54,21 @@ func (Driver) Orphans() map[initiator.DiskID][]export.Orphan { return nil }
 
 // Attach implements export.Driver.
 func (d Driver) Attach(disk *engine.Disk, r export.Request) (export.Export, error) {
-	s := &server{loop: disk.Loop(), disk: disk, clients: map[*nbdbackend.Conn]bool{}}
+	s := &server{loop: disk.Loop(), disk: disk, clients: map[*nbdbackend.Conn]bool{}, reached: make(chan struct{})}
 	var id initiator.DiskID
 	s.loop.Call(func() { id = disk.Info().ID })
 	// An ID can be too long for a socket's address.
 	sum := sha256.Sum256([]byte(id))
 	s.path = filepath.Join(d.Dir, fmt.Sprintf("%x.sock", sum[:8]))
 	s.log = d.Log.With(zap.String("socket", s.path))
-	if err := s.listen(r.Settings); err != nil {
+	err := d.makeDir()
+	if err == nil {
+		err = s.listen(r.Settings)
+	}
+	if err != nil {
 		return nil, fmt.Errorf("export on %s: %w", s.path, err)
 	}
-	s.loop.Call(func() { disk.Bind(s) })
+	s.loop.Call(func() { disk.Bind(s); s.Changed() })
 	go s.accept()
 	return s, nil
 }
@@ -80,6 +89,8 @@ type server struct {
 	log      *zap.Logger
 	path     string
 	listener *net.UnixListener
+	group    atomic.Int64
+	reached  chan struct{} // Closed when the disk first serves.
 
 	// Owned by the loop.
 	admission admission
@@ -95,58 +106,41 @@ func (s *server) setAdmission(next admission) {
 	}
 }
 
-func (s *server) listen(settings export.Settings) error {
-	if err := os.MkdirAll(filepath.Dir(s.path), 0o755); err != nil {
-		return err
-	}
-	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	file := os.NewFile(uintptr(fd), s.path)
-	defer func() { _ = file.Close() }()
-	_ = os.Remove(s.path) // A dead daemon's.
-	if err := unix.Bind(fd, &unix.SockaddrUnix{Name: s.path}); errors.Is(err, unix.EINVAL) {
-		return errors.New("the path is too long for a socket; move --socket to a shorter folder")
-	} else if err != nil {
-		return err
-	}
-	// Nobody can connect before Listen, so the mode is never too wide.
-	var l net.Listener
-	if err = s.Configure(settings); err == nil {
-		if err = unix.Listen(fd, MaxClients); err == nil {
-			l, err = net.FileListener(file)
-		}
-	}
-	if err != nil {
-		return errors.Join(err, os.Remove(s.path))
-	}
-	s.listener = l.(*net.UnixListener)
-	return nil
-}
-
-// Configure changes who may connect from now on.
-func (s *server) Configure(settings export.Settings) error {
-	group := settings.SocketGroup
-	if err := os.Chmod(s.path, 0o600); err != nil || group < 0 {
-		return err
-	}
-	if err := os.Chown(s.path, -1, group); err != nil {
-		return err
-	}
-	return os.Chmod(s.path, 0o660)
-}
-
 func (s *server) Path() string {
 	return export.URIScheme + "///?socket=" + strings.NewReplacer("%2F", "/", "+", "%20").Replace(url.QueryEscape(s.path))
 }
 
-func (s *server) Health() export.Health { return export.Health{} }
-
 func (s *server) Ready(context.Context) error { return nil }
 
-// Changed does nothing. The protocol cannot tell a client of a change; the next one sees it.
-func (s *server) Changed() {}
+// Changed tells no client, since the protocol cannot. The next one sees the change.
+func (s *server) Changed() {
+	if state, _ := s.disk.State(); state == initiator.DiskServing && s.Provisional() {
+		close(s.reached)
+	}
+}
+
+// Provisional implements export.Provisional.
+func (s *server) Provisional() bool {
+	select {
+	case <-s.reached:
+		return false
+	default:
+		return true
+	}
+}
+
+// describe prefers the LUN's own word to what the last daemon stored.
+func (s *server) describe() nbd.Export {
+	select {
+	case <-s.reached:
+	case <-time.After(reachTimeout):
+	}
+	var info initiator.Info
+	s.loop.Call(func() { info = s.disk.Info() })
+	// A client never asks again, and a trim that the LUN cannot do is harmless.
+	info.CanTrim = info.CanTrim || s.Provisional()
+	return nbdbackend.Describe(string(info.ID), info)
+}
 
 func (s *server) accept() {
 	for {
@@ -158,12 +152,10 @@ func (s *server) accept() {
 			time.Sleep(time.Second)
 			continue
 		}
-		var info initiator.Info
 		admitted := false
 		s.loop.Call(func() {
 			if admitted = s.admitted < MaxClients && s.admission == open; admitted {
 				s.admitted++
-				info = s.disk.Info()
 			}
 		})
 		if !admitted {
@@ -171,12 +163,12 @@ func (s *server) accept() {
 			_ = conn.Close()
 			continue
 		}
-		go s.greet(conn, info)
+		go s.greet(conn)
 	}
 }
 
-func (s *server) greet(conn *net.UnixConn, info initiator.Info) {
-	fd, err := handshake(conn, nbdbackend.Describe(string(info.ID), info))
+func (s *server) greet(conn *net.UnixConn) {
+	fd, err := handshake(conn, s.describe())
 	_ = conn.Close()
 	if err != nil && !errors.Is(err, nbd.ErrAborted) && !errors.Is(err, io.EOF) {
 		s.log.Warn("a client failed its handshake", zap.Error(err))
@@ -301,9 +293,24 @@ func (s *server) Drain(ctx context.Context) {
 			s.whenIdle = append(s.whenIdle, idle)
 		}
 	})
-	select {
-	case <-idle:
-	case <-ctx.Done():
+	for {
+		select {
+		case <-idle:
+			return
+		case <-ctx.Done():
+			return
+		case <-time.After(stopGrace):
+			s.loop.Call(s.dropPaused)
+		}
+	}
+}
+
+// dropPaused spares every other disk the wait. A client that reconnects asks again.
+func (s *server) dropPaused() {
+	for c := range s.clients {
+		if c.StalledFor() > 0 {
+			c.Abort()
+		}
 	}
 }
 

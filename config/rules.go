@@ -10,6 +10,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"syscall"
 	"unicode"
 	"unicode/utf16"
 
@@ -74,14 +75,17 @@ func (r Rules) first(t *initiator.Target) Rule {
 	return Rule{}
 }
 
-// LoadRules reads a file of at most 1 MiB. A missing file is an error, where srp_daemon would
+// LoadRules reads a regular file of at most 1 MiB. A missing file is an error, where srp_daemon would
 // allow everything: a mistyped path should not log in to the whole subnet.
 func LoadRules(path string) (Rules, error) {
-	f, err := os.Open(path)
+	f, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0) // A pipe would wait for a writer.
 	if err != nil {
 		return nil, fmt.Errorf("read rules: %w", err)
 	}
 	defer func() { _ = f.Close() }()
+	if info, err := f.Stat(); err == nil && !info.Mode().IsRegular() {
+		return nil, fmt.Errorf("read rules: %s is not a regular file", path)
+	}
 	data, err := io.ReadAll(io.LimitReader(f, maxRulesBytes+1))
 	if err != nil {
 		return nil, fmt.Errorf("read rules: %w", err)

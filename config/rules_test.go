@@ -123,7 +123,7 @@ func TestLoadRules(t *testing.T) {
 	if _, err := LoadRules(path); !errors.Is(err, fs.ErrNotExist) {
 		t.Errorf("missing file: %v", err)
 	}
-	if _, err := LoadRules("/dev/zero"); err == nil || !strings.Contains(err.Error(), "1 MiB") {
+	if _, err := LoadRules(writeTestFile(t, t.TempDir(), "long", make([]byte, maxRulesBytes+1))); err == nil || !strings.Contains(err.Error(), "1 MiB") {
 		t.Errorf("endless file: %v", err)
 	}
 	if err := os.WriteFile(path, []byte(sampleRules), 0o600); err != nil {

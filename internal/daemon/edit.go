@@ -47,6 +47,7 @@ func (e *edit) connect(t *target, spec initiator.Target, stage pathStage) *path 
 	e.lastSession++
 	p := &path{session: e.lastSession, name: t.freePathName(), target: t, spec: spec, stage: stage, ruled: e.ruledSharing(spec)}
 	t.paths, e.bySession[p.session] = append(t.paths, p), p
+	e.byFarEnd[farEndOf(spec)] = append(e.byFarEnd[farEndOf(spec)], p)
 	e.send(engine.Connect(p.session, p.name, spec, p.settings()))
 	return p
 }
@@ -121,6 +122,10 @@ func (e *edit) disconnect(paths []*path, disks []initiator.DiskID) (emptied []*t
 	for _, p := range paths {
 		p.stage = loggedOut
 		delete(e.bySession, p.session)
+		end := farEndOf(p.spec)
+		if e.byFarEnd[end] = slices.DeleteFunc(e.byFarEnd[end], func(o *path) bool { return o == p }); len(e.byFarEnd[end]) == 0 {
+			delete(e.byFarEnd, end)
+		}
 		e.leave(p)
 		if len(p.target.paths) == 0 {
 			emptied = append(emptied, p.target)
@@ -132,7 +137,7 @@ func (e *edit) disconnect(paths []*path, disks []initiator.DiskID) (emptied []*t
 // The config.
 
 func (e *edit) setConfig(c *config.Config, settings export.Settings) {
-	e.config, e.exportSettings = c, settings
+	e.config, e.index, e.exportSettings = c, indexOf(c), settings
 	clear(e.autoLoginBlocked)
 }
 

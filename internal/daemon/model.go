@@ -23,9 +23,11 @@ type model struct {
 	// writes, so that one may read without it.
 	mu             sync.Mutex
 	config         *config.Config
+	index          configIndex // Of config.
 	exportSettings export.Settings
 	targets        []*target
 	bySession      map[engine.SessionID]*path
+	byFarEnd       map[farEnd][]*path
 	lastSession    engine.SessionID
 	devices        map[initiator.DiskID]device
 	// autoLoginBlocked holds the names of targets that were logged out.
@@ -37,8 +39,8 @@ type model struct {
 
 func newModel(e *engine.Engine, c *config.Config, settings export.Settings) *model {
 	return &model{
-		engine: e, config: c, exportSettings: settings,
-		bySession: map[engine.SessionID]*path{}, devices: map[initiator.DiskID]device{},
+		engine: e, config: c, index: indexOf(c), exportSettings: settings,
+		bySession: map[engine.SessionID]*path{}, byFarEnd: map[farEnd][]*path{}, devices: map[initiator.DiskID]device{},
 		autoLoginBlocked: map[string]bool{}, lossPending: map[initiator.DiskID]string{},
 	}
 }
@@ -168,7 +170,12 @@ func (m *model) findPath(match func(*path) bool) *path {
 }
 
 func (m *model) pathTo(spec initiator.Target) *path {
-	return m.findPath(func(p *path) bool { return config.SamePath(p.spec, spec) })
+	for _, p := range m.byFarEnd[farEndOf(spec)] {
+		if config.SamePath(p.spec, spec) {
+			return p
+		}
+	}
+	return nil
 }
 
 func hasPath(specs []initiator.Target, spec initiator.Target) bool {
@@ -180,11 +187,11 @@ func (m *model) ruledSharing(spec initiator.Target) initiator.Sharing {
 	if !spec.Address.Native() {
 		return ""
 	}
-	return m.config.Discovery.Rules.Sharing(spec)
+	return m.index.rules.Sharing(spec)
 }
 
 func (m *model) configured(spec initiator.Target) bool {
-	return slices.ContainsFunc(m.config.Targets, func(t config.Target) bool { return hasPath(t.Paths, spec) })
+	return hasPath(m.index.paths[farEndOf(spec)], spec)
 }
 
 // freeName returns name, or a variant of it if a target has it.

@@ -148,7 +148,7 @@ func (r *reconciler) logInToDiscovered() {
 		return
 	}
 	for _, f := range r.watcher.Found() {
-		spec, allowed := f.Allowed(m.config.Discovery.Rules)
+		spec, allowed := f.Allowed(m.index.rules)
 		if !allowed || m.autoLoginBlocked[f.Name] || m.pathTo(spec) != nil {
 			continue
 		}
@@ -181,11 +181,18 @@ func (r *reconciler) clashOf(p *path) (warning string) {
 }
 
 func (r *reconciler) warnOfClashes() {
-	if len(r.model.targets) == 0 || len(discovery.KernelSessions(r.opts.Sysfs)) == 0 {
+	if len(r.model.targets) == 0 {
+		return
+	}
+	sessions := discovery.KernelSessions(r.opts.Sysfs)
+	if len(sessions) == 0 {
 		return
 	}
 	clashing := map[engine.SessionID]bool{}
 	for id, p := range r.model.bySession {
+		if !slices.ContainsFunc(sessions, func(s discovery.KernelSession) bool { return s.Reaches(p.spec) }) {
+			continue
+		}
 		warning := r.clashOf(p)
 		if warning != "" && !r.clashing[id] {
 			r.log.Warn(p.name + ": " + warning)

@@ -156,7 +156,7 @@ func (r *restore) stillWanted(origin control.Origin, spec initiator.Target) bool
 	case control.OriginConfig:
 		return r.model.configured(spec)
 	case control.OriginDiscovery:
-		_, allowed := r.model.config.Discovery.Rules.Match(spec)
+		_, allowed := r.model.index.rules.Match(spec)
 		return allowed && r.model.config.Discovery.AutoLogin
 	default:
 		return true

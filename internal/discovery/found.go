@@ -41,8 +41,13 @@ type Found struct {
 	sendBytes uint32
 }
 
+// Rules are config.Rules, or their index.
+type Rules interface {
+	Match(initiator.Target) (withOptions initiator.Target, allowed bool)
+}
+
 // Allowed applies rules to f. If they deny its partition, it tries the others.
-func (f Found) Allowed(rules config.Rules) (withOptions initiator.Target, allowed bool) {
+func (f Found) Allowed(rules Rules) (withOptions initiator.Target, allowed bool) {
 	t := f.Target
 	withOptions, allowed = rules.Match(t)
 	for i := 0; !allowed && i < len(f.OtherPKeys); i++ {

@@ -21,6 +21,11 @@ type KernelSession struct {
 	DGID transport.GID
 }
 
+// Reaches reports whether the session is with t's target port.
+func (s KernelSession) Reaches(t initiator.Target) bool {
+	return s.IDExt == t.IDExt && s.IOCGUID == t.IOCGUID
+}
+
 // KernelSessions lists ib_srp's sessions.
 func KernelSessions(sysfs ports.Sysfs) []KernelSession {
 	class := filepath.Join(string(sysfs), "class/scsi_host")
@@ -57,7 +62,7 @@ func KernelSessions(sysfs ports.Sysfs) []KernelSession {
 func KernelHolds(sysfs ports.Sysfs, t initiator.Target, local transport.Endpoint) (host string, held bool) {
 	ours := t.InitiatorID(local)
 	for _, s := range KernelSessions(sysfs) {
-		if s.IDExt != t.IDExt || s.IOCGUID != t.IOCGUID {
+		if !s.Reaches(t) {
 			continue
 		}
 		from := local

@@ -47,6 +47,9 @@ func (e *exam) clashes() {
 	}
 	var clashing []string
 	for _, l := range e.logins() {
+		if !slices.ContainsFunc(sessions, func(s discovery.KernelSession) bool { return s.Reaches(l.target) }) {
+			continue
+		}
 		for _, p := range e.ports {
 			if l.port != "" && l.port != p.Port.String() {
 				continue

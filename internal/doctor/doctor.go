@@ -39,7 +39,8 @@ type Report struct {
 
 // A Host is what the checks look at.
 type Host struct {
-	Sysfs ports.Sysfs
+	Sysfs  ports.Sysfs
+	Kernel string // Its release.
 
 	// The rights of this process, which a daemon started from the same shell would share.
 	SysAdmin, IPCLock bool
@@ -58,6 +59,10 @@ type Host struct {
 // ThisHost fills in what the system can tell. The version, config and status are left to the caller.
 func ThisHost(sysfs ports.Sysfs) Host {
 	h := Host{Sysfs: sysfs}
+	var name unix.Utsname
+	if unix.Uname(&name) == nil {
+		h.Kernel = unix.ByteSliceToString(name.Release[:])
+	}
 	var caps [2]unix.CapUserData
 	if unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &caps[0]) == nil {
 		h.SysAdmin = caps[0].Effective&(1<<unix.CAP_SYS_ADMIN) != 0
@@ -85,12 +90,14 @@ func (h Host) Examine() Report {
 	e.privileges()
 	e.memlock()
 	e.modules()
+	e.deviceDriver()
 	e.providers()
 	e.links()
 	e.subnetManagers()
 	e.clashes()
 	e.configFile()
 	e.daemon()
+	e.exports()
 	return Report{!slices.ContainsFunc(e.findings, func(f Finding) bool { return f.Level == Fail }), e.findings}
 }
 

@@ -95,9 +95,24 @@ func TestFindings(t *testing.T) {
 			p.Config.Targets = make([]config.Target, 1)
 			p.Config.Targets[0].Paths = append(p.Config.Targets[0].Paths, path)
 		}, "fail ib_srp: .*" + stopped},
-		"bad config":   {func(p *patient) { p.Config, p.ConfigErr = nil, errors.New("f:1: a\nf:2: b") }, "fail config: f:1: a => .*"},
-		"stuck daemon": {func(p *patient) { p.StatusErr = errors.New("does not answer") }, "fail daemon: does not answer.*"},
-		"maintenance":  {func(p *patient) { p.Status.Targets[0].Paths[0].State = "disabled" }, "warn path: .*srpd path up a/1"},
+		"old kernel":          {func(p *patient) { p.Kernel = "5.10.0-30-amd64" }, "warn kernel: .*5.14.*"},
+		"oldest kernel":       {func(p *patient) { p.Kernel = "5.14.0-427.el9" }, ""},
+		"no partitions":       {func(p *patient) { p.write("module/nbd/parameters", "max_part", "0") }, "warn module: .*max_part=0.*"},
+		"partitions":          {func(p *patient) { p.write("module/nbd/parameters", "max_part", "31") }, ""},
+		"SELinux":             {func(p *patient) { p.Kernel = "6.9.1"; p.write("fs/selinux", "enforce", "1") }, "warn selinux: .*"},
+		"SELinux, fixed":      {func(p *patient) { p.Kernel = "7.0.0"; p.write("fs/selinux", "enforce", "1") }, ""},
+		"SELinux, permissive": {func(p *patient) { p.Kernel = "6.9.1"; p.write("fs/selinux", "enforce", "0") }, ""},
+		"device with no daemon": {func(p *patient) {
+			p.stopDaemon()
+			p.write("block", "nbd3/backend", "srpd1-x", "nbd4/backend", "other")
+		}, "warn daemon: .*\nfail device: /dev/nbd3 has no daemon.*"},
+		"unserved device": {func(p *patient) {
+			p.Status.Unserved = []control.UnservedDevice{{ID: "x", Path: "/dev/nbd3"}}
+		}, "fail device: /dev/nbd3 .*log in.*"},
+		"troubled export": {func(p *patient) { p.Status.Devices[0].Warning = "read-only" }, "warn device: /dev/nbd0: read-only.*"},
+		"bad config":      {func(p *patient) { p.Config, p.ConfigErr = nil, errors.New("f:1: a\nf:2: b") }, "fail config: f:1: a => .*"},
+		"stuck daemon":    {func(p *patient) { p.StatusErr = errors.New("does not answer") }, "fail daemon: does not answer.*"},
+		"maintenance":     {func(p *patient) { p.Status.Targets[0].Paths[0].State = "disabled" }, "warn path: .*srpd path up a/1"},
 		"swapped LUN": {func(p *patient) {
 			p.Status.Targets[0].Paths[0].LUNs = []control.PathLUN{{LUN: 2, State: "refused", Reason: "another disk"}}
 		}, "fail path: LUN 2 on a/1 is refused: another disk.*"},
@@ -119,7 +134,7 @@ func TestFindings(t *testing.T) {
 			if got := strings.Join(lines, "\n"); !regexp.MustCompile("^" + c.want + "$").MatchString(got) {
 				t.Errorf("got\n%s\nwant\n%s", got, c.want)
 			}
-			if report.Healthy == strings.HasPrefix(c.want, "fail") {
+			if report.Healthy == strings.Contains(c.want, "fail ") {
 				t.Errorf("healthy is %v", report.Healthy)
 			}
 		})

@@ -1,0 +1,137 @@
+package nbddev
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"go.uber.org/zap"
+
+	"srpd/internal/export/blockdev"
+)
+
+// A fakeAgent works on a sysfs of plain files.
+type fakeAgent struct {
+	device blockdev.Device
+	deaths atomic.Int32 // So many more jobs end with their helper.
+}
+
+func newFakeAgent(t *testing.T) *fakeAgent {
+	a := &fakeAgent{device: blockdev.Device{Name: "nbd0", Sysfs: t.TempDir()}}
+	if err := os.MkdirAll(filepath.Join(a.device.Sysfs, "block/nbd0/queue"), 0o755); err != nil {
+		t.Fatal(err)
+	}
+	return a
+}
+
+func (a *fakeAgent) write(file, value string) error {
+	return os.WriteFile(filepath.Join(a.device.Sysfs, "block/nbd0", file), []byte(value), 0o644)
+}
+
+func (a *fakeAgent) setFlag(on bool) error {
+	return a.write("ro", map[bool]string{false: "0", true: "1"}[on])
+}
+
+var errDied = errors.New("the helper process ended early")
+
+func (a *fakeAgent) Prepare(_ context.Context, _ blockdev.Device, s blockdev.Setup) (err error) {
+	if a.deaths.Add(-1) >= 0 {
+		return errDied
+	}
+	for _, attribute := range s.Tuning {
+		err = errors.Join(err, a.write(attribute.File, attribute.Value))
+	}
+	if s.Fresh {
+		err = errors.Join(err, a.setFlag(s.ReadOnly))
+	}
+	return err
+}
+
+func (a *fakeAgent) SetReadOnly(_ context.Context, _ blockdev.Device, on bool) error {
+	if a.deaths.Add(-1) >= 0 {
+		return errDied
+	}
+	return a.setFlag(on)
+}
+
+func startKeeper(t *testing.T, a *fakeAgent, want wish, protected bool) *keeper {
+	want.device = a.device
+	k := newKeeper(a, zap.NewNop(), want, protected)
+	go k.run(t.Context())
+	t.Cleanup(func() { <-k.done })
+	return k
+}
+
+func await(t *testing.T, what string, holds func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(time.Minute); !holds(); time.Sleep(time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatal("gave up waiting for " + what)
+		}
+	}
+}
+
+func (k *keeper) isSettled() bool {
+	settled, _ := k.settled()
+	return settled
+}
+
+func TestKeeperMendsWhatItFinds(t *testing.T) {
+	for _, c := range []struct {
+		name                         string
+		connects                     int
+		flag, ours, readOnly, wantRO bool
+	}{
+		{name: "a new device on a used index", connects: 1, flag: true},
+		{name: "a new read-only device", connects: 1, readOnly: true, wantRO: true},
+		{name: "became writable with no daemon", flag: true, ours: true},
+		{name: "became read-only with no daemon", readOnly: true, wantRO: true},
+		{name: "an administrator's flag", flag: true, wantRO: true},
+	} {
+		for deaths := range int32(3) {
+			t.Run(c.name, func(t *testing.T) {
+				t.Parallel()
+				a := newFakeAgent(t)
+				a.deaths.Store(deaths)
+				if err := a.setFlag(c.flag); err != nil {
+					t.Fatal(err)
+				}
+				k := startKeeper(t, a, wish{connects: c.connects, readOnly: c.readOnly}, c.ours)
+				await(t, "it to settle", k.isSettled)
+				if a.device.ReadOnly() != c.wantRO || !a.device.Tuned(tuning) {
+					t.Errorf("read-only is %v and tuned is %v", a.device.ReadOnly(), a.device.Tuned(tuning))
+				}
+				if warning := k.warning(); strings.Contains(warning, "--setrw") != (c.wantRO && !c.readOnly) {
+					t.Errorf("the warning is %q", warning)
+				}
+			})
+		}
+	}
+}
+
+func TestKeeperFollowsTheDiskAndNamesALastingFailure(t *testing.T) {
+	a := newFakeAgent(t)
+	k := startKeeper(t, a, wish{connects: 1}, false)
+	await(t, "it to settle", k.isSettled)
+
+	a.deaths.Store(1 << 20)
+	k.change(func(w *wish) { w.readOnly = true })
+	await(t, "the failure", func() bool { _, err := k.settled(); return err != nil })
+	if !strings.Contains(k.warning(), errDied.Error()) {
+		t.Errorf("the warning is %q", k.warning())
+	}
+	a.deaths.Store(0)
+	await(t, "the flag", k.isSettled)
+
+	if err := a.setFlag(false); err != nil {
+		t.Fatal(err)
+	}
+	await(t, "the flag to be set again", a.device.ReadOnly)
+	k.change(func(w *wish) { w.readOnly = false })
+	await(t, "the flag to be cleared", func() bool { return k.isSettled() && !a.device.ReadOnly() })
+}

@@ -122,8 +122,11 @@ func (d *Disk) failWaiting(before time.Duration, err error) {
 	}
 }
 
-// Starved reports whether requests are waiting for buffers that other requests hold.
-func (d *Disk) Starved() bool { return d.admission.waiting() && !d.held() }
+// Starved reports whether requests are waiting for buffers that this disk's requests may hold: its
+// own, or those of another disk that finds the pool empty.
+func (d *Disk) Starved() bool { return d.starving() || d.in.poolWanted && d.memory.Bytes() > 0 }
+
+func (d *Disk) starving() bool { return d.admission.waiting() && !d.held() }
 
 // unpin makes room under a memlock limit, and reports whether it could.
 func (in *Initiator) unpin() bool {

@@ -25,9 +25,8 @@ const maxKeptWrites = 8192
 type rewrite uint8
 
 const (
-	rewriteNone      rewrite = iota
-	rewriteIfAwaited         // A flush went unanswered, or met a unit attention.
-	rewriteRefused           // The target says that it did not run one, but may have.
+	rewriteNone  rewrite = iota
+	rewriteMaybe         // A flush went unanswered, or the target says that it did not run.
 	rewriteFailed
 )
 
@@ -36,6 +35,8 @@ type cache struct {
 	keptAt time.Duration
 	// missing holds the writes that read back different, until they are replayed or given up.
 	missing writelog.Set
+	// unstored says that some of them read back right, but a flush has failed to store them.
+	unstored bool
 	// returned says that such writes are back in kept, and their replay has not ended.
 	returned bool
 	// untracked says that the cache may hold writes which are not kept.
@@ -43,6 +44,8 @@ type cache struct {
 	// suspect says that kept writes must be read back or replayed before anything else is sent.
 	suspect bool
 	rewrite rewrite
+	// interrupted says that every path has been lost since the last write was acknowledged.
+	interrupted bool
 	// joining says that some path is waiting to be linked.
 	joining bool
 }
@@ -81,14 +84,16 @@ func (d *Disk) atRisk() bool {
 // record notes a round that has changed the medium.
 func (d *Disk) record(c *command, moved int64) {
 	k := &d.cache
-	k.untracked = k.untracked || c.fate == untracked
+	if k.interrupted = false; c.fate == untracked {
+		k.untracked, c.request.cached = true, true
+	}
 	if d.closed || c.fate < kept && k.kept.Len() == 0 {
 		return
 	}
 	w := writelog.Write{Offset: c.offset + c.done, Length: moved, Zero: c.op == OpZero, At: d.in.now(), Awaited: c.fate == keptAwaited}
 	if c.fate >= kept {
-		if r := c.request; !r.kept {
-			r.kept, r.losses = true, d.loss.dropped
+		if r := c.request; !r.cached {
+			r.cached, r.losses = true, d.loss.dropped
 		}
 		if w.Buf = c.buf; !w.Zero {
 			w.Buf = c.buf.Slice(c.done, moved)
@@ -97,6 +102,9 @@ func (d *Disk) record(c *command, moved int64) {
 	k.kept.Append(w)
 	k.keptAt = w.At
 }
+
+// stopAwaiting is for a request that has failed, whose writes are no longer resent as a matter of course.
+func (d *Disk) stopAwaiting(r *Request) { d.cache.kept.StopAwaiting(r.offset, r.offset+r.length) }
 
 // suspectCache is for any sign that the cache may have been lost.
 func (d *Disk) suspectCache() {
@@ -119,11 +127,12 @@ func (d *Disk) needRewrite(why rewrite) {
 	}
 }
 
-func (d *Disk) flushUnanswered() { d.needRewrite(rewriteIfAwaited) }
+func (d *Disk) flushUnanswered() { d.needRewrite(rewriteMaybe) }
 
 // flushFailed makes sure that no later flush is believed about the writes that this one covered.
 func (d *Disk) flushFailed(r scsi.Result) {
-	if d.cache.untracked || d.flush.coversUntracked {
+	if d.cache.untracked || d.flush.coversUntracked ||
+		slices.ContainsFunc(d.queues.writing, func(w extent) bool { return w.command.fate == untracked }) {
 		d.lose(fmt.Sprintf("the target failed a flush: %v", r))
 	}
 	d.needRewrite(rewriteFailed)
@@ -142,7 +151,11 @@ func (d *Disk) forgetKept(n int) { d.cache.kept.Forget(n) }
 
 // setMissing takes writes out of the log, since no flush can cover them.
 func (d *Disk) setMissing(writes []writelog.Write) {
+	if len(writes) == 0 {
+		return
+	}
 	d.cache.missing.Add(writes)
+	d.cache.unstored = d.cache.unstored || d.cache.rewrite == rewriteFailed
 	for _, w := range writes {
 		d.cache.kept.Append(writelog.Write{Offset: w.Offset, Length: w.Length})
 	}
@@ -152,22 +165,33 @@ func (d *Disk) setMissing(writes []writelog.Write) {
 
 // keepMissingAgain puts them back, for a replay that is about to begin.
 func (d *Disk) keepMissingAgain() {
-	for _, w := range d.cache.missing.Writes() {
-		d.cache.kept.Append(w)
+	k := &d.cache
+	for _, w := range k.missing.Writes() {
+		k.kept.Append(w)
 	}
-	d.cache.missing.Clear()
-	d.cache.returned = true
+	if !k.missing.Empty() {
+		k.returned = true
+		if k.unstored {
+			k.rewrite = rewriteFailed
+		}
+	}
+	k.missing.Clear()
+	k.unstored = false
 }
 
 func (d *Disk) dropMissing(why string) {
 	if m := &d.cache.missing; !m.Empty() {
 		d.lose(fmt.Sprintf("%d unflushed bytes are not on the LUN as this host wrote them, and %s", m.Bytes(), why))
 		m.Clear()
+		d.cache.unstored = false
 	}
 }
 
 // restoreKept takes in a write of an earlier process.
-func (d *Disk) restoreKept(w writelog.Write) { d.cache.kept.Append(w) }
+func (d *Disk) restoreKept(w writelog.Write) {
+	d.cache.kept.Append(w)
+	d.cache.interrupted = true
+}
 
 func (d *Disk) dropKept(why string) {
 	k := &d.cache
@@ -195,6 +219,7 @@ func (p *lunPath) unlink() {
 
 func (d *Disk) checkVouchers() {
 	if !slices.ContainsFunc(d.paths, (*lunPath).vouches) {
+		d.cache.interrupted = true
 		d.suspectCache()
 	}
 }

@@ -145,7 +145,9 @@ func (d *Disk) sampleOffsets() []int64 {
 
 func (d *Disk) witnessOffsets() (offsets []int64) {
 	for _, b := range d.proof.witnesses.Blocks() {
-		offsets = append(offsets, b.Offset)
+		if !slices.Contains(offsets, b.Offset) {
+			offsets = append(offsets, b.Offset)
+		}
 	}
 	return offsets
 }
@@ -177,7 +179,10 @@ func (d *Disk) compare(p, anchor *lunPath) {
 				return
 			}
 			k.end()
-			if p.proof.compared = true; p.proof.state == sampled || p.proof.writes == d.proof.writes {
+			// Once this host has written, equal samples count only if they show some of that.
+			blocks := d.proof.witnesses.Blocks()
+			current := d.proof.writes == 0 || p.proof.writes == d.proof.writes && len(blocks) > 0 && witness.Agree(blocks, here, true)
+			if p.proof.compared = true; p.proof.state == sampled || current {
 				p.conclude(sampled)
 			} else {
 				p.conclude(outdated)

@@ -26,6 +26,7 @@ type Disk struct {
 	info         Info
 	policy       Policy
 	conflicts    string
+	protected    bool // As the target last said.
 	segmentBytes int64
 
 	// Each of these is written only by the file that declares it.
@@ -46,7 +47,7 @@ type Disk struct {
 }
 
 func (in *Initiator) newDisk(info Info) *Disk {
-	d := &Disk{in: in, info: info, policy: Settings{}.withDefaults().policy(), segmentBytes: buffers.ChunkBytes}
+	d := &Disk{in: in, info: info, protected: info.ReadOnly, policy: Settings{}.withDefaults().policy(), segmentBytes: buffers.ChunkBytes}
 	d.memory = in.pool.NewAccount(d.work.Soon)
 	d.work.Bind(in.sched, d.step)
 	in.disks = append(in.disks, d)
@@ -105,10 +106,10 @@ func (d *Disk) refreshInfo() {
 		info.Rotational = p.info.Rotational
 	}
 	if size > 0 {
-		info.ReadOnly, info.WriteCache, info.CanTrim = protected, cached, trims
+		d.protected, info.WriteCache, info.CanTrim = protected, cached, trims
 		d.segmentBytes = max(int64(1)<<(bits.Len64(uint64(transfer))-1), minSegmentBytes)
 	}
-	info.ReadOnly = info.ReadOnly || d.policy.ReadOnly
+	info.ReadOnly = d.protected || d.policy.ReadOnly
 	if size > info.SizeBytes && !slices.ContainsFunc(d.paths, func(p *lunPath) bool { return p.state == PathChecking }) {
 		d.in.logf(LevelInfo, nil, d, "grew from %d to %d bytes", info.SizeBytes, size)
 		info.SizeBytes = size

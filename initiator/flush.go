@@ -42,6 +42,7 @@ type flusher struct {
 	answeredAfter descriptors.Tag // The last that was sent before its answer came.
 
 	awaitedSince time.Duration
+	urgent       bool // More than writes have waited for it.
 	timedOut     bool
 	timeouts     int // In a row.
 }
@@ -112,7 +113,7 @@ func (d *Disk) startFlush() {
 		f.waiting, f.covered = f.covered, f.waiting
 		return
 	}
-	f.state, f.wanted, f.awaitedSince, f.timedOut = flushSent, false, d.in.now(), false
+	f.state, f.wanted, f.awaitedSince, f.urgent, f.timedOut = flushSent, false, 0, false, false
 	f.coversUntracked = d.coverUntracked()
 	d.proof.witnesses.FlushStarted()
 }
@@ -121,16 +122,21 @@ func (d *Disk) startFlush() {
 // would stall reads and only start it again. So it has as long as nothing waits for it, the longest
 // timeout while only writes do, and otherwise one that doubles each time.
 func (d *Disk) flushTooSlow(now time.Duration) bool {
-	f := &d.flush
-	doublings := min(f.timeouts, maxDoublings)
-	switch {
-	case f.covered.Len()+f.waiting.Len() > 0 || d.held():
-	case d.admission.waiting() || d.keptFull():
-		doublings = maxDoublings
-	default:
+	f, q := &d.flush, &d.queues
+	// It may hold the only place in the LUN's queue.
+	longAgo := now - min(d.policy.CommandTimeout, d.policy.Hold)/2
+	stuck := func(queue *deque.Deque[*command]) bool {
+		return queue.Len() > 0 && queue.Front().request.began < longAgo
+	}
+	f.urgent = f.urgent || f.covered.Len()+f.waiting.Len() > 0 || d.held() || stuck(&q.reads) || stuck(&q.retries)
+	if f.awaitedSince == 0 && (f.urgent || d.admission.waiting() || d.keptFull() || stuck(&q.writes)) {
 		f.awaitedSince = now
 	}
-	return now-f.awaitedSince >= d.policy.CommandTimeout<<doublings
+	doublings := maxDoublings
+	if f.urgent {
+		doublings = min(f.timeouts, maxDoublings)
+	}
+	return f.awaitedSince != 0 && now-f.awaitedSince >= d.policy.CommandTimeout<<doublings
 }
 
 func (d *Disk) flushAnswered() {

@@ -81,6 +81,8 @@ type Initiator struct {
 	opts   Options
 	random *rand.Rand
 	pool   *buffers.Pool
+	// poolWanted says that, at the last tick, some disk's requests waited because the pool was out.
+	poolWanted bool
 
 	sessions []*Session
 	disks    []*Disk
@@ -179,6 +181,7 @@ func (in *Initiator) tick() {
 			in.disks[(first+i)%len(in.disks)].work.Soon()
 		}
 	}
+	in.poolWanted = slices.ContainsFunc(in.disks, func(d *Disk) bool { return d.memory.Short() && d.starving() })
 	for _, d := range in.disks {
 		d.tick()
 	}

@@ -223,7 +223,11 @@ func (d *Disk) proofAllows(c *command) bool {
 // writeSent runs for every command that changes the medium.
 func (d *Disk) writeSent(c *command) {
 	d.proof.writes++
-	d.proof.witnesses.Overwriting(c.offset+c.done, c.offset+c.done+c.round)
+	var data []byte
+	if c.op == OpWrite {
+		data = c.firstBlock()
+	}
+	d.proof.witnesses.Overwriting(c.offset+c.done, c.offset+c.done+c.round, data)
 	for _, p := range d.paths {
 		if p.proof.state == sampled {
 			p.proof.state = outdated

@@ -26,6 +26,7 @@ type replayer struct {
 	commands int
 	bytes    int64
 
+	atOnce    []writelog.Write // To be replayed without a read-back.
 	unread    []writelog.Write
 	different []writelog.Write
 	asking    *consultation
@@ -62,6 +63,9 @@ func (d *Disk) replaysAtOnce(w writelog.Write) bool {
 // hostActive reports whether a user of the disk is waiting to write or flush.
 func (d *Disk) hostActive() bool { return d.queues.hasWrites() || d.flushAwaited() }
 
+// passive reports whether this host has only watched since an outage, in which another may have taken over.
+func (d *Disk) passive() bool { return d.cache.interrupted && !d.hostActive() }
+
 func (d *Disk) missingDue() bool { return !d.cache.missing.Empty() && d.hostActive() }
 
 func (d *Disk) tickReplay() {
@@ -74,7 +78,14 @@ func (d *Disk) tickReplay() {
 
 func (d *Disk) startVerifying() phase {
 	d.takeSuspicion()
-	d.replay.unread = slices.DeleteFunc(d.cache.kept.Newest(), d.replaysAtOnce)
+	r := &d.replay
+	for _, w := range d.cache.kept.Newest() {
+		if d.replaysAtOnce(w) {
+			r.atOnce = append(r.atOnce, w)
+		} else {
+			r.unread = append(r.unread, w)
+		}
+	}
 	return verifying
 }
 
@@ -96,13 +107,17 @@ func (d *Disk) verify() phase {
 	if d.sendReplays(); len(r.unread) > 0 || r.commands > 0 || d.cache.suspect {
 		return verifying
 	}
-	if len(r.different) == 0 {
+	known := d.cache.missing.Bytes()
+	if d.setMissing(r.different); len(r.different) > 0 {
+		d.in.logf(LevelWarn, nil, d, "%d unflushed bytes read back different: the target lost its cache, or another host has written since",
+			d.cache.missing.Bytes()-known)
+	}
+	if r.different = nil; d.cache.rewrite == rewriteFailed && d.passive() {
+		d.setMissing(d.readBackEqual()) // They are not stored, but must wait for this host's turn all the same.
+	}
+	if d.cache.missing.Bytes() == known {
 		return d.startReplaying()
 	}
-	d.setMissing(r.different)
-	r.different = nil
-	d.in.logf(LevelWarn, nil, d, "%d unflushed bytes read back different: the target lost its cache, or another host has written since",
-		d.cache.missing.Bytes())
 	if ask := d.in.opts.InUse; ask != nil && !d.hostActive() {
 		r.usersAsked++
 		ask(d, func(inUse bool) {
@@ -127,7 +142,7 @@ func (d *Disk) consult() phase {
 		d.askForKeys(c)
 		return consulting
 	}
-	if d.replay.asking = nil; c.objection != "" {
+	if c.objection != "" {
 		d.dropMissing(c.objection)
 	}
 	return d.startReplaying()
@@ -154,19 +169,33 @@ func (d *Disk) askForKeys(c *consultation) {
 	})
 }
 
-func (d *Disk) startReplaying() phase {
-	active, why := d.hostActive(), d.cache.rewrite
-	writes := d.cache.kept.Newest()
-	// A passive host writes nothing on a mere suspicion: another host may be writing those blocks.
-	if why == rewriteNone || why == rewriteIfAwaited && !active {
-		writes = slices.DeleteFunc(writes, func(w writelog.Write) bool { return !d.replaysAtOnce(w) })
-	} else if why == rewriteIfAwaited {
-		writes = slices.DeleteFunc(writes, func(w writelog.Write) bool { return d.mayReplay(&w) != "" })
+// readBackEqual lists the kept writes that the read-back has found in place.
+func (d *Disk) readBackEqual() []writelog.Write {
+	unread := map[int64]bool{}
+	for _, w := range d.replay.atOnce {
+		unread[w.Offset] = true
 	}
-	if active && !d.cache.missing.Empty() {
+	return slices.DeleteFunc(d.cache.kept.Newest(), func(w writelog.Write) bool { return unread[w.Offset] })
+}
+
+// rewrites lists those of them that a flush may have failed to store.
+func (d *Disk) rewrites() []writelog.Write {
+	switch why := d.cache.rewrite; {
+	case why == rewriteFailed:
+		return d.readBackEqual()
+	case why == rewriteNone, d.passive():
+		return nil
+	}
+	return slices.DeleteFunc(d.readBackEqual(), func(w writelog.Write) bool { return d.mayReplay(&w) != "" })
+}
+
+func (d *Disk) startReplaying() phase {
+	writes := append(d.rewrites(), d.replay.atOnce...)
+	if d.replay.atOnce = nil; d.replay.asking != nil && d.hostActive() {
 		writes = append(writes, d.cache.missing.Writes()...)
 		d.keepMissingAgain()
 	}
+	d.replay.asking = nil
 	var bytes int64
 	for _, w := range writes {
 		op := OpWrite
@@ -245,7 +274,7 @@ func (d *Disk) cancelReplay() {
 	for r.queue.Len() > 0 {
 		d.releaseReplay(r.queue.Pop())
 	}
-	r.unread, r.different, r.asking = nil, nil, nil
+	r.atOnce, r.unread, r.different, r.asking = nil, nil, nil, nil
 	if d.recovery.phase >= verifying {
 		d.setPhase(settling)
 	}

@@ -69,8 +69,8 @@ type Request struct {
 	durable        bool // It may not be answered from a cache.
 	began          time.Duration
 	losses         uint64 // The disk's count when the request began, or first had a part kept.
-	kept           bool
-	delayed        bool // It has been counted as retried for long.
+	cached         bool   // Part of it is only in the target's cache.
+	delayed        bool   // It has been counted as retried for long.
 
 	commands   []command
 	buffers    [][]byte
@@ -98,7 +98,7 @@ func (r *Request) Begin(op Op, offset, length int64, fua bool) (ready bool, err 
 	}
 	r.op, r.offset, r.length, r.began, r.losses = op, offset, length, d.in.now(), d.loss.dropped
 	r.durable = op != OpRead && fua
-	r.needsFlush, r.kept, r.delayed, r.err = op == OpFlush, false, false, nil
+	r.needsFlush, r.cached, r.delayed, r.err = op == OpFlush, false, false, nil
 	r.stage = awaitingBuffers
 	if op == OpFlush || d.admit(r) {
 		r.stage = lent
@@ -200,8 +200,11 @@ func (r *Request) commandEnded(err error) {
 
 func (r *Request) finish(err error) {
 	d := r.disk
-	if err == nil && (r.needsFlush || r.kept) && r.losses != d.loss.dropped {
+	if err == nil && (r.needsFlush || r.cached) && r.losses != d.loss.dropped {
 		err = ErrLost
+	}
+	if err != nil && r.needsFlush && r.cached {
+		d.stopAwaiting(r)
 	}
 	if !r.own {
 		d.count(r, err)

@@ -78,8 +78,6 @@ func (c *command) refused(r scsi.Result) {
 	case !c.flushes(), action == scsi.Unsupported, r.Status == scsi.Busy, r.Status == scsi.TaskSetFull:
 	case r.Status == scsi.CheckCondition && (action == scsi.Retry || action == scsi.Fail):
 		d.flushFailed(r)
-	case action == scsi.Unreachable, action == scsi.PathFault:
-		d.needRewrite(rewriteRefused)
 	default:
 		d.flushUnanswered()
 	}

@@ -14,8 +14,10 @@ import (
 const (
 	firstBackOff = 50 * time.Millisecond
 	maxBackOff   = 800 * time.Millisecond
-	// maxIdleBackOff applies while no disk waits for the session.
+	// maxIdleBackOff applies while no disk waits for the session. Many such sessions wait longer, so
+	// that together they dial once in idleDialEvery.
 	maxIdleBackOff = 3 * time.Second
+	idleDialEvery  = 20 * time.Millisecond
 	// drainTimeout is how long a session that is told to stop waits for its commands.
 	drainTimeout = 5 * time.Second
 	// A connection that dies younger than stableAge is a flap, and younger than briefAge a failure.
@@ -53,13 +55,15 @@ type Session struct {
 	drainBy    time.Duration
 	whenClosed []func()
 
-	retryAt  time.Duration
-	failures int
-	setbacks int // Failed logins and brief connections in a row.
-	flaps    int
+	retryAt   time.Duration
+	failures  int
+	setbacks  int // Failed logins and brief connections in a row.
+	flaps     int
+	evictions int
 	// trustedAt is when a session that has been flapping may carry I/O beside a steady one.
 	trustedAt time.Duration
 	logins    uint64
+	upAt      time.Duration
 
 	local    transport.Endpoint
 	err      error
@@ -183,7 +187,7 @@ func (e channelEvents) ProbeLUN() descriptors.LUN { return e.s.idleUnit().LUN() 
 // connected runs when a channel has come up.
 func (s *Session) connected(took time.Duration) {
 	s.login.took, s.login.timeouts = took, 0
-	s.logins++
+	s.logins, s.upAt = s.logins+1, s.in.now()
 	s.failures, s.loggedAt, s.trustedAt = 0, 0, 0
 	if s.flaps > 1 {
 		s.trustedAt = s.in.now() + time.Second<<min(s.flaps-1, 6)
@@ -205,6 +209,9 @@ func (s *Session) lost(age time.Duration, err error) {
 	s.lun0.ChannelLost()
 	s.resetScan()
 	s.in.changed.Soon()
+	if s.evictions++; age >= stableAge || !errors.Is(err, transport.ErrDisconnected) && !errors.Is(err, channel.ErrLoggedOut) {
+		s.evictions = 0
+	}
 	if err == nil {
 		return
 	}
@@ -228,7 +235,7 @@ func (s *Session) attemptFailed(err error) {
 		s.in.logf(LevelWarn, s, nil, "cannot log in: %v", err)
 	}
 	s.err = err
-	s.failures++
+	s.failures, s.evictions = s.failures+1, 0
 	s.backOff()
 	s.reportLogin()
 }
@@ -239,9 +246,9 @@ func (s *Session) backOff() {
 	if s.setbacks++; s.setbacks > 1 {
 		limit := maxBackOff
 		if len(s.paths) == 0 {
-			limit = maxIdleBackOff
+			limit = max(maxIdleBackOff, idleDialEvery*time.Duration(len(s.in.sessions)))
 		}
-		wait := min(firstBackOff<<min(s.setbacks-2, 8), limit)
+		wait := min(firstBackOff<<min(s.setbacks-2, 16), limit)
 		s.retryAt = s.in.now() + wait - time.Duration(s.in.random.Int64N(int64(wait/4)))
 	}
 }
@@ -278,6 +285,9 @@ func (s *Session) Status() SessionStatus {
 		st.State = SessionConnecting
 	default:
 		st.State = SessionReconnecting
+	}
+	if !s.Up() || s.in.now()-s.upAt < stableAge {
+		st.Evictions = s.evictions
 	}
 	if s.Up() {
 		st.Credits, st.InFlight = s.ch.Credits(), s.ch.InFlight()

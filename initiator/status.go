@@ -34,6 +34,9 @@ type SessionStatus struct {
 	Reconnects        uint64
 	// Failures counts attempts to log in that have failed since the last one that worked.
 	Failures int
+	// Evictions counts the connections in a row that the target has ended within a minute, while taking
+	// every login. It does so when another host logs in under the same name.
+	Evictions int
 }
 
 // A PathState says whether a session can carry a LUN's I/O.

@@ -40,7 +40,7 @@ type KeptWrite struct {
 func (d *Disk) Leftovers() Leftovers {
 	left := Leftovers{
 		// The next process would take what reads back right for stored.
-		Lost:   d.loss.stands() || d.cache.rewrite == rewriteFailed,
+		Lost:   d.loss.stands() || d.cache.rewrite == rewriteFailed || d.cache.unstored,
 		Fenced: !d.unfenced(), Tracked: !d.cache.untracked && !d.flush.coversUntracked,
 	}
 	for _, w := range append(d.cache.kept.Newest(), d.cache.missing.Writes()...) {
@@ -150,7 +150,9 @@ type Witness struct {
 func (d *Disk) Evidence() Evidence {
 	e := Evidence{Aliases: slices.Clone(d.names.all[1:])}
 	for _, b := range d.proof.witnesses.Blocks() {
-		e.Witnesses = append(e.Witnesses, Witness(b))
+		if !b.Old {
+			e.Witnesses = append(e.Witnesses, Witness{b.Offset, b.Sum, b.Sure})
+		}
 	}
 	return e
 }
@@ -162,7 +164,7 @@ func (d *Disk) RestoreEvidence(e Evidence) {
 	}
 	for _, w := range e.Witnesses {
 		if w.Offset >= 0 && w.Offset < d.info.SizeBytes && w.Offset%int64(d.info.BlockBytes) == 0 {
-			d.proof.witnesses.Restore(witness.Block(w))
+			d.proof.witnesses.Restore(witness.Block{Offset: w.Offset, Sum: w.Sum, Sure: w.Sure})
 		}
 	}
 }

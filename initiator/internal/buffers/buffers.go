@@ -101,6 +101,7 @@ func (a *Account) borrow(length int64, unlimited bool) (Buffer, bool) {
 		return Buffer{}, false
 	}
 	p.lent++
+	a.short = a.short && unlimited
 	a.chunks = append(a.chunks, c)
 	return c.take(length)
 }

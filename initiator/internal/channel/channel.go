@@ -29,6 +29,9 @@ const (
 	maxCredits = 1 << 20
 )
 
+// ErrLoggedOut is an SRP_T_LOGOUT.
+var ErrLoggedOut = errors.New("the target logged us out")
+
 type send = descriptors.Send[*Task]
 
 // Timeouts are a channel's two clocks.
@@ -100,6 +103,11 @@ type Channel struct {
 	owed    []reply            // Such answers that wait for room.
 	starved deque.Deque[*Unit] // Those that wait for room.
 	message srp.Message
+
+	// received is the newest task that the target is known to have. The descriptor of a later one that
+	// was given up stays unconfirmed: the adapter may yet read it, and would send its next IU twice.
+	received    descriptors.Tag
+	unconfirmed []*send
 
 	queries
 	liveness
@@ -213,7 +221,7 @@ func (ch *Channel) dead() {
 	for _, b := range ch.quarantined {
 		b.EndQuarantine()
 	}
-	ch.quarantined = nil
+	ch.quarantined, ch.unconfirmed = nil, nil
 	ch.ring.Destroy()
 	ch.sends.Destroy()
 	ch.freeScratch()
@@ -268,6 +276,7 @@ func (ch *Channel) receive(iu []byte) {
 	switch m.Kind {
 	case srp.Response:
 		ch.answeredAt = ch.heardAt
+		ch.confirm(m.Tag)
 		if s := ch.sent.FindByTag(m.Tag); s != nil {
 			t := ch.retire(s)
 			if t.unit != nil {
@@ -279,7 +288,7 @@ func (ch *Channel) receive(iu []byte) {
 			t.owner.Answered(ch, m)
 		}
 	case srp.Logout:
-		ch.Fail(fmt.Errorf("the target logged us out: %s", srp.LogoutReason(m.Reason)))
+		ch.Fail(fmt.Errorf("%w: %s", ErrLoggedOut, srp.LogoutReason(m.Reason)))
 	case srp.AsyncEvent:
 		if sense := scsi.ParseSense(m.Sense); sense.Key != scsi.NoSense {
 			ch.session.AsyncEvent(m.LUN, sense)

@@ -122,8 +122,11 @@ func (ch *Channel) begin(t *Task, o Owner, u *Unit, k kind, timeout time.Duratio
 // retire frees the descriptor of a task that has left the sent list.
 func (ch *Channel) retire(s *send) *Task {
 	t := s.Request
-	ch.sends.Put(s)
-	t.send = nil
+	if t.send = nil; t.tag <= ch.received {
+		ch.sends.Put(s)
+	} else {
+		s.Request, ch.unconfirmed = nil, append(ch.unconfirmed, s)
+	}
 	t.exposed.Withdraw()
 	ch.inFlight--
 	if u := t.unit; u != nil {
@@ -131,6 +134,20 @@ func (ch *Channel) retire(s *send) *Task {
 		u.owner.Wake()
 	}
 	return t
+}
+
+// confirm notes that the target has received a task, and so all before it.
+func (ch *Channel) confirm(tag descriptors.Tag) {
+	if tag <= ch.received || tag > *ch.config.LastTag {
+		return
+	}
+	ch.received = tag
+	ch.unconfirmed = slices.DeleteFunc(ch.unconfirmed, func(s *send) bool {
+		if s.Tag <= tag {
+			ch.sends.Put(s)
+		}
+		return s.Tag <= tag
+	})
 }
 
 // abandon gives up on a task that has left the sent list with no response, while the queue pair

@@ -28,6 +28,10 @@ type Block struct {
 	Sum    uint32
 	// Sure says that it is durable, and that this host has not begun to overwrite it.
 	Sure bool
+	// Old says that this host found it there and has since stored others, so a clone has it too.
+	Old bool
+
+	found bool
 }
 
 type ring struct {
@@ -54,25 +58,41 @@ func (r *ring) put(b Block) {
 }
 
 // A Set follows the newest writes on their way to the medium. The zero value is empty.
-type Set struct{ cached, flushing, durable ring }
+type Set struct {
+	cached, flushing, durable ring
+	// sent holds what witnesses are being overwritten with.
+	sent  ring
+	wrote bool // Some write has become a durable witness.
+}
 
-// Overwriting says that a range is about to change.
-func (s *Set) Overwriting(start, end int64) {
+// Overwriting says that a range is about to change: to data, or if that is nil to zeroes or anything.
+func (s *Set) Overwriting(start, end int64, data []byte) {
 	for _, r := range [...]*ring{&s.cached, &s.flushing, &s.durable} {
 		for i := range r.n {
-			if b := &r.blocks[i]; start <= b.Offset && b.Offset < end {
-				b.Sure = false
+			b := &r.blocks[i]
+			if b.Offset < start || end <= b.Offset {
+				continue
+			}
+			if b.Sure = false; data != nil && r == &s.durable {
+				if sum := Sum(data[b.Offset-start:]); sum != blank {
+					s.sent.put(Block{Offset: b.Offset, Sum: sum})
+				}
 			}
 		}
 	}
 }
 
+func (s *Set) store(b Block) {
+	s.durable.put(b)
+	s.wrote = true
+}
+
 // Wrote notes an acknowledged write that begins with block.
 func (s *Set) Wrote(offset int64, block []byte, durable bool) {
-	switch b := (Block{offset, Sum(block), true}); {
+	switch b := (Block{Offset: offset, Sum: Sum(block), Sure: true}); {
 	case b.Sum == blank:
 	case durable:
-		s.durable.put(b)
+		s.store(b)
 	default:
 		s.cached.put(b)
 	}
@@ -83,9 +103,11 @@ func (s *Set) HasRoom() bool { return s.durable.n < few }
 
 // Saw notes what a block holds while this host has nothing unflushed. Another host may have changed it.
 func (s *Set) Saw(offset int64, block []byte) {
-	b := Block{offset, Sum(block), true}
+	b := Block{Offset: offset, Sum: Sum(block), Sure: true, found: true}
 	switch known := s.durable.find(offset); {
-	case b.Sum != blank && (known != nil || s.HasRoom()):
+	case b.Sum != blank && known != nil:
+		known.Sum, known.Sure = b.Sum, true
+	case b.Sum != blank && s.HasRoom():
 		s.durable.put(b)
 	case known != nil:
 		known.Sure = false
@@ -103,9 +125,7 @@ func (s *Set) FlushStarted() {
 // Flushed says that it has succeeded.
 func (s *Set) Flushed() {
 	for _, b := range s.flushing.blocks[:s.flushing.n] {
-		if b.Sure {
-			s.durable.put(b)
-		}
+		s.store(b)
 	}
 	s.flushing = ring{}
 }
@@ -118,11 +138,15 @@ func (s *Set) Restore(b Block) { s.durable.put(b) }
 
 // Blocks lists the witnesses, the durable ones last.
 func (s *Set) Blocks() []Block {
-	all := slices.Concat(s.flushing.blocks[:s.flushing.n], s.cached.blocks[:s.cached.n])
+	all := slices.Concat(s.sent.blocks[:s.sent.n], s.flushing.blocks[:s.flushing.n], s.cached.blocks[:s.cached.n])
 	for i := range all {
 		all[i].Sure = false
 	}
-	return append(all, s.durable.blocks[:s.durable.n]...)
+	for _, b := range s.durable.blocks[:s.durable.n] {
+		b.Old = b.found && s.wrote
+		all = append(all, b)
+	}
+	return all
 }
 
 // Agree reports whether what was read from a LUN, by offset, shows it to be the disk: one witness
@@ -133,7 +157,7 @@ func Agree(blocks []Block, read map[int64][]byte, othersWrite bool) bool {
 		switch data := read[b.Offset]; {
 		case data == nil:
 		case Sum(data) == b.Sum:
-			found = true
+			found = found || !b.Old
 		case b.Sure && !othersWrite:
 			return false
 		}

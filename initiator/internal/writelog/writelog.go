@@ -71,6 +71,15 @@ func (l *Log) Append(w Write) {
 	l.writes = append(l.writes, w)
 }
 
+// StopAwaiting clears Awaited for the entries within a range.
+func (l *Log) StopAwaiting(start, end int64) {
+	for i := range l.writes {
+		if w := &l.writes[i]; start <= w.Offset && w.End() <= end {
+			w.Awaited = false
+		}
+	}
+}
+
 // Forget drops the oldest n entries.
 func (l *Log) Forget(n int) {
 	for _, w := range l.writes[:n] {

@@ -1,6 +1,7 @@
 package seeds
 
 import (
+	"cmp"
 	"errors"
 	"time"
 
@@ -15,7 +16,7 @@ type volume struct {
 	lun                 *sim.LUN
 	stranger            *sim.LUN // What a swap puts in its place.
 	swapped             bool
-	disk                *initiator.Disk // Nil between two initiators.
+	cached              bool // From the start.
 	clients             []*client
 	scratch             []byte
 	longest             int // Blocks in one request.
@@ -23,13 +24,19 @@ type volume struct {
 	// hurt: a command has been failed for good, so requests may fail too. lost: the disk has reported
 	// a loss, which entitles one flush to fail once all is well again.
 	hurt, lost bool
-	lossSerial uint64
+	// aborted: a host has begun to give up commands.
+	aborted, writeBackFails bool
+	// Reads that begin before blindUntil may overtake the news that the cache was lost.
+	blindUntil time.Duration
 }
 
 // A client keeps one request going at a time.
 type client struct {
 	world   *world
 	volume  *volume
+	host    *host // Nil means whichever is active.
+	once    bool  // It makes no request by itself.
+	on      *host
 	disk    *initiator.Disk
 	request *initiator.Request
 	naps    int // Voids the wake-up of an earlier nap.
@@ -39,6 +46,7 @@ type client struct {
 	first, count int
 	fua          bool
 	since        moment
+	began        time.Duration
 	change       *change
 	err          error
 }
@@ -58,12 +66,17 @@ func (c *client) nap() {
 	})
 }
 
+func (c *client) canBegin() bool {
+	w := c.world
+	return !c.busy && !w.pair.switching && cmp.Or(c.host, w.active).disks[c.volume.id] != nil
+}
+
 func (c *client) wake() {
 	w, blocks := c.world, len(c.volume.blocks)
 	if c.busy || w.healed {
 		return
 	}
-	if c.volume.disk == nil {
+	if !c.canBegin() {
 		c.nap()
 		return
 	}
@@ -85,8 +98,9 @@ func (c *client) begin(op initiator.Op, first, count int, fua bool) {
 	if op == initiator.OpFlush {
 		first, count = 0, 0
 	}
-	if c.disk != v.disk {
-		c.disk, c.request = v.disk, v.disk.NewRequest(c)
+	c.on, c.began = cmp.Or(c.host, w.active), w.clock.Now()
+	if d := c.on.disks[v.id]; c.disk != d {
+		c.disk, c.request = d, d.NewRequest(c)
 	}
 	c.op, c.first, c.count, c.fua, c.change = op, first, count, fua, nil
 	c.busy, c.inCall = true, true
@@ -98,7 +112,7 @@ func (c *client) begin(op initiator.Op, first, count int, fua bool) {
 		c.end()
 	} else if ready {
 		c.Ready()
-	} else if !w.healed && w.oneIn(10) { // A client that goes away while it waits.
+	} else if !w.healed && !c.once && w.oneIn(10) { // A client that goes away while it waits.
 		c.release()
 	}
 }
@@ -106,7 +120,7 @@ func (c *client) begin(op initiator.Op, first, count int, fua bool) {
 func (c *client) Ready() {
 	w, v := c.world, c.volume
 	c.checkCallback()
-	if !w.healed && w.oneIn(50) { // A client that goes away before it starts.
+	if !w.healed && !c.once && w.oneIn(50) { // A client that goes away before it starts.
 		c.release()
 		return
 	}
@@ -152,7 +166,7 @@ func (c *client) Done(err error) {
 		w.trace("client: lun %d: %s %d ends: %v", v.number, opNames[c.op], c.since, err)
 	}
 	c.judge(err)
-	durable := c.fua || w.settings.Unflushed == initiator.UnflushedFUA && (c.op == initiator.OpWrite || c.op == initiator.OpZero)
+	durable := c.fua || w.settings.CacheRule() == initiator.CacheFUA && (c.op == initiator.OpWrite || c.op == initiator.OpZero)
 	if c.change != nil {
 		v.finish(c.change, err == nil, durable)
 	}
@@ -162,8 +176,10 @@ func (c *client) Done(err error) {
 			v.flushFailed()
 		}
 	case c.op == initiator.OpFlush:
-		w.checkMedium(v, "a flush", 0, len(v.blocks), c.since, afterFlush)
-		v.flushed(c.since)
+		if w.pair.guard != bySharing { // There, every write is checked as it ends.
+			w.checkMedium(v, "a flush", 0, len(v.blocks), c.since, afterFlush)
+			v.flushed(c.since)
+		}
 	case durable:
 		w.checkMedium(v, "a FUA write", c.first, c.count, v.tick(), afterLoss)
 	case c.op == initiator.OpRead:
@@ -178,8 +194,12 @@ func (c *client) Done(err error) {
 }
 
 func (c *client) checkRead() {
+	reflects := byRead
+	if c.began <= c.volume.blindUntil {
+		reflects = afterLoss
+	}
 	c.eachBlock(func(p []byte, block int) {
-		if err := c.volume.check(p, block, c.since, byRead); err != nil {
+		if err := c.volume.check(p, block, c.since, reflects); err != nil {
 			c.world.failf("wrong data: a read of lun %d: %v", c.volume.number, err)
 		}
 	})
@@ -189,16 +209,17 @@ func (c *client) checkRead() {
 func (c *client) judge(err error) {
 	w, v := c.world, c.volume
 	c.err = err
-	w.noticeLoss(v)
+	w.noticeLoss(c.on, v)
 	switch {
 	case err == nil:
 		w.succeeded++
-	case errors.Is(err, initiator.ErrClosed) && c.disk != v.disk:
-	case errors.Is(err, initiator.ErrLost) && v.lost && (c.op == initiator.OpFlush || !w.recovered):
+	case errors.Is(err, initiator.ErrClosed) && c.disk != c.on.disks[v.id]:
+	case v.lost && (c.op == initiator.OpFlush || errors.Is(err, initiator.ErrLost) && !w.recovered):
 	case w.recovered:
 		w.failf("a %s failed though the disk had recovered: %v", opNames[c.op], err)
 	case errors.Is(err, initiator.ErrHoldOver) && w.clock.Now()-w.began >= w.settings.Hold:
 	case v.hurt:
+	case errors.Is(err, initiator.ErrReadOnly) && w.pair.guard == byReadOnly && len(c.on.retired) > 0: // As it was adopted.
 	default:
 		w.failf("a %s of lun %d failed without cause: %v", opNames[c.op], v.number, err)
 	}
@@ -212,7 +233,7 @@ func (c *client) release() {
 func (c *client) end() {
 	c.busy = false
 	c.world.busy--
-	if !c.world.healed {
+	if !c.world.healed && !c.once {
 		c.nap()
 	}
 }

@@ -19,11 +19,9 @@ type weather struct {
 	stranding    bool // The next write sticks.
 	ambushed     func(sim.Op) bool
 	lastSilence  time.Duration
-	churning     []bool // By port: its session is closing.
-	retired      []*initiator.Initiator
 }
 
-func (w *world) storm() {
+func (w *world) loneEvents() []func(*world) {
 	events := []func(*world){
 		(*world).cut, (*world).disconnect, (*world).logout, (*world).silence, (*world).outage,
 		(*world).refuseLogins, (*world).stall, (*world).starve, (*world).attention, (*world).grow,
@@ -38,11 +36,25 @@ func (w *world) storm() {
 	}
 	if w.oneIn(2) {
 		events = append(events, (*world).swapOffline, (*world).swapLive)
-	} else if events = append(events, (*world).rescan, (*world).renumber); w.multipath {
+	} else if events = append(events, (*world).rescan, (*world).renumber); w.mode == multipath {
 		events = append(events, (*world).replaceSession)
 	}
 	if w.config.ALUA {
 		events = append(events, (*world).changeAccess, (*world).changeAccess, (*world).changeAccess)
+	}
+	if w.oneIn(3) {
+		events = append(events, (*world).spoilBlocks, (*world).failWriteBack, (*world).failWriteBack, (*world).fillPool, (*world).killHead)
+	}
+	return events
+}
+
+func (w *world) storm() {
+	var events []func(*world)
+	if w.mode == twoHosts {
+		events = w.pairEvents()
+		w.planPair()
+	} else {
+		events = w.loneEvents()
 	}
 	if events = some(w, events); !w.crashes && w.oneIn(6) { // These races are narrow, so give them room.
 		events = []func(*world){(*world).ambush, (*world).ambush, (*world).powerCycleLUN}
@@ -64,7 +76,6 @@ func (w *world) storm() {
 		w.weather.mishaps = append(w.weather.mishaps, (*world).failForGood)
 	}
 	w.weather.rarity = pick(w, 5, 20, 100, 100, 1000, 1000)
-	w.weather.churning = make([]bool, len(w.specs))
 	w.target.Intercept = w.intercept
 }
 
@@ -103,23 +114,27 @@ func (w *world) heal() {
 	w.target.Start()
 	w.target.Unstick()
 	w.target.WithholdCredits(false)
-	for i := range w.specs {
-		w.target.Port(i).SetWire(sim.Open)
+	for _, r := range w.routes {
+		r.port.SetWire(sim.Open)
+		r.port.SetBackendDead(false)
 		if w.config.ALUA {
-			w.target.Port(i).SetAccess(sim.Optimized)
+			r.port.SetAccess(sim.Optimized)
 		}
-		w.enable(i)
+		w.enable(r)
 	}
 	for _, v := range w.volumes {
+		v.lun.Mend()
 		w.swapBack(v)
 	}
 }
 
-func (w *world) port(event string) *sim.Port {
-	p := w.target.Port(w.rand.IntN(len(w.specs)))
-	w.note("fault: port %d: %s", p.Index(), event)
-	return p
+func (w *world) route(event string) *route {
+	r := pick(w, w.routes...)
+	w.note("fault: port %d: %s", r.port.Index(), event)
+	return r
 }
+
+func (w *world) port(event string) *sim.Port { return w.route(event).port }
 
 func (w *world) volume(event string) *volume {
 	v := pick(w, w.volumes...)
@@ -182,7 +197,7 @@ func (w *world) powerCycleLUN() {
 func (w *world) ambush() {
 	w.weather.ambushed = pick(w, sim.Op.IsWrite, func(op sim.Op) bool { return op == sim.OpSyncCache })
 	for _, v := range w.volumes { // With nothing else kept, a write in flight is all there is to lose.
-		if c := v.clients[0]; !c.busy && v.disk != nil {
+		if c := v.clients[0]; c.canBegin() {
 			c.begin(initiator.OpFlush, 0, 0, false)
 		}
 	}
@@ -191,16 +206,16 @@ func (w *world) ambush() {
 
 // blink restarts the target in silence, and the first to learn of it is a path that was out of use.
 func (w *world) blink() {
-	i, s := w.session("disabled before a silent restart")
-	if s == nil {
+	r := w.route("disabled before a silent restart")
+	if !r.usable() {
 		return
 	}
-	s.SetEnabled(false)
+	r.session.SetEnabled(false)
 	w.soon(w.fabric.CloseDelay+10*time.Millisecond, w.stir)
 	w.soon(w.fabric.CloseDelay+20*time.Millisecond, func() {
 		w.powerCut()
 		w.target.Start()
-		w.enable(i)
+		w.enable(r)
 		w.soon(w.upTo(50*time.Millisecond), w.stir)
 	})
 }

@@ -28,8 +28,17 @@ var mishaps = []func(*world, sim.Command, *sim.Fault){
 }
 
 func (w *world) intercept(c sim.Command) (f sim.Fault) {
-	// These two are all that tells the initiator of a lost cache or LUN, so they arrive in order.
+	v := w.volumeAt(c.LUN)
+	if v != nil && c.Op == sim.OpAbortTask {
+		v.noteAbort()
+	}
+	// These two are all that tells the initiator of a lost cache or LUN, so they are never dropped.
 	if c.Refusal == sim.SensePowerOn || c.Refusal == sim.SenseNoLUN {
+		if c.Refusal == sim.SensePowerOn && v != nil && v.cached && w.oneIn(3) {
+			f.Reply = w.upTo(10 * time.Millisecond)
+			v.blindUntil = max(v.blindUntil, w.clock.Now()+f.Reply)
+			w.soon(0, w.stir)
+		}
 		return f
 	}
 	if w.oneIn(2) { // Enough to reorder neighbours.

@@ -43,8 +43,10 @@ type model struct {
 	blockBytes int
 	now        moment
 	anyOrder   bool
-	blocks     [][]*change // Each in order of start.
-	volatile   []*change   // Acknowledged and not durable.
+	// excusedBefore is when the last report of a failed write-back went astray.
+	excusedBefore moment
+	blocks        [][]*change // Each in order of start.
+	volatile      []*change   // Acknowledged and not durable.
 }
 
 func newModel(id, blocks, blockBytes int) *model {
@@ -68,7 +70,9 @@ func (m *model) begin(op initiator.Op, first, count int) *change {
 
 func (m *model) finish(c *change, acked, fua bool) {
 	c.end, c.acked, c.durable = m.tick(), acked, acked && fua
-	if acked && !fua {
+	if c.start < m.excusedBefore {
+		c.excused, c.durable = true, false
+	} else if acked && !fua {
 		m.volatile = append(m.volatile, c)
 	}
 }
@@ -85,6 +89,12 @@ func (m *model) flushFailed() {
 		c.excused = true
 	}
 	m.volatile = nil
+}
+
+// excuseAll is for an error that no initiator can know of.
+func (m *model) excuseAll() {
+	m.flushFailed()
+	m.excusedBefore = m.tick()
 }
 
 func (m *model) doubt() {

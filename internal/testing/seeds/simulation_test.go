@@ -21,16 +21,21 @@ var (
 	onlySeed  = flag.Uint64("seed", 0, "run only this seed, and print its history")
 )
 
-func inEachMode(t *testing.T, test func(t *testing.T, multipath bool)) {
-	t.Run("single-path", func(t *testing.T) { test(t, false) })
-	t.Run("multipath", func(t *testing.T) { test(t, true) })
+func inModes(t *testing.T, test func(*testing.T, mode), modes ...mode) {
+	for _, m := range modes {
+		t.Run(m.String(), func(t *testing.T) { test(t, m) })
+	}
+}
+
+func inEachMode(t *testing.T, test func(*testing.T, mode)) {
+	inModes(t, test, singlePath, multipath, twoHosts)
 }
 
 func TestSeeds(t *testing.T) {
-	inEachMode(t, func(t *testing.T, multipath bool) {
+	inEachMode(t, func(t *testing.T, m mode) {
 		if *onlySeed != 0 {
 			say := func(format string, args ...any) { fmt.Printf(format+"\n", args...) }
-			if err := (scenario{seed: *onlySeed, multipath: multipath, trace: say}).run(); err != nil {
+			if err := (scenario{seed: *onlySeed, mode: m, trace: say}).run(); err != nil {
 				t.Fatal(err)
 			}
 			return
@@ -43,7 +48,7 @@ func TestSeeds(t *testing.T) {
 			workers.Go(func() {
 				for n := taken.Add(1); n <= *seeds && failed.Load() < enoughFailures; n = taken.Add(1) {
 					seed := *firstSeed + n - 1
-					if err := (scenario{seed: seed, multipath: multipath}).run(); err != nil {
+					if err := (scenario{seed: seed, mode: m}).run(); err != nil {
 						failed.Add(1)
 						t.Errorf("%v\nreplay: go test ./internal/testing/seeds -run %s -seed %d", err, t.Name(), seed)
 					}
@@ -55,13 +60,13 @@ func TestSeeds(t *testing.T) {
 }
 
 func TestASeedReplaysExactly(t *testing.T) {
-	inEachMode(t, func(t *testing.T, multipath bool) {
+	inEachMode(t, func(t *testing.T, m mode) {
 		seen := map[string]bool{}
 		for seed := range uint64(20) {
 			history := func() string {
 				h := sha256.New()
 				record := func(format string, args ...any) { fmt.Fprintf(h, format, args...) }
-				record("%v", scenario{seed: seed, multipath: multipath, trace: record}.run())
+				record("%v", scenario{seed: seed, mode: m, trace: record}.run())
 				return string(h.Sum(nil))
 			}
 			first := history()
@@ -74,28 +79,35 @@ func TestASeedReplaysExactly(t *testing.T) {
 }
 
 func TestFailsWithADefenceSwitchedOff(t *testing.T) {
-	for name, sabotage := range map[string]sabotage{"fence": noFence, "replay": noReplay, "identity": noIdentity} {
+	lone := []mode{singlePath, multipath}
+	for name, test := range map[string]struct {
+		sabotage sabotage
+		modes    []mode
+	}{
+		"fence": {noFence, lone}, "replay": {noReplay, lone}, "identity": {noIdentity, lone},
+		"proof": {noProof, []mode{twoHosts}}, "replay rule": {noReplayRule, []mode{twoHosts}},
+	} {
 		t.Run(name, func(t *testing.T) {
-			inEachMode(t, func(t *testing.T, multipath bool) {
+			inModes(t, func(t *testing.T, m mode) {
 				for seed := range uint64(2000) {
-					err := scenario{seed: seed, multipath: multipath, sabotage: sabotage}.run()
+					err := scenario{seed: seed, mode: m, sabotage: test.sabotage}.run()
 					if err == nil || !strings.Contains(err.Error(), "wrong data") {
 						continue
 					}
 					t.Logf("seed %d: %v", seed, err)
-					if err := (scenario{seed: seed, multipath: multipath}).run(); err != nil {
+					if err := (scenario{seed: seed, mode: m}).run(); err != nil {
 						t.Fatalf("the seed also fails with the defence: %v", err)
 					}
 					return
 				}
 				t.Fatal("no seed found wrong data")
-			})
+			}, test.modes...)
 		})
 	}
 }
 
 func TestAThousandFlapsLeakNothing(t *testing.T) {
-	w := newWorld(scenario{seed: 1, multipath: true})
+	w := newWorld(scenario{seed: 1, mode: multipath})
 	heap := func() int64 {
 		for _, v := range w.volumes {
 			v.forget()
@@ -107,7 +119,7 @@ func TestAThousandFlapsLeakNothing(t *testing.T) {
 	}
 	flap := func(times int) {
 		for range times {
-			p := w.target.Port(w.rand.IntN(len(w.specs)))
+			p := pick(w, w.routes...).port
 			w.await("the path returns", func() bool { return p.Channels() == 1 })
 			w.clock.RunUntil(w.upTo(300*time.Millisecond), w.broken)
 			w.stir()
@@ -120,7 +132,7 @@ func TestAThousandFlapsLeakNothing(t *testing.T) {
 	}
 	err := w.guard(func() {
 		w.build()
-		w.settings.Hold, w.weather.churning = time.Hour, make([]bool, len(w.specs))
+		w.settings.Hold = time.Hour
 		w.start()
 		flap(100)
 		before := heap()
@@ -130,7 +142,7 @@ func TestAThousandFlapsLeakNothing(t *testing.T) {
 		}
 		w.heal()
 		w.awaitPaths()
-		if w.fabric.Conns() != len(w.specs) || w.fabric.Dials() < 1000 || w.succeeded < 1000 {
+		if w.fabric.Conns() != len(w.routes) || w.fabric.Dials() < 1000 || w.succeeded < 1000 {
 			w.failf("%d connections are open after %d dials and %d requests", w.fabric.Conns(), w.fabric.Dials(), w.succeeded)
 		}
 		w.audit()
@@ -144,7 +156,7 @@ func BenchmarkSeed(b *testing.B) {
 	defer debug.SetGCPercent(debug.SetGCPercent(1000))
 	requests := 0
 	for seed := uint64(1); b.Loop(); seed++ {
-		w := newWorld(scenario{seed: seed, multipath: seed%2 == 0})
+		w := newWorld(scenario{seed: seed, mode: singlePath + mode(seed%3)})
 		if err := w.run(); err != nil {
 			b.Fatal(err)
 		}

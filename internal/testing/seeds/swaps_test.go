@@ -12,7 +12,13 @@ import (
 // swapGap is a little over the shortest absence of a LUN that the initiator promises to notice.
 const swapGap = 300 * time.Millisecond
 
+// fenceWouldMiss reports whether SCST's reset could pass over a command if LUNs were unmapped now.
+func (w *world) fenceWouldMiss() bool { return w.config.Kind == sim.SCST && w.target.Commands() > 0 }
+
 func (w *world) swapOffline() {
+	if w.fenceWouldMiss() {
+		return
+	}
 	v := w.volume("swapped during an outage")
 	w.outage()
 	w.target.Map(v.number, w.strangerFor(v))
@@ -22,6 +28,9 @@ func (w *world) swapOffline() {
 
 // renumber moves a LUN during an outage: to another's number, which takes its own, or to a free one.
 func (w *world) renumber() {
+	if w.fenceWouldMiss() {
+		return
+	}
 	v, number := w.volume("renumbered"), initiator.LUN(3*w.rand.IntN(4))
 	w.outage()
 	w.target.Map(v.number, nil)
@@ -38,7 +47,7 @@ func (w *world) renumber() {
 // swapLive takes a LUN away, and maps the stranger once nothing has been under way for swapGap.
 func (w *world) swapLive() {
 	v := w.volume("unmapped")
-	if v.swapped {
+	if v.swapped || w.fenceWouldMiss() {
 		return
 	}
 	w.target.Map(v.number, nil)
@@ -46,8 +55,8 @@ func (w *world) swapLive() {
 	quietSince := w.clock.Now()
 	var look func()
 	look = func() {
-		for i := range w.specs {
-			if w.target.Port(i).Wire() != sim.Open || v.lun.Commands() > 0 {
+		for _, r := range w.routes {
+			if r.port.Wire() != sim.Open || v.lun.Commands() > 0 {
 				quietSince = w.clock.Now() + 50*time.Millisecond
 			}
 		}

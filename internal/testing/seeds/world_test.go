@@ -24,13 +24,27 @@ const (
 	noFence
 	noReplay
 	noIdentity
+	noProof      // A path that has the disk's name is recorded as proven.
+	noReplayRule // Both hosts of a pair replay at once.
 )
 
+type mode uint8
+
+const (
+	singlePath mode = iota + 1
+	multipath
+	twoHosts
+)
+
+func (m mode) String() string {
+	return [...]string{singlePath: "single-path", multipath: "multipath", twoHosts: "two-hosts"}[m]
+}
+
 type scenario struct {
-	seed      uint64
-	multipath bool
-	sabotage  sabotage
-	trace     func(format string, args ...any)
+	seed     uint64
+	mode     mode
+	sabotage sabotage
+	trace    func(format string, args ...any)
 }
 
 // A world is one seed's history.
@@ -44,9 +58,11 @@ type world struct {
 
 	options  initiator.Options
 	settings initiator.Settings
-	specs    []initiator.Target
-	in       *initiator.Initiator // Nil during a takeover.
-	sessions []*initiator.Session // By port.
+	hosts    []*host
+	active   *host    // Nil during a failover.
+	routes   []*route // By port.
+	pair     pair
+	twins    *sim.Target // Nil in most seeds.
 	volumes  []*volume
 
 	mix           []initiator.Op
@@ -72,11 +88,7 @@ func pick[T any](w *world, from ...T) T             { return from[w.rand.IntN(le
 
 func newWorld(s scenario) *world {
 	w := &world{scenario: s, clock: sim.NewClock()}
-	stream := uint64(1)
-	if s.multipath {
-		stream = 2
-	}
-	w.rand = rand.New(rand.NewPCG(s.seed, stream))
+	w.rand = rand.New(rand.NewPCG(s.seed, uint64(s.mode)))
 	w.fabric = sim.NewFabric(w.clock)
 	if s.trace != nil {
 		w.trace = func(format string, args ...any) { s.trace("%12v "+format, append([]any{w.clock.Now()}, args...)...) }
@@ -143,17 +155,20 @@ func (w *world) await(what string, done func() bool) {
 }
 
 func (w *world) describe() (s string) {
-	for _, v := range w.volumes {
-		if v.disk != nil {
-			status := v.disk.Status()
-			s += fmt.Sprintf("\n\tlun %d is %s: %s", v.number, status.State, status.Reason)
+	for _, h := range w.hosts {
+		if h.in == nil {
+			continue
 		}
-	}
-	for i, session := range w.sessions {
-		status := session.Status()
-		s += fmt.Sprintf("\n\tsession %d is %s with %d credits and %d in flight: %v", i, status.State, status.Credits, status.InFlight, status.Err)
-		for _, p := range status.Paths {
-			s += fmt.Sprintf("\n\t\tlun %d is %s %s: %s", p.LUN, p.State, p.Access, p.Reason)
+		for i, d := range h.disks {
+			status := d.Status()
+			s += fmt.Sprintf("\n\t%s: lun %d is %s: %s", h.name, w.volumes[i].number, status.State, status.Reason)
+		}
+		for i, r := range h.allRoutes() {
+			status := r.session.Status()
+			s += fmt.Sprintf("\n\tsession %d is %s with %d credits and %d in flight: %v", i, status.State, status.Credits, status.InFlight, status.Err)
+			for _, p := range status.Paths {
+				s += fmt.Sprintf("\n\t\tlun %d is %s %s, proven=%v: %s", p.LUN, p.State, p.Access, p.Proven, p.Reason)
+			}
 		}
 	}
 	return s
@@ -168,9 +183,15 @@ func (w *world) build() {
 		MaxIUBytes:  pick(w, 0, 0, 0, 996),
 		NoImmediate: w.oneIn(4),
 	}
-	if w.multipath {
+	w.hosts = []*host{{name: "srpd"}}
+	switch w.mode {
+	case singlePath:
+	case multipath:
 		w.config.Ports, w.config.ALUA = pick(w, 2, 2, 3), w.oneIn(2)
+	case twoHosts:
+		w.config.Ports, w.hosts = pick(w, 2, 2, 3, 4), []*host{{name: "host A"}, {name: "host B"}}
 	}
+	w.active = w.hosts[0]
 	w.target = w.fabric.AddTarget(w.config)
 	w.fabric.CloseDelay = pick(w, 0, time.Millisecond, 30*time.Millisecond, 400*time.Millisecond)
 	for i := range w.config.Ports {
@@ -178,9 +199,18 @@ func (w *world) build() {
 		port.Latency, port.LateAcks = time.Microsecond+w.upTo(pick(w, 50*time.Microsecond, 3*time.Millisecond)), w.oneIn(3)
 		spec.QueueSize, spec.MaxPerLUN = pick(w, 0, 2, 8, 8, 16), pick(w, 0, 0, 0, 1, 3)
 		spec.MaxTransferBytes = pick(w, 0, 0, 0, 8192)
-		w.specs = append(w.specs, spec)
+		r := &route{host: w.hosts[i%len(w.hosts)], port: port, spec: spec}
+		w.routes, r.host.routes = append(w.routes, r), append(r.host.routes, r)
+		w.note("port %d: %+v", i, spec)
 	}
+	w.chooseSettings()
+	w.chooseWorkload()
+	if w.mode == twoHosts && w.oneIn(3) {
+		w.buildTwins()
+	}
+}
 
+func (w *world) chooseSettings() {
 	w.settings = initiator.Settings{
 		Hold:           pick(w, initiator.DefaultHold, initiator.DefaultHold, initiator.Forever, time.Second+w.upTo(time.Second)),
 		CommandTimeout: pick(w, 300*time.Millisecond, time.Second, 3*time.Second),
@@ -195,7 +225,12 @@ func (w *world) build() {
 	if w.unfenced = w.oneIn(20); w.unfenced {
 		w.settings.Fence = initiator.FenceNone
 	}
+	if w.mode == twoHosts {
+		w.buildPair()
+	}
 	switch w.sabotage {
+	case noReplayRule:
+		w.settings.ReplayAtOnce = w.pair.guard != bySharing
 	case noFence:
 		w.settings.Fence = initiator.FenceNone
 	case noReplay:
@@ -204,10 +239,14 @@ func (w *world) build() {
 	}
 	w.options = initiator.Options{
 		PoolBytes: pick[int64](w, 0, 1<<20, 3<<20), DiskBytes: pick[int64](w, 0, 0, 1<<20, 2<<20),
-		Seed: w.seed, Log: w.hear,
+		Seed: w.seed,
 	}
-	w.note("target %+v\nsettings %+v\nspecs %+v\npool %d, disk %d", w.config, w.settings, w.specs, w.options.PoolBytes, w.options.DiskBytes)
+	w.note("target %+v", w.config)
+	w.note("settings %+v", w.settings)
+	w.note("pool %d, disk %d, guard %d", w.options.PoolBytes, w.options.DiskBytes, w.pair.guard)
+}
 
+func (w *world) chooseWorkload() {
 	clients := 0
 	for i := range pick(w, 1, 1, 2, 3) {
 		clients += len(w.addVolume(i).clients)
@@ -243,8 +282,16 @@ func (w *world) addVolume(i int) *volume {
 	if w.oneIn(2) {
 		v.lun.Survives = func(int64) bool { return w.oneIn(2) }
 	}
+	v.cached, v.lun.ErrorLost = config.WriteCache, v.excuseAll
+	if w.pair.guard == byKeys {
+		v.lun.Keys = []uint64{0x5eed}
+	}
 	for range 1 + w.rand.IntN(6) {
-		v.clients = append(v.clients, &client{world: w, volume: v})
+		c := &client{world: w, volume: v}
+		if w.pair.guard == bySharing {
+			c.host = pick(w, w.hosts...)
+		}
+		v.clients = append(v.clients, c)
 	}
 	w.volumes = append(w.volumes, v)
 	w.note("lun %d: %+v", v.number, config)
@@ -266,29 +313,41 @@ func (w *world) strangerFor(v *volume) *sim.LUN {
 			config.Serial += "0"
 		}
 		v.stranger = w.fabric.NewLUN(config)
-		v.stranger.Poke(bytes.Repeat([]byte{0xee}, len(v.blocks)*v.blockBytes), 0)
+		v.fillStranger()
 	}
 	return v.stranger
 }
 
-func (w *world) connect() {
-	w.in, w.sessions = initiator.New(w.clock, w.fabric, w.options), nil
-	for _, spec := range w.specs {
-		w.sessions = append(w.sessions, w.in.Connect(spec, w.settings))
-	}
+func (v *volume) fillStranger() {
+	v.stranger.Poke(bytes.Repeat([]byte{0xee}, len(v.blocks)*v.blockBytes), 0)
 }
 
 func (w *world) start() {
-	w.connect()
+	for _, h := range w.hosts {
+		w.connect(h, nil)
+	}
 	w.awaitPaths()
-	for i, p := range w.sessions[0].Status().Paths {
-		w.volumes[i].disk = p.Disk
-		for _, c := range w.volumes[i].clients {
-			c.nap()
+	for _, h := range w.hosts {
+		for _, p := range h.routes[0].session.Status().Paths {
+			h.disks, h.lossSerial = append(h.disks, p.Disk), append(h.lossSerial, 0)
+		}
+		if n := len(h.in.Disks()); n != len(w.volumes) {
+			w.failf("%d LUNs became %d disks", len(w.volumes), n)
 		}
 	}
-	if n := len(w.in.Disks()); n != len(w.volumes) {
-		w.failf("%d LUNs became %d disks", len(w.volumes), n)
+	if w.twins != nil {
+		for _, h := range w.hosts {
+			if w.oneIn(2) {
+				w.meetTwins(h)
+				w.await("the twins are scanned", func() bool { return h.twinRoute.session.Status().Scanned })
+			}
+		}
+		w.label()
+	}
+	for _, v := range w.volumes {
+		for _, c := range v.clients {
+			c.nap()
+		}
 	}
 	w.began = w.clock.Now()
 }
@@ -307,88 +366,10 @@ func (w *world) poll(what string, done func() bool) {
 
 func (w *world) awaitPaths() {
 	w.poll("every path is up", func() bool {
-		return !slices.ContainsFunc(w.sessions, func(s *initiator.Session) bool {
-			paths := s.Status().Paths
+		return !slices.ContainsFunc(w.routes, func(r *route) bool {
+			paths := r.session.Status().Paths
 			return len(paths) != len(w.volumes) ||
 				slices.ContainsFunc(paths, func(p initiator.PathStatus) bool { return p.State != initiator.PathUp })
 		})
 	})
-}
-
-func (w *world) hear(e initiator.Event) {
-	if w.trace != nil {
-		w.trace("srpd: %s", e.Message)
-	}
-}
-
-// noticeLoss lets reads miss the writes that a disk says it has given up, if it has had cause to.
-func (w *world) noticeLoss(v *volume) {
-	if v.disk == nil {
-		return
-	}
-	loss := v.disk.Status().Loss
-	if loss.Serial == v.lossSerial {
-		return
-	}
-	if !v.hurt && w.clock.Now()-w.began < w.settings.Hold {
-		w.failf("lun %d reports a loss without cause: %s", v.number, loss.Reason)
-	}
-	v.lossSerial, v.lost = loss.Serial, true
-	v.doubt()
-}
-
-// audit follows the faults: all I/O ends, the disks read back right, and everything comes home.
-func (w *world) audit() {
-	operatorLeaves := w.clock.Every(time.Second, w.vouch)
-	w.await("all I/O ends", func() bool { return w.busy == 0 && w.in != nil && !slices.Contains(w.weather.churning, true) })
-	w.clock.RunUntil(max(0, w.weather.lingersUntil-w.clock.Now()), w.broken)
-	for _, v := range w.volumes {
-		w.poll("the disk serves", func() bool { return v.disk.Status().State == initiator.DiskServing })
-	}
-	if w.oneIn(8) {
-		w.awaitPaths()
-	}
-	w.recovered = w.settings.Hold >= initiator.DefaultHold // A short hold can still pass over a lost response.
-	for _, v := range w.volumes {
-		c := v.clients[0]
-		do := func(op initiator.Op, first int) {
-			for tries := 0; tries == 0 || c.err != nil; tries++ {
-				if tries > 1 && w.recovered || tries > 20 {
-					w.failf("a %s keeps failing: %v%s", opNames[op], c.err, w.describe())
-				} else if tries > 0 {
-					w.clock.RunUntil(time.Second, w.broken)
-				}
-				c.begin(op, first, min(v.longest, len(v.blocks)-first), false)
-				w.await("the last requests end", func() bool { return w.busy == 0 })
-			}
-		}
-		for first := 0; first < len(v.blocks); first += v.longest {
-			do(initiator.OpRead, first)
-		}
-		do(initiator.OpFlush, 0)
-		w.checkWitnesses(v)
-		if kept := v.disk.Status().UnflushedBytes; kept != 0 {
-			w.failf("%d bytes are still kept after a flush", kept)
-		}
-	}
-
-	if n := len(w.in.Disks()); n > 2*len(w.volumes) || n > len(w.volumes) && !slices.ContainsFunc(w.volumes, func(v *volume) bool { return v.stranger != nil }) {
-		w.failf("%d LUNs have become %d disks", len(w.volumes), n)
-	}
-	operatorLeaves()
-	in, closed := w.in, false
-	in.Close(func() { closed = true })
-	w.await("the initiator closes", func() bool { return closed && w.target.Commands() == 0 })
-	for _, in := range append(w.weather.retired, in) {
-		if pages, pool := in.Outstanding(); pages != 0 || pool != 0 {
-			w.failf("leak: %d pages and %d bytes of the pool never came home", pages, pool)
-		}
-	}
-	if err := w.fabric.Finish(); err != nil {
-		w.failf("violation: %v", err)
-	}
-	for _, v := range w.volumes {
-		w.checkMedium(v, "the end", 0, len(v.blocks), v.tick(), afterLoss)
-	}
-	w.await("every ticker stops", func() bool { return w.clock.Timers() == 0 })
 }

@@ -67,6 +67,12 @@ func (b *backend) takeError() (failed bool) {
 	return failed
 }
 
+func (l *LUN) errorLost() {
+	if l.ErrorLost != nil {
+		l.ErrorLost()
+	}
+}
+
 func (l *LUN) flush() (ok bool) {
 	l.Flushes++
 	l.dropUnwritable()
@@ -101,7 +107,10 @@ func (k *task) backendError() Sense {
 	case !k.Op.Modifies():
 	case b.full && k.Op.IsWrite() && l.hasHole(offset, length):
 		return k.failure(SenseNoSpace)
-	case k.FUA && b.takeError(), (k.FUA || !l.config.WriteCache) && b.damaged(offset, length, Unwritable):
+	case k.FUA && b.takeError():
+		k.tookError = true
+		return k.failure(SenseWriteError)
+	case (k.FUA || !l.config.WriteCache) && b.damaged(offset, length, Unwritable):
 		return k.failure(SenseWriteError)
 	}
 	return Sense{}

@@ -22,6 +22,7 @@ type message struct {
 	length  int
 	raw     []byte // Replaces iu.
 	credits int
+	errorOf *LUN // Whose failed write-back it reports.
 }
 
 func (m *message) bytes() []byte {

@@ -213,6 +213,11 @@ func (c *conn) destroy() {
 	c.regions = nil
 	if c.channel != nil {
 		c.channel.close(false)
+		for c.channel.outbox.len() > 0 {
+			if m := c.channel.outbox.pop(); m.errorOf != nil {
+				m.errorOf.errorLost()
+			}
+		}
 	}
 	if c.port != nil {
 		c.port.conns = without(c.port.conns, c)

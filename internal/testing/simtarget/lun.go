@@ -41,6 +41,8 @@ type LUN struct {
 	Reads, Writes, Flushes, Resets int
 	// Survives says whether a cached block reached the medium before the cache was lost. Nil means none did.
 	Survives func(lba int64) bool
+	// ErrorLost, if set, is called when the one report of a failed write-back does not reach its host.
+	ErrorLost func()
 	// Keys are the persistent reservation keys that hosts have registered.
 	Keys []uint64
 

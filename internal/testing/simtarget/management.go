@@ -44,9 +44,6 @@ func (k *task) abortTask(victim *task) {
 func (k *task) resetLUN() {
 	l, scst := k.lun, k.Port.target.config.Kind == SCST
 	l.Resets++
-	if scst {
-		l.config.WriteCache = l.config.WriteCache || !l.config.NVCache
-	}
 	l.eachTask(func(victim *task) {
 		if victim.stage < waiting && (!scst || !victim.unmapped) {
 			victim.aborted = victim.aborted || scst && victim.stage == fetching
@@ -68,6 +65,8 @@ func (k *task) endReset() {
 		k.lun.Attention(SenseReset)
 		return
 	}
+	c := &k.lun.config
+	c.WriteCache = c.WriteCache || !c.NVCache
 	k.lun.Attention(SensePowerOn)
 	k.lun.eachTask(func(held *task) {
 		if held.blocked && held.stage == fetching {

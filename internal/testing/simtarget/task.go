@@ -36,9 +36,9 @@ type task struct {
 	residual int
 	code     byte // Task management's answer.
 
-	flushFailed bool
-	blocked     bool // It waits for a reset to end before it is looked at.
-	unmapped    bool // Its LUN has been unmapped since it arrived.
+	tookError bool // Of a failed write-back.
+	blocked   bool // It waits for a reset to end before it is looked at.
+	unmapped  bool // Its LUN has been unmapped since it arrived.
 
 	aborted  bool      // It gets no response.
 	disowned bool      // The host has been told that it is dead, though it runs on.
@@ -70,7 +70,9 @@ func (ch *channel) newTask() *task {
 
 func (k *task) end() {
 	t := k.Port.target
-	k.life++
+	if k.life++; k.tookError {
+		k.lun.errorLost()
+	}
 	t.tasks = without(t.tasks, k)
 	t.fabric.spare = append(t.fabric.spare, k)
 	k.releaseWaiters()
@@ -168,7 +170,7 @@ func (k *task) fetch() {
 	}
 	k.stage = inBackend
 	if k.Op == OpSyncCache {
-		k.flushFailed = !k.lun.flush() // It promises nothing for writes that land from now on.
+		k.tookError = !k.lun.flush() // It promises nothing for writes that land from now on.
 	}
 	if k.out && (k.fault.Backend > 0 || k.sticks()) {
 		k.keep()
@@ -244,7 +246,11 @@ func (k *task) respond() {
 		ch.owed++
 	}
 	if !k.fault.Drop && !k.aborted {
-		ch.send(k.response(ch.repay()))
+		m := k.response(ch.repay())
+		if k.tookError && !ch.closed && !ch.loggedOut {
+			m.errorOf, k.tookError = k.lun, false
+		}
+		ch.send(m)
 		if k.fault.Repeat {
 			ch.send(k.response(0))
 		}

@@ -1,4 +1,4 @@
-// Package reactor is the event loop that carries all of srpd's I/O on one goroutine.
+// Package reactor is the event loop that carries srpd's I/O, and the mailboxes between such loops.
 //
 // A turn of the loop waits for file descriptors, runs their handlers, polls completion queues and
 // then runs what those steps deferred. Deferring is how work is batched: however many requests a
@@ -6,11 +6,13 @@
 package reactor
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 	"unsafe"
 
@@ -38,6 +40,16 @@ type Poller interface {
 	Arm()
 }
 
+// A Dispatcher is the part of a loop that serves descriptors. A simulation supplies its own.
+type Dispatcher interface {
+	Now() time.Duration
+	Defer(f func())
+	Watch(fd int, want Events, handler func(Events)) error
+	Rewatch(fd int, want Events) error
+	Forget(fd int)
+	AddPoller(p Poller) (remove func())
+}
+
 // Events is a set of conditions on a file descriptor.
 type Events uint32
 
@@ -47,6 +59,9 @@ const (
 	Writable Events = unix.EPOLLOUT
 	Closed   Events = unix.EPOLLHUP | unix.EPOLLERR
 )
+
+// InputEnded says that the peer will send no more, even while bytes remain to be read.
+const InputEnded Events = unix.EPOLLRDHUP
 
 // OnChange, added to the conditions of a watch, reports them only when they arise anew.
 const OnChange Events = unix.EPOLLET
@@ -64,12 +79,13 @@ type ticker struct {
 	f           func()
 }
 
-// A Loop runs handlers one at a time. Post, Call and Close may be called from any other goroutine;
-// every other method belongs to the loop's own.
+// A Loop runs handlers one at a time. Post, Call, Busy and Close may be called from any other
+// goroutine; every other method belongs to the loop's own.
 type Loop struct {
 	epoll, wake int
 	began       time.Time
 	ended       chan struct{}
+	busy        atomic.Int64
 
 	inbox struct {
 		sync.Mutex
@@ -112,6 +128,9 @@ func (l *Loop) Close() {
 
 // Now implements Scheduler.
 func (l *Loop) Now() time.Duration { return l.now }
+
+// Busy is how long the loop has worked: neither slept, nor looked for work in vain.
+func (l *Loop) Busy() time.Duration { return time.Duration(l.busy.Load()) }
 
 // Defer implements Scheduler.
 func (l *Loop) Defer(f func()) { l.deferred = append(l.deferred, f) }
@@ -210,33 +229,40 @@ func (l *Loop) run() {
 	canHoldP := runtime.GOMAXPROCS(0) > 1
 	var warmUntil time.Duration
 	var spin spinner
+	worked := false // Since l.now.
 	for !l.stopping {
 		var timeout, before, after time.Duration
+		began := l.now
 		spinning := false
 		if l.poll() {
 			spin.found(l.now)
-			warmUntil = l.now + warmFor
+			warmUntil, worked = l.now+warmFor, true
 		} else if spinning = l.now < warmUntil && spin.next(l.now); spinning {
 			before = time.Since(l.began)
 			yield()
 			after = time.Since(l.began)
-		} else if !l.armAndPoll() {
-			timeout = l.untilNextTick()
+		} else if l.armAndPoll() {
+			worked = true
+		} else {
+			timeout, before = l.untilNextTick(), time.Since(l.began)
 		}
 		n := l.wait(timeout, canHoldP && l.now < warmUntil)
 		if l.now = time.Since(l.began); spinning {
 			spin.spun(l.now, after-before, l.now-after)
+		}
+		if worked {
+			l.busy.Add(int64(cmp.Or(before, l.now) - began))
 		}
 		for _, e := range l.events[:n] {
 			if w := l.watches[e.Fd]; w.serial == e.Pad {
 				w.handler(Events(e.Events))
 			}
 		}
-		if l.poll() || n > 0 {
+		if worked = l.poll() || n > 0; worked {
 			spin.found(l.now)
 			warmUntil = l.now + warmFor
 		}
-		l.tick()
+		worked = l.tick() || worked
 	}
 	_ = unix.Close(l.wake)
 	_ = unix.Close(l.epoll)
@@ -266,13 +292,15 @@ func (l *Loop) runDeferred() {
 	l.deferred = l.deferred[:0]
 }
 
-func (l *Loop) tick() {
+func (l *Loop) tick() (ran bool) {
 	for _, t := range l.tickers {
 		if l.now >= t.due {
 			t.due = l.now.Truncate(t.period) + t.period
 			t.f()
+			ran = true
 		}
 	}
+	return ran
 }
 
 func (l *Loop) untilNextTick() time.Duration {

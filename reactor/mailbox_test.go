@@ -1,0 +1,96 @@
+package reactor
+
+import (
+	"runtime"
+	"testing"
+	"time"
+)
+
+// startWithMailbox leaves the closing of mailboxes until every loop has ended.
+func startWithMailbox(t *testing.T, n int) (loops []*Loop, boxes []*Mailbox) {
+	t.Cleanup(func() {
+		for _, m := range boxes {
+			m.Close()
+		}
+	})
+	for range n {
+		l := start(t)
+		var m *Mailbox
+		var err error
+		if l.Call(func() { m, err = NewMailbox(l) }); err != nil {
+			t.Fatal(err)
+		}
+		loops, boxes = append(loops, l), append(boxes, m)
+	}
+	return loops, boxes
+}
+
+func TestLettersKeepEachSendersOrder(t *testing.T) {
+	const senders, each = 4, 20_000
+	_, boxes := startWithMailbox(t, 1)
+	done := make(chan bool, senders)
+	for range senders {
+		go func() {
+			next, inOrder := 0, true
+			for i := range each {
+				boxes[0].Send(&Letter{Deliver: func() {
+					inOrder = inOrder && i == next
+					if next++; next == each {
+						done <- inOrder
+					}
+				}})
+			}
+		}()
+	}
+	for range senders {
+		if !<-done {
+			t.Error("a letter overtook another")
+		}
+	}
+}
+
+// The loops have no ticker, so a lost wake-up is a hang.
+func TestLetterWakesASleepingLoopAndAllocatesNothing(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(4)) // Each busy loop keeps one.
+	_, boxes := startWithMailbox(t, 2)
+	var letter Letter
+	crossings, done := 0, make(chan struct{})
+	letter.Deliver = func() {
+		if crossings++; crossings%100 == 0 {
+			done <- struct{}{}
+		} else {
+			boxes[crossings%2].Send(&letter)
+		}
+	}
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	for range 20 {
+		time.Sleep(2 * warmFor)
+		boxes[0].Send(&letter)
+		<-done
+	}
+	// The runtime makes a few of its own.
+	if runtime.ReadMemStats(&after); after.Mallocs-before.Mallocs > uint64(crossings/10) {
+		t.Errorf("%d allocations for %d crossings", after.Mallocs-before.Mallocs, crossings)
+	}
+}
+
+func TestBusyCountsWorkButNotSleep(t *testing.T) {
+	const pause = 20 * time.Millisecond
+	began, l := time.Now(), start(t)
+	l.Call(func() { time.Sleep(pause) })
+	l.Call(func() {})
+	l.Call(func() {})
+	if busy := l.Busy(); busy < pause {
+		t.Errorf("busy for %v after working for %v", busy, pause)
+	}
+	// The loop cannot be seen to fall asleep, so try until it has done so within a pause.
+	for before := l.Busy(); time.Since(began) < time.Minute; before = l.Busy() {
+		time.Sleep(pause)
+		l.Call(func() {})
+		if l.Call(func() {}); l.Busy()-before < pause {
+			return
+		}
+	}
+	t.Error("sleep counts as work")
+}

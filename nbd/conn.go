@@ -3,6 +3,7 @@ package nbd
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 	"unsafe"
 
@@ -30,7 +31,7 @@ var ErrHungUp = errors.New("the client hung up")
 
 // A Conn serves requests from one socket. Its methods belong to the loop.
 type Conn struct {
-	loop      *reactor.Loop
+	loop      reactor.Dispatcher
 	fd        int
 	backend   Backend
 	heldLimit int64
@@ -43,7 +44,10 @@ type Conn struct {
 	input
 	output
 	peek   peeker
+	relay  relay
 	iovecs []unix.Iovec
+	usage  Usage
+	timed  bool
 
 	watching reactor.Events
 	movedAt  time.Duration // When the client last took or gave a byte that was due.
@@ -58,6 +62,10 @@ type Conn struct {
 // the client's requests hold heldLimit bytes of buffers. ended runs once the socket is closed and
 // the backend has finished every request, so that none can still change the device.
 func Serve(loop *reactor.Loop, fd int, backend Backend, heldLimit int64, ended func(Ending)) *Conn {
+	return serve(loop, fd, backend, heldLimit, ended)
+}
+
+func serve(loop reactor.Dispatcher, fd int, backend Backend, heldLimit int64, ended func(Ending)) *Conn {
 	c := &Conn{loop: loop, fd: fd, backend: backend, heldLimit: heldLimit, ended: ended, watching: reactor.Readable}
 	c.staging, c.advance = make([]byte, stagingBytes), c.step
 	c.peek.setUp(fd)
@@ -70,12 +78,21 @@ func Serve(loop *reactor.Loop, fd int, backend Backend, heldLimit int64, ended f
 // Drain reads no more requests, and closes the socket when those in hand have been answered.
 func (c *Conn) Drain() {
 	c.draining = true
-	c.dropIncoming()
+	c.relay.ground()
+	if !c.relay.receive.lent {
+		c.dropIncoming()
+	}
 	c.soon()
 }
 
 // Abort closes the socket now. Requests that the backend has started run on, unanswered.
 func (c *Conn) Abort() { c.close(nil) }
+
+// UntoldFlush reports whether a flush has failed and the client is not known to have been told. It is
+// for a caller of Abort who cannot wait for the Ending.
+func (c *Conn) UntoldFlush() bool {
+	return c.ending.UnreportedFlush || slices.ContainsFunc(c.replies, func(s *slot) bool { return s.op == OpFlush && s.errno != OK })
+}
 
 // Oldest is the age of the oldest unanswered request, or 0 if there is none.
 func (c *Conn) Oldest() (age time.Duration) {
@@ -90,13 +107,19 @@ func (c *Conn) Oldest() (age time.Duration) {
 // StalledFor is how long the client has kept buffers waiting, by not taking a reply or not sending
 // the rest of a write.
 func (c *Conn) StalledFor() time.Duration {
-	if c.blocked || c.incoming != nil && c.incoming.stage == filling {
+	if !c.closed && (c.blocked || c.relay.send.lent) || c.incoming != nil && c.incoming.stage == filling {
 		return c.loop.Now() - c.movedAt
 	}
 	return 0
 }
 
 func (c *Conn) event(events reactor.Events) {
+	if c.relay.away() {
+		if events&reactor.Closed != 0 {
+			c.relay.ground()
+		}
+		return
+	}
 	if events&reactor.Writable != 0 {
 		c.blocked = false
 	}
@@ -120,10 +143,12 @@ func (c *Conn) soon() {
 
 // step sends the turn's replies, and takes up input that had to wait.
 func (c *Conn) step() {
-	c.write()
+	if c.relay.move(); !c.relay.away() {
+		c.write()
+	}
 	c.due = false
 	c.parse()
-	idle := len(c.free) == len(c.slots)
+	idle := len(c.free) == len(c.slots) && !c.relay.away()
 	if idle && c.draining {
 		c.close(nil)
 	}
@@ -134,17 +159,10 @@ func (c *Conn) step() {
 		}
 		return
 	}
-	var want reactor.Events
-	if c.wantsInput() {
-		want |= reactor.Readable
+	if c.relay.away() {
+		c.lend()
 	}
-	if c.blocked {
-		want |= reactor.Writable
-	}
-	if want == reactor.Readable && c.peek.on() {
-		want |= reactor.OnChange
-	}
-	if want != c.watching {
+	if want := c.awaited(); want != c.watching {
 		c.watching = want
 		if err := c.loop.Rewatch(c.fd, want); err != nil {
 			c.close(err)
@@ -152,43 +170,86 @@ func (c *Conn) step() {
 	}
 }
 
+func (c *Conn) awaited() (want reactor.Events) {
+	if c.relay.away() {
+		return reactor.OnChange
+	}
+	if c.wantsInput() {
+		want |= reactor.Readable
+	}
+	if c.blocked {
+		want |= reactor.Writable
+	}
+	if want == reactor.Readable && c.peek.on() {
+		want |= reactor.OnChange | reactor.InputEnded
+	}
+	return want
+}
+
 func (c *Conn) close(err error) {
 	if c.closed {
 		return
 	}
-	c.closed, c.ending.Err = true, err
+	c.closed, c.ending.Err, c.incoming = true, err, nil
 	c.loop.Forget(c.fd)
 	// The peer must see the end even if a child process holds a copy for a moment.
 	_ = unix.Shutdown(c.fd, unix.SHUT_RDWR)
+	for _, s := range c.slots {
+		if s.stage == waiting { // Or its buffers might come, and start it.
+			s.abandon()
+		}
+	}
+	if c.relay.ground(); !c.relay.away() {
+		c.release()
+	}
+	c.soon()
+}
+
+// release gives up the descriptor and the buffers of a closed Conn, once no front loop can use them.
+func (c *Conn) release() {
 	_ = unix.Close(c.fd)
-	c.incoming, c.replies, c.blocked = nil, nil, false
+	c.replies, c.blocked = nil, false
 	for _, s := range c.slots {
 		if s.stage != unused && s.stage != running {
 			s.abandon()
 		}
 	}
-	c.soon()
 }
 
-// transfer receives into c.iovecs or sends them; n is -1 if it would block. The socket never blocks,
-// so Go's scheduler need not hear of the call.
-func (c *Conn) transfer(trap, flags uintptr) (n int) {
-	message := unix.Msghdr{Iov: &c.iovecs[0]}
-	message.SetIovlen(min(len(c.iovecs), maxIovecs))
+// transfer receives into c.iovecs or sends them; n is -1 if it would block.
+func (c *Conn) transfer(trap, flags uintptr) int {
+	var began time.Time
+	if c.timed {
+		began = time.Now()
+	}
+	n, errno := transfer(trap, c.fd, c.iovecs, flags)
+	if c.timed {
+		c.usage.SocketTime += time.Since(began)
+	}
+	switch errno {
+	case 0:
+		return n
+	case unix.EAGAIN:
+	case unix.EPIPE, unix.ECONNRESET:
+		c.close(ErrHungUp)
+	default:
+		c.close(fmt.Errorf("NBD socket: %w", errno))
+	}
+	return -1
+}
+
+// transfer gives 0 with an error. The socket never blocks, so Go's scheduler need not hear of the call.
+func transfer(trap uintptr, fd int, iovecs []unix.Iovec, flags uintptr) (int, unix.Errno) {
+	message := unix.Msghdr{Iov: &iovecs[0]}
+	message.SetIovlen(min(len(iovecs), maxIovecs))
 	for {
-		r, _, errno := unix.RawSyscall(trap, uintptr(c.fd), uintptr(unsafe.Pointer(&message)), flags)
-		switch errno {
+		switch n, _, errno := unix.RawSyscall(trap, uintptr(fd), uintptr(unsafe.Pointer(&message)), flags); errno {
 		case 0:
-			return int(r)
+			return int(n), 0
 		case unix.EINTR:
-			continue
-		case unix.EAGAIN:
-		case unix.EPIPE, unix.ECONNRESET:
-			c.close(ErrHungUp)
 		default:
-			c.close(fmt.Errorf("NBD socket: %w", errno))
+			return 0, errno
 		}
-		return -1
 	}
 }
 

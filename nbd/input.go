@@ -46,10 +46,21 @@ func (c *Conn) read() {
 		c.peek.stop()
 		return
 	}
+	direct, room := c.gatherInput()
+	switch n := c.receive(room); {
+	case n == 0:
+		c.close(ErrHungUp)
+	case n > 0:
+		c.arrived(n, direct)
+	}
+}
+
+// gatherInput lays out c.iovecs for so many new bytes, of which the first go direct to a write's buffers.
+func (c *Conn) gatherInput() (direct, room int) {
 	c.start, c.end = 0, copy(c.staging, c.staging[c.start:c.end])
 	c.iovecs = c.iovecs[:0]
 	c.gather(c.peek.stale(), 0)
-	direct, staging := 0, c.staging
+	staging := c.staging
 	if s := c.incoming; s != nil && s.stage == filling {
 		skip := c.received
 		for _, b := range s.buffers {
@@ -61,18 +72,16 @@ func (c *Conn) read() {
 		staging = staging[:2*requestBytes]
 	}
 	c.gather(staging, c.end)
-	n := c.receive(direct + len(staging) - c.end)
-	switch {
-	case n == 0:
-		c.close(ErrHungUp)
-	case n > 0:
-		if direct = min(direct, n); direct > 0 {
-			c.received += direct
-			c.movedAt = c.loop.Now()
-		}
-		c.end += n - direct
-		c.parse()
+	return direct, direct + len(staging) - c.end
+}
+
+func (c *Conn) arrived(n, direct int) {
+	if direct = min(direct, n); direct > 0 {
+		c.received += direct
+		c.movedAt = c.loop.Now()
 	}
+	c.end += n - direct
+	c.parse()
 }
 
 func (c *Conn) parse() {
@@ -124,7 +133,11 @@ func (c *Conn) begin(h *[requestBytes]byte) {
 		return
 	}
 
-	c.peek.note(len(c.free) == len(c.slots) && (op != OpWrite || length <= peekWriteBytes))
+	lone := len(c.free) == len(c.slots)
+	if c.usage.Requests++; !lone {
+		c.usage.Overlapped++
+	}
+	c.peek.note(lone && (op != OpWrite || length <= peekWriteBytes))
 	s := c.takeSlot()
 	s.op, s.payload, s.arrivedAt, s.stage = op, 0, c.loop.Now(), waiting
 	copy(s.header[8:], h[8:16]) // The cookie is opaque.

@@ -53,6 +53,13 @@ func (p *peeker) stale() []byte {
 	return p.bin[:p.bytes]
 }
 
+// taken notes that n bytes have left the socket, and says how many of them are new.
+func (p *peeker) taken(n int) int {
+	stale := min(n, p.bytes)
+	p.peeks, p.bytes = 0, p.bytes-stale
+	return n - stale
+}
+
 // receive fills c.iovecs, which begin with c.peek.stale() and have room for so many bytes after it.
 // It returns the number of new bytes: 0 at the end of the stream, and -1 if there are none yet.
 func (c *Conn) receive(room int) (n int) {
@@ -62,9 +69,7 @@ func (c *Conn) receive(room int) (n int) {
 		p.peeks++
 		p.bytes += max(n, 0)
 	} else if n = c.transfer(unix.SYS_RECVMSG, 0); n > 0 {
-		stale := min(n, p.bytes)
-		p.peeks, p.bytes = 0, p.bytes-stale
-		if n -= stale; n == 0 {
+		if n = p.taken(n); n == 0 {
 			n = -1
 		}
 	}

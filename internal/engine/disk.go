@@ -11,6 +11,7 @@ import (
 // the LUN is found again under the same ID. All methods but Loop belong to the loop.
 type Disk struct {
 	loop     *reactor.Loop
+	fronts   *fronts
 	disk     *initiator.Disk
 	frontend Frontend
 }

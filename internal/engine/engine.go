@@ -30,6 +30,8 @@ type Options struct {
 	Twins     []initiator.Twin
 	PoolBytes int64
 	Shared    func(initiator.Target, transport.Endpoint) bool
+	// Threads counts the engine's loop and its front loops. Zero chooses by the number of processors.
+	Threads int
 	// Changed runs on the loop when a session or a disk has changed state. It must not block.
 	Changed func()
 	// InUse reports whether anything has a disk open. It runs on a goroutine of its own.
@@ -40,6 +42,7 @@ type Options struct {
 type Engine struct {
 	opts   Options
 	loop   *reactor.Loop
+	fronts *fronts
 	asking sync.WaitGroup // Calls of InUse.
 
 	// Owned by the loop.
@@ -57,12 +60,13 @@ type label struct {
 
 // Start makes an engine with no sessions.
 func Start(opts Options) (*Engine, error) {
-	loop, err := reactor.Start()
+	fronts, err := startLoops(min(opts.Threads, MaxThreads))
 	if err != nil {
 		return nil, err
 	}
+	loop := fronts.loops[0]
 	e := &Engine{
-		opts: opts, loop: loop, sessions: map[SessionID]*initiator.Session{},
+		opts: opts, loop: loop, fronts: fronts, sessions: map[SessionID]*initiator.Session{},
 		labels: map[*initiator.Session]label{}, disks: map[initiator.DiskID]*Disk{},
 	}
 	e.initiator = initiator.New(loop, opts.NewDialer(loop), initiator.Options{
@@ -96,7 +100,7 @@ func (e *Engine) Close(save func(map[initiator.DiskID]Remains)) {
 	save(remains)
 	<-closed
 	e.asking.Wait()
-	e.loop.Close()
+	e.fronts.close()
 }
 
 // disk finds an open disk, or gives nil.
@@ -104,7 +108,7 @@ func (e *Engine) disk(id initiator.DiskID) *Disk {
 	if e.disks[id] == nil {
 		for _, d := range e.initiator.Disks() {
 			if found := d.Info().ID; e.disks[found] == nil {
-				e.disks[found] = &Disk{loop: e.loop, disk: d}
+				e.disks[found] = &Disk{loop: e.loop, fronts: e.fronts, disk: d}
 			}
 		}
 	}

@@ -36,7 +36,7 @@ func Adopt(info initiator.Info, homes []Home, r Remains) Command {
 		if d.RestoreEvidence(r.Evidence); r.Lost {
 			d.RecordLoss(r.LossReason)
 		}
-		e.disks[info.ID] = &Disk{loop: e.loop, disk: d}
+		e.disks[info.ID] = &Disk{loop: e.loop, fronts: e.fronts, disk: d}
 		return nil
 	}}
 }

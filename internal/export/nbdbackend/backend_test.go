@@ -1,67 +1,106 @@
 package nbdbackend
 
 import (
-	"context"
 	"encoding/binary"
 	"io"
 	"math"
 	"os"
+	"runtime"
+	"sync"
 	"testing"
+	"time"
 
+	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
 	"srpd/initiator"
+	"srpd/internal/engine"
 	sim "srpd/internal/testing/simtarget"
 	"srpd/nbd"
 	"srpd/reactor"
+	"srpd/transport"
 )
 
 const queueDepth = 32
 
-// wholeWay joins a socket, the NBD server, the initiator and a simulated target. round sends one
-// queue of 4 KiB requests through all of them, and takes the replies.
-func wholeWay(t testing.TB, op nbd.Op) (round func()) {
-	loop, err := reactor.Start()
-	if err != nil {
-		t.Fatal(err)
-	}
-	fabric := sim.NewFabric(loop)
-	var spec initiator.Target
-	loop.Call(func() {
-		target := fabric.AddTarget(sim.TargetConfig{})
-		target.AddLUN(0, sim.LUNConfig{BlockBytes: 4096, WriteCache: true})
-		spec = target.Spec(0)
-	})
-	engine := initiator.New(loop, fabric, initiator.Options{})
-	_, disks, err := engine.Open(context.Background(), spec, initiator.Settings{})
-	if err != nil {
-		t.Fatal(err)
-	}
-	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		t.Fatal(err)
-	}
-	client := os.NewFile(uintptr(fds[1]), "client")
-	loop.Call(func() { nbd.Serve(loop, fds[0], Backend{disks[0]}, math.MaxInt64, func(nbd.Ending) {}) })
-	t.Cleanup(func() {
-		_ = client.Close()
-		closed := make(chan error)
-		loop.Post(func() { engine.Close(func() { closed <- fabric.Finish() }) })
-		if err := <-closed; err != nil {
-			t.Error(err)
-		}
-		loop.Close()
-	})
+// A stack joins a socket, the NBD server, an engine and a simulated target. It is the disk's frontend.
+type stack struct {
+	*Conn
+	engine *engine.Engine
+	target *sim.Target
+	id     initiator.DiskID
+	client *os.File
+	// stop closes the engine, and gives what it would leave to the next daemon.
+	stop func() initiator.Leftovers
+}
 
+func (*stack) Path() string { return "test" }
+func (*stack) Changed()     {}
+
+func newStack(t testing.TB, withFronts bool) *stack {
+	if t.Setenv(engine.ForceFrontsVariable, ""); withFronts {
+		t.Setenv(engine.ForceFrontsVariable, "1")
+	}
+	var fabric *sim.Fabric
+	s := &stack{}
+	e, err := engine.Start(engine.Options{Log: zap.NewNop(), Threads: 1, Changed: func() {}, NewDialer: func(loop *reactor.Loop) transport.Dialer {
+		fabric = sim.NewFabric(loop)
+		loop.Call(func() {
+			s.target = fabric.AddTarget(sim.TargetConfig{})
+			s.target.AddLUN(0, sim.LUNConfig{BlockBytes: 4096, WriteCache: true})
+		})
+		return fabric
+	}})
+	must(t, err)
+	s.engine = e
+	s.stop = sync.OnceValue(func() (left initiator.Leftovers) {
+		e.Close(func(all map[initiator.DiskID]engine.Remains) { left = all[s.id].Leftovers })
+		return left
+	})
+	t.Cleanup(func() {
+		s.stop()
+		must(t, fabric.Finish())
+	})
+	must(t, e.Do(engine.Connect(1, "target", s.target.Spec(0), initiator.Settings{})))
+	must(t, (<-e.AwaitLogins([]engine.SessionID{1})).Err)
+	s.id = e.Snapshot().Disks[0].ID
+	disk, err := e.Disk(s.id)
+	must(t, err)
+
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	must(t, err)
+	s.client = os.NewFile(uintptr(fds[1]), "client")
+	t.Cleanup(func() { _ = s.client.Close() })
+	disk.Loop().Call(func() {
+		disk.Bind(s)
+		s.Conn = Serve(disk, fds[0], math.MaxInt64, func(nbd.Ending) {})
+	})
+	return s
+}
+
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func header(op nbd.Op, cookie, offset uint64, length uint32) []byte {
+	h, _ := binary.Append(nil, binary.BigEndian, struct {
+		Magic          uint32
+		Flags          uint16
+		Op             nbd.Op
+		Cookie, Offset uint64
+		Length         uint32
+	}{0x25609513, 0, op, cookie, offset, length})
+	return h
+}
+
+// rounds gives a function that sends one queue of 4 KiB requests, and takes the replies.
+func (s *stack) rounds(t testing.TB, op nbd.Op) (round func()) {
 	var requests, replies []byte
 	for i := range uint64(queueDepth) {
-		requests, _ = binary.Append(requests, binary.BigEndian, struct {
-			Magic          uint32
-			Flags          uint16
-			Op             nbd.Op
-			Cookie, Offset uint64
-			Length         uint32
-		}{0x25609513, 0, op, i, i * 4096, 4096})
+		requests = append(requests, header(op, i, i*4096, 4096)...)
 		if replies = append(replies, make([]byte, 16)...); op == nbd.OpWrite {
 			requests = append(requests, make([]byte, 4096)...)
 		} else {
@@ -69,10 +108,10 @@ func wholeWay(t testing.TB, op nbd.Op) (round func()) {
 		}
 	}
 	round = func() {
-		if _, err := client.Write(requests); err != nil {
+		if _, err := s.client.Write(requests); err != nil {
 			t.Fatal(err)
 		}
-		if _, err := io.ReadFull(client, replies); err != nil || binary.BigEndian.Uint32(replies[4:]) != 0 {
+		if _, err := io.ReadFull(s.client, replies); err != nil || binary.BigEndian.Uint32(replies[4:]) != 0 {
 			t.Fatalf("reply % x, %v", replies[:16], err)
 		}
 	}
@@ -84,22 +123,67 @@ func wholeWay(t testing.TB, op nbd.Op) (round func()) {
 
 var dataOps = map[string]nbd.Op{"read": nbd.OpRead, "write": nbd.OpWrite}
 
+func onEitherLoop(t *testing.T, test func(*testing.T, *stack)) {
+	t.Run("on the engine's loop", func(t *testing.T) { test(t, newStack(t, false)) })
+	t.Run("on front loops", func(t *testing.T) {
+		s := newStack(t, true)
+		test(t, s)
+		if loops := s.engine.Loops(); loops[1].Busy+loops[2].Busy == 0 {
+			t.Error("the front loops did nothing")
+		}
+	})
+}
+
 func TestRequestsAllocateNothing(t *testing.T) {
 	for name, op := range dataOps {
 		t.Run(name, func(t *testing.T) {
-			// This counts every goroutine, and rounds down: the odd survey of the LUN does allocate.
-			if n := testing.AllocsPerRun(1000, wholeWay(t, op)); n > 0 {
-				t.Fatalf("%v allocations for each %d requests", n, queueDepth)
-			}
+			onEitherLoop(t, func(t *testing.T, s *stack) {
+				const rounds = 1000
+				round := s.rounds(t, op)
+				// Not AllocsPerRun, which leaves all the loops one processor between them.
+				var before, after runtime.MemStats
+				runtime.ReadMemStats(&before)
+				for range rounds {
+					round()
+				}
+				// This counts every goroutine, and the odd inspection of the LUN does allocate.
+				if runtime.ReadMemStats(&after); after.Mallocs-before.Mallocs >= rounds {
+					t.Fatalf("%d allocations for %d requests", after.Mallocs-before.Mallocs, rounds*queueDepth)
+				}
+			})
 		})
 	}
+}
+
+func TestStopKeepsAFlushFailureThatTheClientNeverHeard(t *testing.T) {
+	onEitherLoop(t, func(t *testing.T, s *stack) {
+		await := func(op initiator.Op) {
+			for s.engine.DiskStatus(s.id).Ops[op].Requests == 0 {
+				time.Sleep(time.Millisecond)
+			}
+		}
+		// The client takes no replies, so this one fills the socket.
+		_, err := s.client.Write(header(nbd.OpRead, 1, 0, 1<<20))
+		must(t, err)
+		await(initiator.OpRead)
+		s.disk.Loop().Call(func() { s.target.Port(0).SetBackendDead(true) })
+		_, err = s.client.Write(header(nbd.OpFlush, 2, 0, 0))
+		must(t, err)
+		await(initiator.OpFlush)
+		if st := s.engine.DiskStatus(s.id); st.Ops[initiator.OpFlush].Errors != 1 || st.Lost {
+			t.Fatalf("the flush was to fail with nothing lost: %+v", st)
+		}
+		if !s.stop().Lost {
+			t.Error("the next daemon would let the flush succeed")
+		}
+	})
 }
 
 // BenchmarkWholeWay counts one operation for each request.
 func BenchmarkWholeWay(b *testing.B) {
 	for name, op := range dataOps {
 		b.Run(name, func(b *testing.B) {
-			round := wholeWay(b, op)
+			round := newStack(b, false).rounds(b, op)
 			b.SetBytes(4096)
 			b.ReportAllocs()
 			b.ResetTimer()

@@ -1,14 +1,42 @@
 package nbdbackend
 
 import (
+	"time"
+
 	"srpd/internal/engine"
 	"srpd/nbd"
 )
 
-// A Conn is one client of a disk. Its methods belong to the engine's loop.
-type Conn = nbd.Conn
+// A Conn is one client of a disk. Its methods belong to the engine's loop, whichever loop makes its
+// socket calls.
+type Conn struct {
+	*nbd.Conn
+	disk *engine.Disk
+}
 
 // Serve serves a disk on a socket, as nbd.Serve does. It and ended run on the engine's loop.
 func Serve(disk *engine.Disk, fd int, limitBytes int64, ended func(nbd.Ending)) *Conn {
-	return nbd.Serve(disk.Loop(), fd, Backend{Disk: disk}, limitBytes, ended)
+	var unplace func()
+	c := nbd.Serve(disk.Loop(), fd, Backend{Disk: disk}, limitBytes, func(e nbd.Ending) {
+		unplace()
+		ended(e)
+	})
+	unplace = disk.Place(client{c})
+	return &Conn{c, disk}
+}
+
+// Abort closes the socket now. A flush's failure that the client may have missed is stored at once,
+// because a daemon that is stopping saves its disks' losses in this same turn.
+func (c *Conn) Abort() {
+	if c.Conn.Abort(); c.UntoldFlush() {
+		c.disk.FailNextFlush()
+	}
+}
+
+// A client implements engine.Client.
+type client struct{ *nbd.Conn }
+
+func (c client) TakeUsage() (socketTime time.Duration, serial bool) {
+	u := c.Conn.TakeUsage()
+	return u.SocketTime, 2*u.Overlapped < u.Requests
 }

@@ -1,0 +1,112 @@
+package engine
+
+// A front loop costs a request two more wake-ups, so clients leave the engine's loop only when their
+// socket calls crowd it, and return once there is room.
+
+import "slices"
+
+// These are shares of one processor, spent in socket calls.
+const (
+	// Above crowded, clients leave the engine's loop until it is down to roomy.
+	crowded = 0.25
+	roomy   = crowded / 2
+	// A client below quiet is not worth a front loop, however many others there are.
+	quiet = 0.002
+	// A front above overworked gives a client to another, if that lowers the greater load by minGain.
+	overworked = 0.5
+	minGain    = 0.1
+)
+
+// MaxThreads bounds Options.Threads.
+const MaxThreads = 64
+
+// A load is a client's work in the last period.
+type load struct {
+	loop   int // 0 is the engine's.
+	share  float64
+	serial bool
+}
+
+// A placement is the loads on all loops.
+type placement struct {
+	seats  []*seat
+	totals []float64 // By loop.
+}
+
+// place sets each seat's loop. There must be at least two.
+func place(seats []*seat, loops int) {
+	var totals [MaxThreads]float64
+	p := placement{seats, totals[:loops]}
+	for _, s := range seats {
+		p.totals[s.loop] += s.share
+	}
+	p.bringHome()
+	if p.totals[0] > crowded {
+		p.sendOut()
+	}
+	p.balance()
+}
+
+func (p placement) move(s *seat, to int) {
+	p.totals[s.loop] -= s.share
+	p.totals[to] += s.share
+	s.loop = to
+}
+
+// crowding is the load that the engine's loop would have with s on it, as far as that delays s. A
+// serial client never waits behind itself.
+func (p placement) crowding(s *seat) float64 {
+	others := p.totals[0]
+	if s.loop == 0 {
+		others -= s.share
+	}
+	if s.serial {
+		return others
+	}
+	return others + s.share
+}
+
+func (p placement) bringHome() {
+	for _, s := range p.seats {
+		if s.loop != 0 && (s.share < quiet/2 || p.crowding(s) < roomy/2) {
+			p.move(s, 0)
+		}
+	}
+}
+
+func (p placement) sendOut() {
+	for {
+		var heaviest *seat
+		for _, s := range p.seats {
+			if s.loop == 0 && s.share >= quiet && p.crowding(s) > roomy && (heaviest == nil || s.share > heaviest.share) {
+				heaviest = s
+			}
+		}
+		if heaviest == nil {
+			return
+		}
+		p.move(heaviest, p.frontWith(slices.Min))
+	}
+}
+
+// balance moves one client at most, since the others' shares will change with it.
+func (p placement) balance() {
+	from, to := p.frontWith(slices.Max), p.frontWith(slices.Min)
+	if p.totals[from] < overworked {
+		return
+	}
+	var best *seat
+	bestGain := minGain
+	for _, s := range p.seats {
+		if gain := min(s.share, p.totals[from]-p.totals[to]-s.share); s.loop == from && gain >= bestGain {
+			best, bestGain = s, gain
+		}
+	}
+	if best != nil {
+		p.move(best, to)
+	}
+}
+
+func (p placement) frontWith(extreme func([]float64) float64) int {
+	return 1 + slices.Index(p.totals[1:], extreme(p.totals[1:]))
+}

@@ -25,6 +25,7 @@ const (
 	maxFileBytes   = 8 << 20 // Holds MaxTargets with MaxPaths each.
 	maxLUNs        = 4096
 	minBufferBytes = 128 << 20
+	maxIOThreads   = 64
 	byteOrderMark  = "\ufeff"
 )
 
@@ -74,6 +75,7 @@ type Config struct {
 	MetricsListen string // Empty means no metrics.
 	SocketGroup   string // May use socket exports; empty means only root.
 	BufferBytes   int64  // The pool that all disks share; 0 means the initiator's default.
+	IOThreads     int    // The engine's loop and its front loops; 0 means by the number of processors.
 	LogLevel      string // "debug", "info", "warn" or "error".
 
 	// Notes name what was accepted but has no effect.

@@ -18,6 +18,7 @@ import (
 const wholeFile = `metrics_listen = "127.0.0.1:9717"
 socket_group = "kvm"
 buffer_bytes = "1.5 GiB"
+io_threads = 3
 log_level = "debug"
 
 [[target]]
@@ -64,7 +65,7 @@ func TestEveryKey(t *testing.T) {
 	defaults := Default().Defaults
 	defaults.Hold, defaults.ReadOnly, defaults.LUNs = 90*time.Second, true, []initiator.LUN{0}
 	want := &Config{
-		MetricsListen: "127.0.0.1:9717", SocketGroup: "kvm", BufferBytes: 3 << 29, LogLevel: "debug",
+		MetricsListen: "127.0.0.1:9717", SocketGroup: "kvm", BufferBytes: 3 << 29, IOThreads: 3, LogLevel: "debug",
 		Defaults:  defaults,
 		Discovery: Discovery{AutoLogin: true, Interval: 5 * time.Second},
 		Targets: []Target{
@@ -75,7 +76,7 @@ func TestEveryKey(t *testing.T) {
 			}, ExportSocket}},
 			{"plain", []initiator.Target{mustTarget(t, "id_ext=1,ioc_guid=1,dest=192.0.2.2:1")}, defaults},
 		},
-		Notes: []string{"f:10: ch_count is ignored: srpd uses one channel for each path"},
+		Notes: []string{"f:11: ch_count is ignored: srpd uses one channel for each path"},
 	}
 	for name, file := range map[string]string{
 		"plain":            wholeFile,
@@ -128,6 +129,7 @@ func TestMistakesGiveLineAndRemedy(t *testing.T) {
 		"[defaults]\nluns = [-1]":              "f:2: luns: want LUN numbers.*",
 		"[defaults]\nluns = ['0-4096']":        "f:2: luns: more than 4096 LUNs",
 		"[defaults]\n\"\\u001b[2J\" = 1":       `f:2: unknown key "\\x1b\[2J".*`,
+		"io_threads = 0":                       `f:1: io_threads: want "auto" or a number from 1 to 64, not 0`,
 		"buffer_bytes = 512":                   `f:1: buffer_bytes: 512 is not between "128MiB" and "1TiB"`,
 		"metrics_listen = 9717":                "f:1: metrics_listen: want an address and a port.*",
 		"[discovery]\nrules = ['d',\n'x']":     "f:3: rules: .*",

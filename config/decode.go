@@ -16,7 +16,7 @@ import (
 
 // The keys of each table.
 var (
-	topKeys       = []string{"metrics_listen", "socket_group", "buffer_bytes", "log_level", "defaults", "discovery", "target"}
+	topKeys       = []string{"metrics_listen", "socket_group", "buffer_bytes", "io_threads", "log_level", "defaults", "discovery", "target"}
 	discoveryKeys = []string{"auto_login", "rules", "rules_file", "interval"}
 	optionKeys    = []string{
 		"sharing", "hold", "command_timeout", "path_timeout", "fence", "unflushed_writes", "path_policy",
@@ -124,6 +124,8 @@ func (d *decoder) top(root *node) {
 			c.SocketGroup, err = n.str()
 		case "buffer_bytes":
 			c.BufferBytes, err = n.bufferBytes()
+		case "io_threads":
+			c.IOThreads, err = n.ioThreads()
 		case "log_level":
 			levels := []string{"debug", "info", "warn", "error"}
 			var i int

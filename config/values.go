@@ -113,6 +113,18 @@ func (n *node) bufferBytes() (int64, error) {
 	return int64(size), nil
 }
 
+// ioThreads gives 0 for "auto".
+func (n *node) ioThreads() (int, error) {
+	if _, err := n.choice("auto"); err == nil {
+		return 0, nil
+	}
+	threads, err := strconv.Atoi(strings.TrimSpace(n.text))
+	if err != nil || threads < 1 || threads > maxIOThreads {
+		return 0, fmt.Errorf(`want "auto" or a number from 1 to %d, not %s`, maxIOThreads, n.describe())
+	}
+	return threads, nil
+}
+
 // luns reads numbers, and ranges such as "4-7".
 func (n *node) luns() ([]initiator.LUN, error) {
 	var luns []initiator.LUN

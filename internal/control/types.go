@@ -45,6 +45,7 @@ type Status struct {
 	Discovered []Discovered     `json:"discovered"`
 	Discovery  []DiscoveryPort  `json:"discovery"`
 	Unserved   []UnservedDevice `json:"unserved"`
+	Loops      []Loop           `json:"loops"`
 	// StateError says why the state folder is out of date, for as long as it is.
 	StateError string `json:"state_error,omitempty"`
 }
@@ -54,6 +55,12 @@ type Status struct {
 type UnservedDevice struct {
 	ID   string `json:"id"`
 	Path string `json:"path"`
+}
+
+// A Loop is a thread that carries I/O.
+type Loop struct {
+	Name        string  `json:"name"`
+	BusySeconds float64 `json:"busy_seconds"`
 }
 
 // An Origin says why the daemon holds a target.

@@ -119,7 +119,7 @@ func (d *Daemon) startEngine(cfg *config.Config) (*engine.Engine, error) {
 		twins = append(twins, initiator.Twin(t))
 	}
 	return engine.Start(engine.Options{
-		Log: opts.Log, NewDialer: newDialer, PoolBytes: cfg.BufferBytes, Twins: twins, InUse: d.ledger.inUse,
+		Log: opts.Log, NewDialer: newDialer, PoolBytes: cfg.BufferBytes, Threads: cfg.IOThreads, Twins: twins, InUse: d.ledger.inUse,
 		Changed: func() { d.reconciler.poke(); d.ledger.poke() },
 		Shared: func(t initiator.Target, local transport.Endpoint) bool {
 			_, held := discovery.KernelHolds(opts.Sysfs, t, local)

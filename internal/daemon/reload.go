@@ -64,6 +64,9 @@ func (r *reload) run(ctx context.Context, next *config.Config, settings export.S
 	if next.MetricsListen != previous.MetricsListen || next.BufferBytes != previous.BufferBytes {
 		r.note("a new metrics address or buffer size takes effect when the daemon restarts")
 	}
+	if next.IOThreads != previous.IOThreads {
+		r.note("a new io_threads takes effect when the daemon restarts")
+	}
 	setLogLevel(r.opts.LogLevel, next)
 	r.watcher.SetInterval(next.Discovery.Interval)
 	r.reconciler.poke()

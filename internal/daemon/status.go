@@ -33,6 +33,9 @@ func (d *Daemon) Status(context.Context) (control.Status, error) {
 	if err := d.store.Err(); err != nil {
 		s.StateError = text.Clean(err.Error())
 	}
+	for _, l := range d.engine.Loops() {
+		s.Loops = append(s.Loops, control.Loop{Name: l.Name, BusySeconds: l.Busy.Seconds()})
+	}
 	mounts := blockdev.Mounts(blockSysfs)
 	specs := map[initiator.PortID][]initiator.Target{}
 	inKernel := d.drivers.orphans()

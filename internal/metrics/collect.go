@@ -26,6 +26,9 @@ func (s snapshot) Collect(out chan<- prometheus.Metric) {
 	all := series{out: out, descs: map[string]*prometheus.Desc{}}
 	all.with("version", s.status.Version).gauge("build_info", "The daemon's version.", 1)
 	all.gauge("state_failing", "Whether the state folder cannot be brought up to date.", truth(s.status.StateError != ""))
+	for _, l := range s.status.Loops {
+		all.with("loop", l.Name).counter("loop_busy_seconds_total", "Time that an I/O thread has worked, without sleep or spinning.", l.BusySeconds)
+	}
 	for _, d := range s.status.Devices {
 		collectDevice(all.with("device", d.ID), d)
 	}

@@ -24,6 +24,7 @@ func sampleStatus() control.Status {
 	latency[0], latency[2], latency[initiator.LatencyBuckets] = 5, 2, 1
 	return control.Status{
 		Version: "1.2",
+		Loops:   []control.Loop{{Name: "front1", BusySeconds: 2.5}},
 		Devices: []control.Device{{
 			ID: "d", Path: "/dev/nbd0", Export: "device", State: control.DeviceDegraded, Model: "\xff\x1b\"x",
 			IO: map[string]control.IO{"read": {Requests: 8, Bytes: 4096, Errors: 1, Seconds: 40, Latency: latency}},
@@ -75,6 +76,7 @@ func TestScrape(t *testing.T) {
 	body := scrape(t, sampleStatus())
 	for _, want := range []string{
 		`srpd_build_info{version="1.2"} 1`,
+		`srpd_loop_busy_seconds_total{loop="front1"} 2.5`,
 		`srpd_device_info{device="d",export="device",model="??\"x",name="/dev/nbd0",vendor="",wwid=""} 1`,
 		`srpd_device_state{device="d",state="degraded"} 1`,
 		`srpd_device_state{device="d",state="up"} 0`,

@@ -16,11 +16,14 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"srpd/internal/engine"
 )
 
 var (
 	kernels   = flag.String("kernels", "6.12,6.1", "kernel series to test, in order")
 	soak      = flag.Bool("soak", false, "run the long counts, and every test on every kernel")
+	fronts    = flag.Bool("fronts", false, "keep every export moving between the engine's loop and two front loops")
 	useKernel = flag.Bool("kernel-initiator", false, "log in with ib_srp, to show that a test's fault is real")
 )
 
@@ -37,6 +40,9 @@ func Main(m *testing.M) int {
 	var err error
 	switch role := os.Getenv(roleVariable); {
 	case role == "tests":
+		if *fronts {
+			_ = os.Setenv(engine.ForceFrontsVariable, "1") // Every daemon of this guest inherits it.
+		}
 		return m.Run()
 	case role == "agent":
 		err = serveAgent()
@@ -147,7 +153,7 @@ func (h *host) runTests(skip []string) error {
 		args = append(args, h.command("tests")...)
 		flag.Visit(func(f *flag.Flag) {
 			switch f.Name {
-			case "test.run", "test.v", "test.count", "test.failfast", "soak", "kernel-initiator":
+			case "test.run", "test.v", "test.count", "test.failfast", "soak", "fronts", "kernel-initiator":
 				args = append(args, "-"+f.Name+"="+f.Value.String())
 			}
 		})

@@ -23,7 +23,8 @@ type options struct {
 }
 
 var parts = map[string]func(options) error{
-	"lab": runLab, "icount": runCount, "target": runTarget, "scale": runScale, "native": runNative, "serve": serveSimulator,
+	"lab": runLab, "icount": runCount, "target": runTarget, "scale": runScale, "native": runNative,
+	"threads": runThreads, "serve": serveSimulator,
 }
 
 func main() {

@@ -9,17 +9,6 @@ import (
 	"strings"
 	"syscall"
 	"time"
-
-	"go.uber.org/zap"
-
-	"srpd/config"
-	"srpd/initiator"
-	"srpd/internal/control"
-	"srpd/internal/daemon"
-	sim "srpd/internal/testing/simtarget"
-	"srpd/reactor"
-	"srpd/transport"
-	"srpd/transport/ports"
 )
 
 const (
@@ -27,40 +16,18 @@ const (
 	idleTime = 30 * time.Second
 )
 
-// serveSimulator is the real daemon with the simulator in place of an adapter, so the time that the
-// simulated target takes counts against srpd. It writes its sockets' URIs to the file "ready".
+// serveSimulator writes its first socket's URI to the file "ready". The time that the simulated target
+// takes counts against srpd.
 func serveSimulator(o options) error {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT)
 	defer stop()
-	var spec initiator.Target
-	d, err := daemon.Open(daemon.Options{
-		StateDir: o.dir, SocketDir: o.dir, Sysfs: ports.Sysfs(o.dir), Log: zap.NewNop(), LogLevel: zap.NewAtomicLevel(),
-		LoadConfig: func() (*config.Config, error) { return config.Default(), nil },
-		NewDialer: func(loop *reactor.Loop) transport.Dialer {
-			fabric := sim.NewFabric(loop)
-			loop.Call(func() {
-				target := fabric.AddTarget(sim.TargetConfig{})
-				for n := range initiator.LUN(o.luns) {
-					target.AddLUN(n, sim.LUNConfig{SizeBytes: spanBytes, BlockBytes: 4096, WriteCache: true})
-				}
-				spec = target.Spec(0)
-			})
-			return fabric
-		},
-	})
+	d, err := openSimulated(o.dir, o.luns, 0, nil)
 	if err != nil {
 		return err
 	}
 	defer d.Stop()
-	if err := d.Start(); err != nil {
-		return err
-	}
-	result, err := d.Login(ctx, control.LoginRequest{Target: config.FormatTarget(spec), Export: "socket"})
-	if err != nil {
-		return err
-	}
 	ready := filepath.Join(o.dir, "ready")
-	if err := os.WriteFile(ready+".new", []byte(result.Devices[0].Path), 0o600); err != nil {
+	if err := os.WriteFile(ready+".new", []byte(d.uris[0]), 0o600); err != nil {
 		return err
 	}
 	if err := os.Rename(ready+".new", ready); err != nil {

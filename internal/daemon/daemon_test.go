@@ -128,7 +128,7 @@ func TestLogoutInAnOutageProtectsUnflushedWrites(t *testing.T) {
 	s.await("")
 }
 
-func TestRestartBringsBackLoginsAndFences(t *testing.T) {
+func TestRestartBringsBackLogins(t *testing.T) {
 	s := loggedIn(t, "", 0, 1)
 	_, err := s.SetPath(t.Context(), control.PathRequest{Path: "a/2"})
 	s.must(err)
@@ -144,51 +144,12 @@ func TestRestartBringsBackLoginsAndFences(t *testing.T) {
 	s.await("a login down connecting disabled; first holding down down; second holding down down")
 	s.loop.Call(s.target.Start)
 	s.await("a login degraded up disabled; first degraded up down; second degraded up down")
-	if d := s.status().Devices[0]; d.Path != before || d.Paths[0].Fences != 1 {
+	if d := s.status().Devices[0]; d.Path != before {
 		t.Fatalf("came back as %+v", d)
 	}
 	_, err = s.SetPath(t.Context(), control.PathRequest{Path: s.specs[1], Enabled: true})
 	s.must(err)
 	s.await(twoPaths)
-}
-
-// stopWithUnflushed stops the daemon in an outage, with a write that no flush has covered.
-func (s *site) stopWithUnflushed(data []byte) {
-	for c := s.client(0); ; s.await(onePath) {
-		c.do(nbd.OpWrite, data)
-		s.loop.Call(s.target.Stop)
-		s.await("a login down reconnecting; first holding down; second holding down")
-		if s.status().Devices[0].UnflushedBytes > 0 {
-			s.stop()
-			return
-		}
-		s.loop.Call(s.target.Start) // The daemon's own flush came first.
-	}
-}
-
-func TestStopInAnOutageHandsUnflushedWritesOnOnce(t *testing.T) {
-	s := loggedIn(t, "", 0)
-	data, got := bytes.Repeat([]byte{9}, 8192), make([]byte, 8192)
-	s.stopWithUnflushed(data)
-	for _, want := range [][]byte{data, make([]byte, len(data))} {
-		s.start()
-		s.await(onePath)
-		if c := s.client(0); c.do(nbd.OpFlush, nil) != nbd.OK || c.do(nbd.OpRead, got) != nbd.OK || !bytes.Equal(got, want) {
-			t.Fatalf("read % x, want % x", got[:4], want[:4])
-		}
-		s.stop()
-	}
-}
-
-func TestDamagedUnflushedWritesFailTheNextFlush(t *testing.T) {
-	s := loggedIn(t, "", 0)
-	s.stopWithUnflushed(make([]byte, 512))
-	s.must(os.Truncate(filepath.Join(s.dir, "state/unflushed"), 200))
-	s.start()
-	s.await(onePath)
-	if c := s.client(0); c.do(nbd.OpFlush, nil) != nbd.EIO || c.do(nbd.OpFlush, nil) != nbd.OK {
-		t.Fatal("exactly one flush should have failed")
-	}
 }
 
 func TestSwapWhileStoppedIsRefusedUntilARescan(t *testing.T) {
@@ -295,37 +256,6 @@ func TestDiskIsExportedWhenASlowReplayEnds(t *testing.T) {
 	}
 	s.start()
 	s.await(onePath)
-}
-
-func TestLogoutNeverDropsWritesInSilence(t *testing.T) {
-	s := loggedIn(t, "", 0)
-	s.stopWithUnflushed(make([]byte, 512))
-	s.before = func() { s.target.Stop() }
-	s.start()
-	s.wantError(s.logout("a", false), control.CodeFailed, "512 unflushed bytes")
-	s.reload("hold = '1s'")
-	s.await("a login down connecting; first failing down; second failing down")
-	s.wantError(s.logout("a", false), control.CodeFailed, "may have been lost")
-	s.must(s.logout("a", true))
-
-	// Those disks were never fenced, which has to outlast the daemon.
-	s.stop()
-	s.before = func() {}
-	s.start()
-	if r := s.login(s.specs[0]); len(r.Devices) != 2 || r.Devices[0].Paths[0].Fences != 1 {
-		t.Fatalf("got %+v", r.Devices)
-	}
-}
-
-func TestWritesOfAForgottenDiskFailItsNextFlush(t *testing.T) {
-	s := loggedIn(t, "", 0)
-	s.stopWithUnflushed(make([]byte, 512))
-	s.must(os.Remove(filepath.Join(s.dir, "state/state.json")))
-	s.start()
-	s.login(s.specs[0])
-	if s.client(0).do(nbd.OpFlush, nil) != nbd.EIO || s.client(1).do(nbd.OpFlush, nil) != nbd.OK {
-		t.Fatal("only the first disk's flush should have failed")
-	}
 }
 
 func TestReadOnlyLoginSparesAWritableDevice(t *testing.T) {

@@ -1,8 +1,10 @@
 package daemon
 
 import (
+	"bytes"
 	"encoding/binary"
 	"errors"
+	"flag"
 	"io"
 	"net"
 	"os"
@@ -24,7 +26,10 @@ import (
 	"srpd/transport/ports"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	_ = flag.Set("test.parallel", "12") // The tests mostly wait for timers.
+	goleak.VerifyTestMain(m)
+}
 
 // A site is a daemon and a simulated target with two ports and two LUNs. Each start makes the
 // target anew, with the same identities and nothing written, as after a power cut.
@@ -107,6 +112,84 @@ func (s *site) stop() {
 	}
 }
 
+// kill leaves the state folder as SIGKILL would. atDeath sees the target at that moment.
+func (s *site) kill(atDeath func()) {
+	dir := filepath.Join(s.dir, "state")
+	s.gate.Lock()
+	s.ledger.mu.Lock()
+	s.loop.Call(atDeath)
+	err := os.CopyFS(dir+".killed", os.DirFS(dir))
+	s.ledger.mu.Unlock()
+	s.gate.Unlock()
+	s.stop()
+	s.must(errors.Join(err, os.RemoveAll(dir), os.Rename(dir+".killed", dir)))
+}
+
+func (s *site) stateFile(name string) string { return filepath.Join(s.dir, "state", name) }
+
+func (s *site) eventually(what string, holds func() bool) {
+	s.Helper()
+	for deadline := time.Now().Add(time.Minute); !holds(); time.Sleep(10 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			s.Fatalf("waited in vain for %s: %+v", what, s.status())
+		}
+	}
+}
+
+func (s *site) awaitMark(device int, ending string) {
+	s.Helper()
+	s.awaitMarkOf(s.status().Devices[device].ID, ending)
+}
+
+func (s *site) awaitMarkOf(id, ending string) {
+	s.Helper()
+	name := s.stateFile("marks/" + id + "." + ending)
+	s.eventually(name, func() bool { _, err := os.Stat(name); return err == nil })
+}
+
+func block(b byte) []byte { return bytes.Repeat([]byte{b}, 4096) }
+
+// firstByte is what the target would answer for the start of LUN 0.
+func (s *site) firstByte() byte {
+	got := make([]byte, 512)
+	s.loop.Call(func() { s.luns[0].Peek(got, 0) })
+	return got[0]
+}
+
+func (s *site) intercept(op sim.Op, fault sim.Fault) {
+	s.target.Intercept = func(c sim.Command) sim.Fault {
+		if c.Op == op {
+			return fault
+		}
+		return sim.Fault{}
+	}
+}
+
+// beginOutage has c write, and cuts the target's power before any flush has covered that.
+func (s *site) beginOutage(c client, data []byte) {
+	s.Helper()
+	s.loop.Call(func() { s.intercept(sim.OpSyncCache, sim.Fault{Status: sim.StatusBusy}) })
+	if errno := c.do(nbd.OpWrite, data); errno != nbd.OK {
+		s.Fatalf("the write gave errno %d", errno)
+	}
+	s.loop.Call(func() { s.target.PowerOff(); s.target.Intercept = nil })
+	s.eventually("the outage", func() bool { return s.status().Devices[0].State != control.DeviceUp })
+}
+
+// stopWithUnflushed stops the daemon in such an outage, with the client still there.
+func (s *site) stopWithUnflushed(data []byte) {
+	s.Helper()
+	s.beginOutage(s.client(0), data)
+	s.stop()
+}
+
+func (c client) wantFlush(want nbd.Errno, why string) {
+	c.Helper()
+	if got := c.do(nbd.OpFlush, nil); got != want {
+		c.Fatalf("%s: the flush gave errno %d, want %d", why, got, want)
+	}
+}
+
 func (s *site) login(target string) control.LoginResult {
 	s.Helper()
 	r, err := s.Login(s.Context(), control.LoginRequest{Target: target})
@@ -168,6 +251,7 @@ func (s *site) wantError(err error, code control.Code, words string) {
 type client struct {
 	*site
 	net.Conn
+	flags uint16 // Of each request.
 }
 
 func (s *site) dial(uri string) (client, error) {
@@ -179,7 +263,7 @@ func (s *site) dial(uri string) (client, error) {
 	if _, err = conn.Write([]byte("\x00\x00\x00\x03IHAVEOPT\x00\x00\x00\x01\x00\x00\x00\x00")); err == nil {
 		_, err = io.ReadFull(conn, make([]byte, 18+10))
 	}
-	return client{s, conn}, err
+	return client{site: s, Conn: conn}, err
 }
 
 func (s *site) client(device int) client {
@@ -188,22 +272,27 @@ func (s *site) client(device int) client {
 	return c
 }
 
-func (c client) send(op nbd.Op, length int, payload []byte) {
+func (c client) send(op nbd.Op, length int, payload []byte) { c.sendAt(op, 0, length, payload) }
+
+func (c client) sendAt(op nbd.Op, offset int64, length int, payload []byte) {
 	header := make([]byte, 28)
 	binary.BigEndian.PutUint32(header, 0x25609513)
+	binary.BigEndian.PutUint16(header[4:], c.flags)
 	binary.BigEndian.PutUint16(header[6:], uint16(op))
+	binary.BigEndian.PutUint64(header[16:], uint64(offset))
 	binary.BigEndian.PutUint32(header[24:], uint32(length))
 	_, err := c.Write(append(header, payload...))
 	c.must(err)
 }
 
-// do works at offset 0.
-func (c client) do(op nbd.Op, data []byte) nbd.Errno {
+func (c client) do(op nbd.Op, data []byte) nbd.Errno { return c.doAt(op, 0, data) }
+
+func (c client) doAt(op nbd.Op, offset int64, data []byte) nbd.Errno {
 	c.Helper()
 	if op == nbd.OpWrite {
-		c.send(op, len(data), data)
+		c.sendAt(op, offset, len(data), data)
 	} else {
-		c.send(op, len(data), nil)
+		c.sendAt(op, offset, len(data), nil)
 	}
 	reply := make([]byte, 16)
 	_, err := io.ReadFull(c, reply)

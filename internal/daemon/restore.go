@@ -118,7 +118,7 @@ func (r *restore) restoreUnknown(e *edit) {
 }
 
 func (r *restore) restoreTargets(e *edit) {
-	needed := map[string]bool{}
+	needed := map[string]bool{} // It has an entry for each path with a disk.
 	for _, record := range r.stored.Disks {
 		for _, home := range record.Homes {
 			needed[home.Path] = needed[home.Path] || r.inKernel[record.ID].exist()
@@ -133,10 +133,13 @@ func (r *restore) restoreTargets(e *edit) {
 		if record.Policy != nil {
 			restored.options.Settings = record.Policy.Settings()
 		}
+		// If it has new addresses, the old ones stay until those have proven to lead to the same disks.
+		mayMove := record.Origin == control.OriginConfig && !r.rebooted() &&
+			slices.ContainsFunc(e.config.Targets, func(c config.Target) bool { return c.Name == record.Name })
 		var t *target
 		for _, stored := range record.Paths {
 			spec, _, _ := config.ParseTarget(stored.Spec) // Load has checked it.
-			if !needed[stored.Name] && !r.stillWanted(record.Origin, spec) {
+			if keep, hasDisks := needed[stored.Name]; !keep && (!mayMove || !hasDisks) && !r.stillWanted(record.Origin, spec) {
 				continue
 			}
 			if t == nil {

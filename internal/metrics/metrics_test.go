@@ -126,7 +126,7 @@ func TestAlertsAndManualMatchTheMetrics(t *testing.T) {
 	alerts, err := os.ReadFile("../../deploy/alerts.yml")
 	must(t, err)
 	for _, name := range regexp.MustCompile(`srpd_\w+`).FindAllString(string(alerts), -1) {
-		if !strings.Contains(body, "\n"+name+"{") {
+		if !regexp.MustCompile("\n" + name + "[{ ]").MatchString(body) {
 			t.Errorf("an alert uses %s, which does not exist", name)
 		}
 	}

@@ -1,0 +1,186 @@
+package daemon
+
+import (
+	"os"
+	"strings"
+	"testing"
+
+	"srpd/internal/control"
+	sim "srpd/internal/testing/simtarget"
+	"srpd/nbd"
+)
+
+// loseWrite lets an outage outlast the hold, which the config must keep short.
+func (s *site) loseWrite(c client) {
+	s.Helper()
+	s.beginOutage(c, block(1))
+	s.eventually("the loss", func() bool { return s.status().Devices[0].Lost })
+	s.loop.Call(s.target.Start)
+	s.await(onePath)
+}
+
+func (s *site) acknowledge(name string) (control.DeviceResult, error) {
+	return s.Acknowledge(s.Context(), control.DeviceRequest{Device: name})
+}
+
+func TestLossReachesEveryUserAndEndsWithTheLast(t *testing.T) {
+	s := loggedIn(t, "hold = '1s'", 0)
+	writer, bystander := s.client(0), s.client(0)
+	s.loseWrite(writer)
+	bystander.wantFlush(nbd.EIO, "a bystander")
+	s.must(bystander.Close())
+	writer.wantFlush(nbd.EIO, "the writer")
+	writer.wantFlush(nbd.EIO, "the writer again")
+	s.client(1).wantFlush(nbd.OK, "another disk")
+	if d := s.status().Devices[0]; !d.Lost || !strings.Contains(d.LossReason, "hold time") {
+		t.Fatalf("shown as %+v", d)
+	}
+	s.must(writer.Close())
+	s.awaitMark(0, "safe")
+	s.client(0).wantFlush(nbd.OK, "a new user")
+}
+
+func TestLossThatNoFlushHasReportedOutlastsItsUsers(t *testing.T) {
+	s := loggedIn(t, "hold = '1s'", 0)
+	writer := s.client(0)
+	s.loseWrite(writer)
+	s.must(writer.Close())
+	s.wantError(s.logout("a", false), control.CodeFailed, "srpd acknowledge")
+	s.client(0).wantFlush(nbd.EIO, "a new user")
+}
+
+func TestLossSurvivesKillsAndStopsUntilItIsAcknowledged(t *testing.T) {
+	s := loggedIn(t, "hold = '1s'", 0)
+	s.loseWrite(s.client(0))
+	s.awaitMark(0, "lost")
+	for _, end := range []func(){func() { s.kill(func() {}) }, s.stop, s.stop, func() { s.kill(func() {}) }} {
+		end()
+		s.start()
+		s.await(onePath)
+		s.client(0).wantFlush(nbd.EIO, "after a restart")
+	}
+	d := s.status().Devices[0]
+	if !strings.Contains(d.LossReason, "hold time") {
+		t.Errorf("the reason became %q", d.LossReason)
+	}
+	_, err := s.acknowledge("a")
+	s.wantError(err, control.CodeInvalid, "not one device")
+	if r, err := s.acknowledge(d.Path); err != nil || r.Device.Lost || len(r.Notes) > 0 {
+		t.Fatalf("got %+v, %v", r, err)
+	}
+	s.kill(func() {})
+	s.start()
+	s.await(onePath)
+	s.client(0).wantFlush(nbd.OK, "acknowledged")
+	if r, err := s.acknowledge(d.ID); err != nil || len(r.Notes) != 1 {
+		t.Fatalf("got %+v, %v", r, err)
+	}
+}
+
+func TestFailureOfTheDaemonsOwnFlushSurvivesAKill(t *testing.T) {
+	s := loggedIn(t, "", 0)
+	s.loop.Call(func() { s.intercept(sim.OpSyncCache, sim.Fault{Sense: sim.SenseHardwareError}) })
+	s.client(0).do(nbd.OpWrite, block(1))
+	s.awaitMark(0, "lost")
+	s.kill(func() {})
+	s.start()
+	s.await(onePath)
+	s.client(0).wantFlush(nbd.EIO, "after the kill")
+}
+
+func TestFlushFailureThatItsClientNeverReadIsNotUsedUp(t *testing.T) {
+	s := loggedIn(t, "hold = '1s'", 0)
+	c := s.client(0)
+	s.loseWrite(c)
+	c.send(nbd.OpRead, 12<<20, nil) // Its reply fills the socket.
+	s.eventually("the read", func() bool { return s.status().Devices[0].IO["read"].Requests > 0 })
+	c.send(nbd.OpFlush, 0, nil)
+	s.eventually("the flush", func() bool { return s.status().Devices[0].IO["flush"].Errors > 0 })
+	s.must(c.Close())
+	s.wantError(s.logout("a", false), control.CodeFailed, "srpd acknowledge")
+	s.client(0).wantFlush(nbd.EIO, "its second try")
+}
+
+func TestStopFlushes(t *testing.T) {
+	s := loggedIn(t, "unflushed_writes = 'trust'", 0)
+	s.client(0).do(nbd.OpWrite, block(1))
+	s.stop()
+	got := make([]byte, 512)
+	if s.luns[0].PeekMedium(got, 0); got[0] != 1 {
+		t.Fatal("the write is still only in the cache")
+	}
+}
+
+func TestFlushThatFailsAtAStopFailsTheNext(t *testing.T) {
+	s := loggedIn(t, "unflushed_writes = 'trust'", 0)
+	s.client(0).do(nbd.OpWrite, block(1))
+	s.loop.Call(func() { s.intercept(sim.OpSyncCache, sim.Fault{Sense: sim.SenseHardwareError}) })
+	s.stop()
+	s.start()
+	s.await(onePath)
+	s.client(0).wantFlush(nbd.EIO, "the disk that was written")
+	s.client(1).wantFlush(nbd.OK, "the other")
+}
+
+func TestWritesThatAreNotHandedOnAreALoss(t *testing.T) {
+	for name, stop := range map[string]func(*site){
+		"damaged file": func(s *site) {
+			s.stopWithUnflushed(block(1))
+			s.must(os.Truncate(s.stateFile("unflushed"), 200))
+		},
+		"deleted file": func(s *site) {
+			s.stopWithUnflushed(block(1))
+			s.must(os.Remove(s.stateFile("unflushed")))
+		},
+		"no room": func(s *site) {
+			s.must(os.Symlink("/dev/full", s.stateFile("unflushed.new")))
+			s.stopWithUnflushed(block(1))
+		},
+		"no state file": func(s *site) {
+			s.stopWithUnflushed(block(1))
+			s.must(os.Remove(s.stateFile("state.json")))
+			s.start()
+			s.stop()
+		},
+		"next daemon killed in the outage": func(s *site) {
+			s.stopWithUnflushed(block(1))
+			s.before = func() { s.target.Stop() }
+			s.start()
+			s.kill(func() {})
+			s.before = func() {}
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := loggedIn(t, "", 0)
+			stop(s)
+			s.start()
+			s.login(s.specs[0])
+			s.client(0).wantFlush(nbd.EIO, "the disk that was written")
+			s.client(1).wantFlush(nbd.OK, "the other")
+		})
+	}
+}
+
+func TestLogoutNeverDropsWritesInSilence(t *testing.T) {
+	s := loggedIn(t, "", 0)
+	s.stopWithUnflushed(make([]byte, 512))
+	s.before = func() { s.target.Stop() }
+	s.start()
+	s.wantError(s.logout("a", false), control.CodeFailed, "512 unflushed bytes")
+	s.reload("hold = '1s'")
+	s.eventually("the loss", func() bool { return s.status().Devices[0].Lost })
+	s.wantError(s.logout("a", false), control.CodeFailed, "may have been lost")
+	s.must(s.logout("a", true))
+}
+
+func TestFUAReachesTheMedium(t *testing.T) {
+	s := loggedIn(t, "unflushed_writes = 'trust'", 0)
+	c, got := s.client(0), make([]byte, 512)
+	for flags, want := range []byte{0, 1} {
+		c.flags = uint16(flags)
+		c.do(nbd.OpWrite, block(1))
+		if s.loop.Call(func() { s.luns[0].PeekMedium(got, 0) }); got[0] != want {
+			t.Fatalf("with flags %d the medium holds %d", flags, got[0])
+		}
+	}
+}

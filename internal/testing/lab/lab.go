@@ -24,6 +24,8 @@ const (
 	Bare Layout = iota
 	// Local has the target in this guest, where packets skip the network.
 	Local
+	// LocalPair is Local with two ports.
+	LocalPair
 	// Remote has the target in the peer, with a port on each of two wires.
 	Remote
 	// Serving has the target in this guest on wire 0, for an initiator in the peer.
@@ -104,6 +106,9 @@ func (l *Lab) arrange(want Layout) {
 	case Local:
 		l.KillPeer()
 		l.Sh("target up")
+	case LocalPair:
+		l.KillPeer()
+		l.Sh("modprobe dummy; for n in lab0 lab1; do [[ -d /sys/class/net/$n ]] || ip link add $n type dummy; done; target up lab0 lab1")
 	case Serving:
 		l.Sh("target up eth0")
 	case Remote:

@@ -31,6 +31,9 @@ func TestMain(m *testing.M) {
 	goleak.VerifyTestMain(m)
 }
 
+// sparseBytes is a size at which a simulated LUN takes memory only where it is written.
+const sparseBytes = 2 << 30
+
 // A site is a daemon and a simulated target with two ports and two LUNs. Each start makes the
 // target anew, with the same identities and nothing written, as after a power cut.
 type site struct {
@@ -86,7 +89,7 @@ func (s *site) open() (*Daemon, error) {
 				s.fabric = sim.NewFabric(loop)
 				s.target = s.fabric.AddTarget(sim.TargetConfig{Ports: 2})
 				for i, serial := range []string{"first", "second"} {
-					s.luns[i] = s.target.AddLUN(initiator.LUN(i), sim.LUNConfig{Serial: serial, WriteCache: true})
+					s.luns[i] = s.target.AddLUN(initiator.LUN(i), sim.LUNConfig{Serial: serial, WriteCache: true, SizeBytes: sparseBytes})
 					s.specs[i] = config.FormatTarget(s.target.Spec(i))
 				}
 				s.before()

@@ -95,7 +95,7 @@ func (r *reconciler) reconcile() error {
 	var attempts []*attempt
 	for _, u := range due {
 		id := u.info.ID
-		a := &attempt{u, inKernel[id], attachment{kind: u.options.Export, err: saveErr}}
+		a := &attempt{u, inKernel[id], attachment{kind: cmp.Or(u.options.Export, r.model.devices[id].kind), err: saveErr}}
 		// A device that is already there must be served, whatever else has gone wrong.
 		if a.left.exist() {
 			a.kind = a.left.kind

@@ -251,6 +251,9 @@ func (h *history) toggleTwin() {
 
 func (h *history) logoutAndIn() {
 	h.wantError(h.logout("b", false), control.CodeBusy, "open in")
+	if h.device().MissingBytes > 0 {
+		h.flush() // As an unmount would.
+	}
 	h.must(h.c.Close())
 	h.must(h.logout("b", false))
 	if h.medium() != h.newest {

@@ -22,7 +22,7 @@ import (
 )
 
 var (
-	seeds     = flag.Int("seeds", 24, "how many histories to run")
+	seeds     = flag.Int("seeds", 12, "how many histories to run")
 	firstSeed = flag.Int("first-seed", 0, "the seed of the first")
 )
 

@@ -22,6 +22,7 @@ const (
 
 type admission struct {
 	reads, writes deque.Deque[*Request]
+	lent          int // Requests that have buffers.
 }
 
 func (a *admission) queueOf(r *Request) *deque.Deque[*Request] {
@@ -50,6 +51,9 @@ func (d *Disk) admit(r *Request) (ready bool) {
 	d.work.Soon()
 	return false
 }
+
+func (d *Disk) buffersLent()     { d.admission.lent++ }
+func (d *Disk) buffersReturned() { d.admission.lent-- }
 
 // withdraw is for a request that is released while it waits.
 func (d *Disk) withdraw(r *Request) {
@@ -100,8 +104,8 @@ func (d *Disk) tickAdmission(now time.Duration) {
 	queue := d.admission.oldestFirst()[0]
 	starved := queue.Len() > 0 && now-queue.Front().began >= min(starvedAfter, d.policy.Hold/2)
 	switch {
-	case starved && d.memory.Unused() && queue.Front().split(d.memory.Overdraw):
-		// Other disks hold the pool. One request at a time goes on all the same.
+	case starved && d.admission.lent == 0 && d.memory.Quarantined() == 0 && queue.Front().split(d.memory.Overdraw):
+		// Other disks hold the pool, or kept writes this one's share. One request at a time goes on all the same.
 		queue.Pop().ready()
 	case starved || d.memory.Quarantined() > maxQuarantinedBytes:
 		for _, s := range d.in.sessions {

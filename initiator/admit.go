@@ -46,7 +46,7 @@ func (s *Session) diskFor(p *lunPath) (best *Disk, undecided bool) {
 	if p.fingerprint == "" {
 		return nil, false
 	}
-	known, recorded := s.in.byName[p.name().key()], s.in.twins[p.place()]
+	known, recorded := s.in.byName[p.name().key()], s.in.twins.at[p.place()]
 	bestScore := 0
 	for _, d := range known {
 		m := d.match(p)

@@ -31,8 +31,9 @@ const (
 )
 
 type cache struct {
-	kept   writelog.Log
-	keptAt time.Duration
+	kept     writelog.Log
+	keptAt   time.Duration
+	awaiters writelog.Awaiter // The last that was given out.
 	// missing holds the writes that read back different, until they are replayed or given up.
 	missing writelog.Set
 	// unstored says that some of them read back right, but a flush has failed to store them.
@@ -73,7 +74,7 @@ func (d *Disk) keeping() bool {
 
 // allStored reports whether all that this host has written is on the medium, so that a read shows what is.
 func (d *Disk) allStored() bool {
-	return !d.keeping() && !d.cache.untracked && !d.flush.coversUntracked && d.cache.missing.Empty() && !d.loss.stands()
+	return !d.unfenced() && !d.keeping() && !d.cache.untracked && !d.flush.coversUntracked && d.cache.missing.Empty() && !d.loss.stands()
 }
 
 // atRisk reports whether writes are known not to be safe at the target, so that only this process has them.
@@ -90,7 +91,14 @@ func (d *Disk) record(c *command, moved int64) {
 	if d.closed || c.fate < kept && k.kept.Len() == 0 {
 		return
 	}
-	w := writelog.Write{Offset: c.offset + c.done, Length: moved, Zero: c.op == OpZero, At: d.in.now(), Awaited: c.fate == keptAwaited}
+	w := writelog.Write{Offset: c.offset + c.done, Length: moved, Zero: c.op == OpZero, At: d.in.now()}
+	if r := c.request; c.fate == keptAwaited {
+		if r.awaiter == 0 {
+			k.awaiters++
+			r.awaiter = k.awaiters
+		}
+		w.Awaiter = r.awaiter
+	}
 	if c.fate >= kept {
 		if r := c.request; !r.cached {
 			r.cached, r.losses = true, d.loss.dropped
@@ -104,7 +112,7 @@ func (d *Disk) record(c *command, moved int64) {
 }
 
 // stopAwaiting is for a request that has failed, whose writes are no longer resent as a matter of course.
-func (d *Disk) stopAwaiting(r *Request) { d.cache.kept.StopAwaiting(r.offset, r.offset+r.length) }
+func (d *Disk) stopAwaiting(r *Request) { d.cache.kept.Disown(r.awaiter, d.policy.Cache.keeps()) }
 
 // suspectCache is for any sign that the cache may have been lost.
 func (d *Disk) suspectCache() {

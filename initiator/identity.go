@@ -4,21 +4,16 @@ package initiator
 
 import (
 	"cmp"
-	"crypto/sha256"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 
 	"srpd/initiator/internal/scsi"
 )
 
-const (
-	// maxNames bounds the names of one disk, and maxTwins the places at which twins are remembered.
-	maxNames = 16
-	maxTwins = MaxLUNs
-)
+// maxNames bounds the names of one disk.
+const maxNames = 16
 
 // A Name is what a disk has been seen to call itself. The first is in its Identity.
 type Name struct{ Fingerprint, WWID, Serial string }
@@ -140,8 +135,7 @@ func (d *Disk) Accept() error {
 	err := ErrNothingToAccept
 	if d.in.isTwin(d) {
 		err = nil
-		maps.DeleteFunc(d.in.twins, func(at twinPlace, _ DiskID) bool { return at.fingerprint == d.info.Fingerprint })
-		d.in.changed.Soon()
+		d.in.forgetTwins(d.info.Fingerprint)
 	}
 	accepted := false
 	for _, p := range d.paths {
@@ -182,58 +176,6 @@ func (d *Disk) objectionToAccepting(p *lunPath) string {
 	return d.disagreement(p.info.Capacity)
 }
 
-// A Twin records that a LUN is a disk of its own, though another has the same name. It keeps their
-// IDs from changing places.
-type Twin struct {
-	Fingerprint string
-	Place       string // A digest of the target's address and the LUN's number.
-	ID          DiskID
-}
-
-type twinPlace struct{ fingerprint, place string }
-
-func (p *lunPath) address() [sha256.Size]byte {
-	t := p.s.target
-	return sha256.Sum256(fmt.Appendf(nil, "%v %v %v %v", t.TargetID(), t.InitiatorExt, t.Address, t.Address.Port))
-}
-
-func (p *lunPath) place() twinPlace {
-	address := p.address()
-	return twinPlace{p.fingerprint, fmt.Sprintf("%x-lun%v", address[:6], p.lun)}
-}
-
-// Twins lists what Options.Twins should be in the next run.
-func (in *Initiator) Twins() (all []Twin) {
-	for at, id := range in.twins {
-		all = append(all, Twin{at.fingerprint, at.place, id})
-	}
-	slices.SortFunc(all, func(a, b Twin) int {
-		return cmp.Or(cmp.Compare(a.Fingerprint, b.Fingerprint), cmp.Compare(a.Place, b.Place))
-	})
-	return all
-}
-
-func (in *Initiator) recordTwin(p *lunPath) {
-	if len(in.twins) < maxTwins {
-		in.twins[p.place()] = p.disk.info.ID
-	}
-}
-
-func (in *Initiator) isTwin(d *Disk) bool {
-	return len(in.twins) > 0 && slices.ContainsFunc(d.paths, func(p *lunPath) bool {
-		return in.twins[twinPlace{d.info.Fingerprint, p.place().place}] == d.info.ID
-	})
-}
-
-func (in *Initiator) hasTwins(fingerprint string) bool {
-	for at := range in.twins {
-		if at.fingerprint == fingerprint {
-			return true
-		}
-	}
-	return false
-}
-
 // newIdentity names the disk at p. Its ID leads with the WWID, for people, and ends in a digest.
 func (in *Initiator) newIdentity(p *lunPath) Identity {
 	f := &p.info
@@ -245,8 +187,8 @@ func (in *Initiator) newIdentity(p *lunPath) Identity {
 	switch at := p.place(); {
 	case id.Fingerprint == "":
 		base = "anonymous-" + at.place // All that names it is its address.
-	case in.twins[at] != "":
-		base = string(in.twins[at])
+	case in.twins.at[at] != "":
+		base = string(in.twins.at[at])
 	case in.hasTwins(id.Fingerprint):
 		base += "-" + at.place
 	}

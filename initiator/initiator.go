@@ -88,7 +88,7 @@ type Initiator struct {
 	disks    []*Disk
 	byID     map[DiskID]*Disk
 	byName   map[string][]*Disk
-	twins    map[twinPlace]DiskID
+	twins    twinRecords
 	// unfenced holds disks that were closed with a write of unknown outcome.
 	unfenced map[DiskID]*Disk
 
@@ -107,11 +107,8 @@ func New(sched reactor.Scheduler, dialer transport.Dialer, opts Options) *Initia
 		pool:     buffers.NewPool(sched.Now, opts.PoolBytes, opts.DiskBytes),
 		byID:     map[DiskID]*Disk{},
 		byName:   map[string][]*Disk{},
-		twins:    map[twinPlace]DiskID{},
+		twins:    newTwinRecords(opts.Twins),
 		unfenced: map[DiskID]*Disk{},
-	}
-	for _, t := range opts.Twins {
-		in.twins[twinPlace{t.Fingerprint, t.Place}] = t.ID
 	}
 	in.changed.Bind(sched, func() {
 		if opts.Changed != nil {

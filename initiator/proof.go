@@ -126,7 +126,7 @@ func (d *Disk) tickProof(now time.Duration) {
 	}
 	d.work.Soon()
 	// A path that cannot be read yet will be judged by the witnesses, and other hosts may change those.
-	if anchor != nil && now >= d.proof.refreshAt && d.allStored() && len(d.queues.writing) == 0 &&
+	if anchor != nil && now >= d.proof.refreshAt && d.allStored() &&
 		slices.ContainsFunc(d.paths, func(p *lunPath) bool { return p.proof.state != proven && p.state != PathUp }) && anchor.freshen() {
 		d.proof.refreshAt = now + anchor.s.scanPeriod()
 		d.refreshWitnesses(anchor)

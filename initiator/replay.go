@@ -49,7 +49,7 @@ func (d *Disk) mayReplay(w *writelog.Write) (objection string) {
 		return "the disk is read-only"
 	case d.in.now()-w.At > d.policy.ReplayWithin:
 		return "the hold time has passed since"
-	case !w.Awaited && d.policy.Cache != CacheReplay && d.policy.Cache != CacheReadBack:
+	case !w.Awaited() && !d.policy.Cache.keeps():
 		return "the settings allow no replay"
 	}
 	return ""
@@ -57,7 +57,7 @@ func (d *Disk) mayReplay(w *writelog.Write) (objection string) {
 
 // replaysAtOnce includes a write whose request is still open, which is resent like any other.
 func (d *Disk) replaysAtOnce(w writelog.Write) bool {
-	return d.mayReplay(&w) == "" && (d.policy.Cache == CacheReplay || w.Awaited)
+	return d.mayReplay(&w) == "" && (d.policy.Cache == CacheReplay || w.Awaited())
 }
 
 // hostActive reports whether a user of the disk is waiting to write or flush.

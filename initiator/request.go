@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"srpd/initiator/internal/buffers"
+	"srpd/initiator/internal/writelog"
 )
 
 // An Op is what a request does.
@@ -70,7 +71,8 @@ type Request struct {
 	began          time.Duration
 	losses         uint64 // The disk's count when the request began, or first had a part kept.
 	cached         bool   // Part of it is only in the target's cache.
-	delayed        bool   // It has been counted as retried for long.
+	awaiter        writelog.Awaiter
+	delayed        bool // It has been counted as retried for long.
 
 	commands   []command
 	buffers    [][]byte
@@ -99,7 +101,7 @@ func (r *Request) Begin(op Op, offset, length int64, fua bool) (ready bool, err 
 	r.op, r.offset, r.length, r.began, r.losses = op, offset, length, d.in.now(), d.loss.dropped
 	r.durable = op != OpRead && fua
 	r.needsFlush, r.cached, r.delayed, r.err = op == OpFlush, false, false, nil
-	r.stage = awaitingBuffers
+	r.stage, r.awaiter = awaitingBuffers, 0
 	if op == OpFlush || d.admit(r) {
 		r.stage = lent
 	}
@@ -154,6 +156,7 @@ func (r *Request) split(take func(length int64) (buffers.Buffer, bool)) bool {
 		r.commands = append(r.commands, command{disk: d, request: r, op: r.op, offset: r.offset + at, length: length, buf: buf})
 		at += length
 	}
+	d.buffersLent()
 	return true
 }
 
@@ -203,7 +206,7 @@ func (r *Request) finish(err error) {
 	if err == nil && (r.needsFlush || r.cached) && r.losses != d.loss.dropped {
 		err = ErrLost
 	}
-	if err != nil && r.needsFlush && r.cached {
+	if err != nil && r.awaiter != 0 {
 		d.stopAwaiting(r)
 	}
 	if !r.own {
@@ -222,6 +225,9 @@ func (r *Request) Release() {
 	case awaitingBuffers:
 		r.disk.withdraw(r)
 	case idle, lent, ended:
+	}
+	if len(r.commands) > 0 {
+		r.disk.buffersReturned()
 	}
 	for i := range r.commands {
 		r.commands[i].buf.Release()

@@ -63,6 +63,8 @@ const (
 // String gives the word that status reports use.
 func (r CacheRule) String() string { return [...]string{"trust", "replay", "read-back", "fua"}[r] }
 
+func (r CacheRule) keeps() bool { return r == CacheReplay || r == CacheReadBack }
+
 // A PathPolicy says how a disk shares commands among its best paths.
 type PathPolicy uint8
 

@@ -38,13 +38,9 @@ type KeptWrite struct {
 // Leftovers copies out the unflushed writes. Close the disk in the same turn, so that none can be
 // overwritten afterwards, and give them to Adopt at most once.
 func (d *Disk) Leftovers() Leftovers {
-	left := Leftovers{
-		// The next process would take what reads back right for stored.
-		Lost:   d.loss.stands() || d.cache.rewrite == rewriteFailed || d.cache.unstored,
-		Fenced: !d.unfenced(), Tracked: !d.cache.untracked && !d.flush.coversUntracked,
-	}
+	left := Leftovers{Fenced: !d.unfenced(), Tracked: !d.cache.untracked && !d.flush.coversUntracked}
 	for _, w := range append(d.cache.kept.Newest(), d.cache.missing.Writes()...) {
-		if w.Awaited && d.policy.Cache == CacheFUA {
+		if w.Awaited() && !d.policy.Cache.keeps() {
 			continue // Nothing has been promised for those blocks.
 		}
 		kept := KeptWrite{Offset: w.Offset, Length: w.Length, Age: d.in.now() - w.At}
@@ -53,6 +49,8 @@ func (d *Disk) Leftovers() Leftovers {
 		}
 		left.Writes = append(left.Writes, kept)
 	}
+	// The next process would take what reads back right for stored.
+	left.Lost = d.loss.stands() || len(left.Writes) > 0 && (d.cache.rewrite == rewriteFailed || d.cache.unstored)
 	return left
 }
 

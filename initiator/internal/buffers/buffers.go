@@ -51,7 +51,6 @@ type Account struct {
 	// reserve is outside the pool, so that the disk makes progress whatever other disks hold.
 	// Nothing may stay in it for longer than its request.
 	reserve     *chunk
-	pagesInUse  int
 	quarantined int64
 	closed      bool
 	short       bool
@@ -65,9 +64,6 @@ func (a *Account) Bytes() int64 { return int64(len(a.chunks)) * ChunkBytes }
 
 // Short reports whether the pool, and not the account's own limit, last refused it a chunk.
 func (a *Account) Short() bool { return a.short }
-
-// Unused reports whether none of the account's buffers has a holder.
-func (a *Account) Unused() bool { return a.pagesInUse == 0 }
 
 // Quarantined is the size of the account's buffers that are in quarantine.
 func (a *Account) Quarantined() int64 { return a.quarantined }

@@ -98,7 +98,6 @@ func (c *chunk) take(length int64) (Buffer, bool) {
 			c.flip(first, pages)
 			c.free -= pages
 			c.runs[first] = run{uint16(pages), 1}
-			c.owner.pagesInUse += pages
 			c.owner.pool.pagesInUse += pages
 			return Buffer{c, int32(first), int32(first * PageBytes), int32(length)}, true
 		}
@@ -110,7 +109,6 @@ func (c *chunk) give(first, pages int) {
 	a := c.owner
 	c.flip(first, pages)
 	c.free += pages
-	a.pagesInUse -= pages
 	a.pool.pagesInUse -= pages
 	if c.free == pagesPerChunk {
 		c.emptiedAt = a.pool.now()

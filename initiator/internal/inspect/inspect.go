@@ -2,6 +2,7 @@
 package inspect
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 	"time"
@@ -58,6 +59,7 @@ type Inspection struct {
 	NamedAt time.Duration // When the identity was read.
 
 	lun      LUN
+	namingAt time.Duration // When the first part of the identity was.
 	next     int
 	asked    int // Bytes.
 	restarts int
@@ -114,7 +116,7 @@ func (v *Inspection) askNext() {
 		v.outdated = true
 		v.lun.Distrust()
 		v.askNext()
-	case !v.rechecking && v.Depth == Thorough && v.lun.Now()-v.NamedAt >= FreshFor:
+	case !v.rechecking && v.Depth == Thorough && v.lun.Now()-v.namingAt >= FreshFor:
 		v.rechecking, v.firstName = true, v.Fingerprint()
 		v.next, v.Serial, v.Designators = 0, nil, scsi.Designators{}
 		v.askNext()
@@ -141,6 +143,7 @@ func (v *Inspection) hear(data []byte, r scsi.Result) {
 	q := &questions[v.next]
 	if q.identity {
 		v.NamedAt = v.lun.Now()
+		v.namingAt = cmp.Or(v.namingAt, v.NamedAt)
 	}
 	again, err := v.record(q, data, r)
 	if err != nil && !v.outdated {

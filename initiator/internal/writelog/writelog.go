@@ -19,9 +19,16 @@ type Write struct {
 	Zero bool
 	// At is when it was acknowledged.
 	At time.Duration
-	// Awaited says that its request is waiting for the flush, and so has not been acknowledged yet.
-	Awaited bool
+	// Awaiter, unless it is zero, names a request that is waiting for the flush, and so has not been
+	// acknowledged yet.
+	Awaiter Awaiter
 }
+
+// An Awaiter tells the requests of one log apart.
+type Awaiter uint64
+
+// Awaited reports whether the write has an Awaiter.
+func (w Write) Awaited() bool { return w.Awaiter != 0 }
 
 // End is the offset after the last byte.
 func (w Write) End() int64 { return w.Offset + w.Length }
@@ -71,11 +78,17 @@ func (l *Log) Append(w Write) {
 	l.writes = append(l.writes, w)
 }
 
-// StopAwaiting clears Awaited for the entries within a range.
-func (l *Log) StopAwaiting(start, end int64) {
+// Disown is for a request that has failed. Its writes stay as plain ones, or else only cancel older entries.
+func (l *Log) Disown(a Awaiter, stay bool) {
 	for i := range l.writes {
-		if w := &l.writes[i]; start <= w.Offset && w.End() <= end {
-			w.Awaited = false
+		w := &l.writes[i]
+		if w.Awaiter != a {
+			continue
+		}
+		if w.Awaiter = 0; !stay {
+			l.bytes -= w.Buf.Len()
+			w.Buf.Release()
+			w.Buf = buffers.Buffer{}
 		}
 	}
 }

@@ -196,7 +196,7 @@ func (c *client) Done(err error) {
 func (c *client) checkRead() {
 	reflects := byRead
 	if c.began <= c.volume.blindUntil {
-		reflects = afterLoss
+		reflects = func(*change) bool { return false }
 	}
 	c.eachBlock(func(p []byte, block int) {
 		if err := c.volume.check(p, block, c.since, reflects); err != nil {
@@ -215,6 +215,7 @@ func (c *client) judge(err error) {
 		w.succeeded++
 	case errors.Is(err, initiator.ErrClosed) && c.disk != c.on.disks[v.id]:
 	case v.lost && (c.op == initiator.OpFlush || errors.Is(err, initiator.ErrLost) && !w.recovered):
+	case v.writeBackFails && (c.op == initiator.OpFlush || c.fua): // Its report may have been waiting.
 	case w.recovered:
 		w.failf("a %s failed though the disk had recovered: %v", opNames[c.op], err)
 	case errors.Is(err, initiator.ErrHoldOver) && w.clock.Now()-w.began >= w.settings.Hold:

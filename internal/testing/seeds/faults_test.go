@@ -110,7 +110,7 @@ func (w *world) stir() {
 func (w *world) heal() {
 	w.note("the faults stop")
 	w.healed = true
-	w.target.Intercept, w.target.Admit = nil, nil
+	w.target.Admit = nil
 	w.target.Start()
 	w.target.Unstick()
 	w.target.WithholdCredits(false)

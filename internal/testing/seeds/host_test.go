@@ -196,7 +196,7 @@ var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
 // checkWitnesses holds a lone host to the blocks that it says are on the medium for sure.
 func (w *world) checkWitnesses(h *host, v *volume) (sure int) {
-	if w.unfenced || len(w.hosts) > 1 || v.excusedBefore > 0 {
+	if w.unfenced || len(w.hosts) > 1 || v.writeBackFails {
 		return 0
 	}
 	for _, witness := range h.disks[v.id].Evidence().Witnesses {

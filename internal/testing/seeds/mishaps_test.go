@@ -32,6 +32,9 @@ func (w *world) intercept(c sim.Command) (f sim.Fault) {
 	if v != nil && c.Op == sim.OpAbortTask {
 		v.noteAbort()
 	}
+	if w.healed {
+		return f
+	}
 	// These two are all that tells the initiator of a lost cache or LUN, so they are never dropped.
 	if c.Refusal == sim.SensePowerOn || c.Refusal == sim.SenseNoLUN {
 		if c.Refusal == sim.SensePowerOn && v != nil && v.cached && w.oneIn(3) {
@@ -94,8 +97,8 @@ func (w *world) refuseForNow(c sim.Command, f *sim.Fault) {
 		f.Status = pick(w, sim.StatusBusy, sim.StatusTaskSetFull, sim.StatusTaskAborted)
 	case 1:
 		f.Sense = pick(w, sim.SenseAborted, sim.SenseBecomingReady)
-		if v := w.volumeAt(c.LUN); v != nil && w.crashes && (c.FUA || c.Op == sim.OpSyncCache) {
-			v.hurt = true // Writes that are not kept cannot be written again.
+		if v := w.volumeAt(c.LUN); v != nil && f.Sense == sim.SenseAborted && (c.FUA || c.Op == sim.OpSyncCache) {
+			v.hurt = true // Writes that are not kept, or are handed to another process, are not written again.
 		}
 	default:
 		if c.Op.IsRead() || c.Op.IsWrite() {

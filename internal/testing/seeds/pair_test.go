@@ -27,7 +27,7 @@ type pair struct {
 	guard guard
 	// switching stops the clients, from the start of a failover until the other host has taken over.
 	switching bool
-	failovers int
+	cutOff    *host
 }
 
 // serves reports whether clients use the host.
@@ -103,7 +103,7 @@ func (w *world) failOver() {
 			w.noticeLoss(old, v)
 			v.flushFailed()
 		}
-		w.active = nil
+		w.active, w.pair.cutOff = nil, old
 		w.isolate(old)
 		if w.pair.guard == byReadOnly {
 			w.setReadOnly(old, true)
@@ -138,7 +138,6 @@ func (w *world) setReadOnly(h *host, on bool) {
 func (w *world) activate(h *host) {
 	w.note("%s is active", h.name)
 	w.active, w.pair.switching = h, false
-	w.pair.failovers++
 	w.setReadOnly(h, false)
 	for i, d := range h.disks {
 		d.AcknowledgeLoss() // What it lost as the passive host was excused when it was cut off.
@@ -147,19 +146,13 @@ func (w *world) activate(h *host) {
 	w.stir()
 }
 
-// endFailover makes some host active once the faults have stopped.
+// endFailover leaves the old host active, if the faults have stopped before the other could take over.
 func (w *world) endFailover() {
 	if w.active != nil {
 		return
 	}
-	var settled *host
-	w.poll("a host has nothing unflushed", func() bool {
-		for _, h := range w.hosts {
-			if h.every(func(s initiator.DiskStatus) bool { return s.UnflushedBytes == 0 }) {
-				settled = h
-			}
-		}
-		return settled != nil
-	})
-	w.activate(settled)
+	for _, v := range w.volumes {
+		v.lost = true // It may have given up what it kept, as the passive host.
+	}
+	w.activate(w.pair.cutOff)
 }

@@ -41,7 +41,7 @@ func TestSeeds(t *testing.T) {
 			return
 		}
 		defer debug.SetGCPercent(debug.SetGCPercent(1000)) // The heap is tiny, and turns over with each seed.
-		const enoughFailures = 5
+		const enoughFailures = 10
 		var taken, failed atomic.Uint64
 		var workers sync.WaitGroup
 		for range runtime.GOMAXPROCS(0) {

@@ -62,9 +62,20 @@ func (l *LUN) dropUnwritable() {
 	}
 }
 
-func (b *backend) takeError() (failed bool) {
-	failed, b.unreported = b.unreported, false
+func (k *task) takeError() (failed bool) {
+	b := &k.lun.backend
+	failed, k.tookError, b.unreported = b.unreported, b.unreported, false
+	if k.channel.closed {
+		k.loseError()
+	}
 	return failed
+}
+
+func (k *task) loseError() {
+	if k.tookError {
+		k.tookError = false
+		k.lun.errorLost()
+	}
 }
 
 func (l *LUN) errorLost() {
@@ -73,11 +84,10 @@ func (l *LUN) errorLost() {
 	}
 }
 
-func (l *LUN) flush() (ok bool) {
+func (l *LUN) flush() {
 	l.Flushes++
 	l.dropUnwritable()
 	l.store.flush()
-	return !l.backend.takeError()
 }
 
 func (l *LUN) loseCache() {
@@ -107,10 +117,7 @@ func (k *task) backendError() Sense {
 	case !k.Op.Modifies():
 	case b.full && k.Op.IsWrite() && l.hasHole(offset, length):
 		return k.failure(SenseNoSpace)
-	case k.FUA && b.takeError():
-		k.tookError = true
-		return k.failure(SenseWriteError)
-	case (k.FUA || !l.config.WriteCache) && b.damaged(offset, length, Unwritable):
+	case k.FUA && k.takeError(), (k.FUA || !l.config.WriteCache) && b.damaged(offset, length, Unwritable):
 		return k.failure(SenseWriteError)
 	}
 	return Sense{}

@@ -67,6 +67,11 @@ func (ch *channel) close(tell bool) {
 		return
 	}
 	ch.closed, ch.disconnected = true, tell
+	for _, k := range ch.port.target.tasks {
+		if k.channel == ch {
+			k.loseError()
+		}
+	}
 	ch.resumeTransfers()
 	ch.conn.kick()
 }

@@ -113,7 +113,7 @@ func (k *task) execute() Sense {
 		}
 	}
 	switch {
-	case k.tookError:
+	case k.flushFailed:
 		return k.failure(SenseWriteError)
 	case k.Op.IsRead():
 		k.read()

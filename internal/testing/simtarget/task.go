@@ -36,9 +36,10 @@ type task struct {
 	residual int
 	code     byte // Task management's answer.
 
-	tookError bool // Of a failed write-back.
-	blocked   bool // It waits for a reset to end before it is looked at.
-	unmapped  bool // Its LUN has been unmapped since it arrived.
+	tookError   bool // Of a failed write-back, and its host may yet hear of it.
+	flushFailed bool
+	blocked     bool // It waits for a reset to end before it is looked at.
+	unmapped    bool // Its LUN has been unmapped since it arrived.
 
 	aborted  bool      // It gets no response.
 	disowned bool      // The host has been told that it is dead, though it runs on.
@@ -70,9 +71,8 @@ func (ch *channel) newTask() *task {
 
 func (k *task) end() {
 	t := k.Port.target
-	if k.life++; k.tookError {
-		k.lun.errorLost()
-	}
+	k.life++
+	k.loseError()
 	t.tasks = without(t.tasks, k)
 	t.fabric.spare = append(t.fabric.spare, k)
 	k.releaseWaiters()
@@ -170,7 +170,8 @@ func (k *task) fetch() {
 	}
 	k.stage = inBackend
 	if k.Op == OpSyncCache {
-		k.tookError = !k.lun.flush() // It promises nothing for writes that land from now on.
+		k.lun.flush() // It promises nothing for writes that land from now on.
+		k.flushFailed = k.takeError()
 	}
 	if k.out && (k.fault.Backend > 0 || k.sticks()) {
 		k.keep()

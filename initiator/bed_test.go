@@ -46,10 +46,11 @@ type bed struct {
 	fault func(sim.Command) sim.Fault
 	seen  []sim.Command
 	log   []string
+	inUse bool
 }
 
 func newBed(t testing.TB, s setup) *bed {
-	b := &bed{Clock: sim.NewClock(), setup: s, t: t}
+	b := &bed{Clock: sim.NewClock(), setup: s, t: t, inUse: true}
 	b.fabric = sim.NewFabric(b.Clock)
 	b.target = b.fabric.AddTarget(s.target)
 	if s.lun.SizeBytes == 0 {
@@ -63,6 +64,7 @@ func newBed(t testing.TB, s setup) *bed {
 		return b.fault(c)
 	}
 	b.options.Log = func(e initiator.Event) { b.log = append(b.log, fmt.Sprint(b.Now(), " ", e.Message)) }
+	b.options.InUse = func(_ *initiator.Disk, answer func(bool)) { b.After(ms, func() { answer(b.inUse) }) }
 	b.in = initiator.New(b.Clock, b.fabric, b.options)
 	t.Cleanup(func() {
 		if t.Failed() {
@@ -209,6 +211,24 @@ func (b *bed) sent(match func(sim.Op) bool) []sim.Command {
 }
 
 func (b *bed) count(op sim.Op) int { return len(b.sent(is(op))) }
+
+// logged counts the lines of the log that have all the words.
+func (b *bed) logged(words ...string) (n int) {
+	for _, line := range b.log {
+		if !slices.ContainsFunc(words, func(word string) bool { return !strings.Contains(line, word) }) {
+			n++
+		}
+	}
+	return n
+}
+
+func fill(length int, with byte) []byte { return bytes.Repeat([]byte{with}, length) }
+
+func firstByte(lun *sim.LUN, offset int64) byte {
+	var p [1]byte
+	lun.Peek(p[:], offset)
+	return p[0]
+}
 
 // An io is one request. A write fills its range with one byte.
 type io struct {

@@ -74,7 +74,8 @@ func (d *Disk) keeping() bool {
 
 // allStored reports whether all that this host has written is on the medium, so that a read shows what is.
 func (d *Disk) allStored() bool {
-	return !d.unfenced() && !d.keeping() && !d.cache.untracked && !d.flush.coversUntracked && d.cache.missing.Empty() && !d.loss.stands()
+	return !d.unfenced() && !d.keeping() && !d.cache.untracked && d.cache.missing.Empty() && !d.loss.stands() &&
+		d.flush.state == flushIdle && !d.flush.wanted
 }
 
 // atRisk reports whether writes are known not to be safe at the target, so that only this process has them.

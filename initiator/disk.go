@@ -146,7 +146,9 @@ func (d *Disk) step() {
 func (d *Disk) tick() {
 	now := d.in.now()
 	d.memory.Shrink(keepIdleChunk)
-	d.watchHold(now)
+	if d.watchHold(now); d.hold.since != 0 && !slices.ContainsFunc(d.paths, (*lunPath).usable) {
+		d.lookForPath(now)
+	}
 	d.failQueued(now-d.policy.Hold, ErrHoldOver)
 	d.tickProof(now)
 	d.tickReplay()

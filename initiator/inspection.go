@@ -140,6 +140,18 @@ func (p *lunPath) forgetInspections() {
 	p.inspection, p.pause, p.changeKnown = nil, 0, false
 }
 
+// lookForPath asks often after the paths that take no I/O, for a disk that has no other.
+func (d *Disk) lookForPath(now time.Duration) {
+	for _, p := range d.paths {
+		switch {
+		case p.state == PathNotReady && p.inspectAt > now+retryLate:
+			p.inspectSoon()
+		case p.state == PathRefused && p.standing == candidate && now-p.seenAt >= retryLate:
+			p.freshen()
+		}
+	}
+}
+
 // inspectAll takes a fresh look on every path but one, without stopping I/O.
 func (d *Disk) inspectAll(except *lunPath) {
 	for _, p := range d.paths {

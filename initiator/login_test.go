@@ -292,3 +292,14 @@ func TestSiblingStaysOutWhereOnlyOneChannelIsAllowed(t *testing.T) {
 	b.sessions[0].SetEnabled(false)
 	b.succeed(5*time.Second, b.read(0, 512))
 }
+
+func TestEvictionsAreCountedUntilAConnectionLasts(t *testing.T) {
+	b := loggedIn(t, setup{})
+	for range 3 {
+		b.port(0).Disconnect()
+		b.Run(2 * time.Second)
+	}
+	equal(t, "evictions", b.sessions[0].Status().Evictions, 3)
+	b.Run(time.Minute)
+	equal(t, "evictions", b.sessions[0].Status().Evictions, 0)
+}

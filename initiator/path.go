@@ -198,7 +198,7 @@ func (p *lunPath) Stalled() {
 // mayEndConnection allows the last rung of error recovery, unless it would cost a working LUN its
 // session, or lose sight of a write that is still running.
 func (p *lunPath) mayEndConnection() bool {
-	return (!p.s.serves(p) || p.s.ch.Choked()) && (!p.s.ch.HoldsWrites() || p.disk != nil && p.disk.policy.Fence == FenceNone)
+	return (!p.s.serves(p) || p.s.ch.Choked()) && (!p.s.holdsWrites() || p.disk != nil && p.disk.policy.Fence == FenceNone)
 }
 
 // vanish handles a LUN that the target does not offer. A disk keeps the path, to wait for it.

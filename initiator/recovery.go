@@ -5,7 +5,8 @@ package initiator
 //
 //	serving    → settling    something is pending
 //	settling   → fencing     nothing is in flight, a fence is pending, and a proven path is up
-//	fencing    → settling    the LUN RESET has ended; only FUNCTION COMPLETE clears the fence
+//	fencing    → settling    the LUN RESET has ended; FUNCTION COMPLETE clears the fence, once that
+//	                         path has given the disk's name again
 //	settling   → verifying   the cache is suspect: kept writes are read back, if the rule says so
 //	settling   → consulting  writes are missing, and this host wants to write or flush
 //	verifying  → consulting  some read back different
@@ -52,6 +53,8 @@ type recovery struct {
 	// former is the same LUN as it was last closed, until its writes have left the wire.
 	former *Disk
 
+	// resetBy is the path of a reset that has succeeded, until it has given its name again.
+	resetBy  *lunPath
 	resetAt  time.Duration // Not before, after a refusal.
 	refusal  string
 	timeouts int
@@ -72,7 +75,7 @@ func (d *Disk) unfenced() bool {
 }
 
 func (d *Disk) needFence() {
-	d.recovery.fence = fencePending
+	d.recovery.fence, d.recovery.resetBy = fencePending, nil
 	d.work.Soon()
 }
 
@@ -136,6 +139,15 @@ func (d *Disk) settle() phase {
 			return settling
 		}
 	}
+	if p := r.resetBy; p != nil {
+		if p.disk == d && p.state == PathChecking && !p.unit.Stalled() {
+			return settling
+		}
+		// A reset counts only on a path that is still the disk.
+		if r.resetBy = nil; p.disk == d && p.standing == matched {
+			r.fence = fenceNotNeeded
+		}
+	}
 	resetDue := d.fenceDue() && d.policy.Fence == FenceLUNReset
 	// A path that has been given to another disk may still carry a write of this one.
 	if len(d.queues.writing) > 0 || slices.ContainsFunc(d.paths, func(p *lunPath) bool {
@@ -151,6 +163,8 @@ func (d *Disk) settle() phase {
 	}
 	switch {
 	case d.writesStillRun():
+		return settling
+	case d.cache.suspect && d.anchor() == nil:
 		return settling
 	case d.cache.suspect:
 		return d.startVerifying()
@@ -206,9 +220,8 @@ func (r *reset) Answered(ch *channel.Channel, m *srp.Message) {
 		return
 	}
 	p.fences++
-	// A reset shows only that it ended what came before it on the path that is still the disk.
-	if p.disk == d && p.state != PathRefused && p.state != PathMissing {
-		d.recovery.fence = fenceNotNeeded
+	if p.state == PathUp || p.state == PathChecking || p.state == PathNotReady {
+		d.recovery.resetBy = p
 	}
 	d.recovery.refusal, d.recovery.timeouts = "", 0
 	ch.AbandonBefore(&r.task)

@@ -340,3 +340,24 @@ func TestRefusedResetDoesNotFloodTheLog(t *testing.T) {
 	b.Run(5 * time.Minute)
 	equal(t, "a short log", len(b.log) < 20, true)
 }
+
+// The simulated adapter reads an IU only when the wire lets it through, and reports one that it sends twice.
+func TestDescriptorOfACommandThatWasGivenUpIsNotReusedEarly(t *testing.T) {
+	b := loggedIn(t, setup{settings: initiator.Settings{CommandTimeout: 300 * ms, PathTimeout: time.Minute}})
+	b.port(0).SetWire(sim.Silent)
+	w := b.write(0, 512, 1)
+	b.held(5*time.Second, w)
+	b.port(0).SetWire(sim.Open)
+	b.ok(w)
+	equal(t, "violations", b.fabric.Err(), nil)
+}
+
+func TestConnectionWhoseCreditsAreAllStuckIsEndedInTime(t *testing.T) {
+	b := loggedIn(t, setup{target: sim.TargetConfig{Credits: 2}})
+	b.failNext(1, sim.Op.IsWrite, sim.Fault{Stuck: true})
+	w := b.write(0, 512, 1)
+	b.held(time.Minute, w)
+	b.target.PowerOff() // With no credit for a probe, nothing shows that.
+	b.target.Start()
+	b.succeed(8*time.Minute, w)
+}

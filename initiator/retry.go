@@ -35,14 +35,15 @@ type trouble struct {
 	failedOn []*lunPath
 	failedAt time.Duration // On the last of those.
 
-	tries      int
-	spent      time.Duration // By those tries.
-	attentions int
-	busyAt     time.Duration // When it was last put off,
-	busyFor    time.Duration // and for how long in all.
-	rechecked  bool
-	rewritten  bool
-	reported   bool
+	tries       int
+	spent       time.Duration // By those tries.
+	attentions  int
+	busyAt      time.Duration // When it was last put off,
+	busyFor     time.Duration // and for how long in all.
+	recheckedOn []*lunPath    // They refused the command, and were inspected for that.
+	unsupported bool          // Some path does not know its form, which is no fault.
+	rewritten   bool
+	reported    bool
 }
 
 // blame says what follows when no path is left to try.
@@ -109,9 +110,11 @@ func (c *command) refused(r scsi.Result) {
 func (c *command) rejected(r scsi.Result) {
 	p, t := c.path, c.trouble
 	aboutTheLUN := r.Sense.Key == scsi.IllegalRequest || r.Sense.Key == scsi.DataProtect && r.Sense.Code != scsi.OutOfSpace
-	switch unsupported := r.Action() == scsi.Unsupported; {
-	case aboutTheLUN && !t.rechecked:
-		t.rechecked = true
+	unsupported := r.Action() == scsi.Unsupported
+	t.unsupported = t.unsupported || unsupported
+	switch {
+	case aboutTheLUN && !slices.Contains(t.recheckedOn, p):
+		t.recheckedOn = append(t.recheckedOn, p)
 		p.revalidate()
 		c.again()
 	case unsupported && c.form == formSync && !p.info.Mode.WriteCache:
@@ -173,7 +176,7 @@ func (c *command) tryElsewhere(b blame) {
 		b = blameNobody // That path has not failed it.
 	}
 	t.failedOn, t.failedAt, t.blame = append(t.failedOn, c.path), c.disk.in.now(), b
-	t.tries, t.spent, t.rechecked = 0, 0, false
+	t.tries, t.spent = 0, 0
 	if !c.outOfPaths() {
 		c.again()
 	}
@@ -198,7 +201,7 @@ func (c *command) outOfPaths() bool {
 	switch {
 	case t.blame == blamePath && down && waited < retryLate:
 	case t.blame == blamePath && down, t.blame == blameNobody:
-		t.failedOn = t.failedOn[:0]
+		t.failedOn, t.recheckedOn = t.failedOn[:0], nil
 	default:
 		c.giveUp()
 		return true
@@ -209,8 +212,11 @@ func (c *command) outOfPaths() bool {
 // served rests the paths that failed what this one has just done.
 func (c *command) served() {
 	if t := c.trouble; t != nil {
+		if !t.unsupported {
+			t.failedOn = append(t.failedOn, t.recheckedOn...)
+		}
 		for _, p := range t.failedOn {
-			if p.disk == c.disk && p.state == PathUp {
+			if p != c.path && p.disk == c.disk && (p.state == PathUp || p.state == PathChecking) {
 				p.startRest(c, t.cause)
 			}
 		}

@@ -115,15 +115,24 @@ func (s *Session) tickScan(now time.Duration) {
 // idleUnit names the LUN that is likeliest to answer a question about the whole target. Every target
 // has to answer at LUN 0, but SCST does not while a reset of that LUN waits.
 func (s *Session) idleUnit() *channel.Unit {
-	best := s.lun0
+	best, bestScore := s.lun0, 0
 	for _, p := range s.paths {
-		if p.responsive() && p.disk.recovery.phase != fencing {
-			if p.unit.InFlight() == 0 {
-				return p.unit
-			}
-			if best == s.lun0 || p.Now()-p.traffic.heardAt < quietFor {
-				best = p.unit
-			}
+		score := 1
+		switch {
+		case p.disk == nil || p.disk.recovery.fence == fencePending || p.unit.Stalled():
+			continue
+		case p.state == PathChecking:
+		case p.state != PathUp:
+			continue
+		case p.unit.InFlight() == 0:
+			return p.unit
+		case p.Now()-p.traffic.heardAt < quietFor:
+			score = 3
+		default:
+			score = 2
+		}
+		if score > bestScore {
+			best, bestScore = p.unit, score
 		}
 	}
 	return best
@@ -153,6 +162,8 @@ func (s *Session) listed(l *listing, data []byte, r scsi.Result) {
 	case action == scsi.Attend || action == scsi.RetryLater || r.Sense.Code == scsi.NoSuchLUN && l.unit != s.lun0:
 		s.asyncEvent(l.unit.LUN(), r.Sense) // It may have taken that LUN's unit attention.
 		s.scan.due = s.in.now() + retrySoon
+	case r.Status == scsi.TaskAborted:
+		s.scan.due = s.in.now() + retryLate
 	case l.outdated:
 		s.listLUNs()
 	case action == scsi.Unsupported && !s.scan.shortOnly:
@@ -328,7 +339,7 @@ func (lun0Events) Aborting()              {}
 func (lun0Events) ResponseLost()          {}
 
 func (e lun0Events) Stalled() {
-	if (!e.s.serves(nil) || e.s.ch.Choked()) && !e.s.ch.HoldsWrites() {
+	if (!e.s.serves(nil) || e.s.ch.Choked()) && !e.s.holdsWrites() {
 		e.s.ch.Fail(errors.New("the target did not answer REPORT LUNS"))
 	}
 }

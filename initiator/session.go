@@ -109,10 +109,14 @@ func (s *Session) SetEnabled(on bool) {
 // renew frees the buffers that the channel holds in quarantine. It lets writes end first, since a
 // fence would disturb other hosts, and it does not lose sight of one that is stuck.
 func (s *Session) renew() {
-	if s.role == active && !s.ch.HoldsWrites() {
+	if s.role == active && !s.holdsWrites() {
 		s.in.logf(LevelInfo, s, nil, "logging in again, to free the buffers of aborted commands")
 		s.setRole(renewing)
 	}
+}
+
+func (s *Session) holdsWrites() bool {
+	return slices.ContainsFunc(s.paths, func(p *lunPath) bool { return p.unit.HoldsWrites() })
 }
 
 // Close lets the session's commands end, disconnects, and takes its paths from their disks.

@@ -93,8 +93,12 @@ func (in *Initiator) Adopt(info Info, homes []Home, left Leftovers) (*Disk, erro
 	default:
 		d.needFence()
 	}
-	if !left.Tracked && !info.ReadOnly {
+	switch {
+	case info.ReadOnly:
+	case !left.Tracked:
 		d.flushUntracked()
+	case !left.Fenced:
+		d.wantFlush() // For whatever lands before the fence.
 	}
 	return d, nil
 }

@@ -132,11 +132,6 @@ func (ch *Channel) stall(u *Unit) {
 	}
 }
 
-// HoldsWrites reports whether that is true of any unit.
-func (ch *Channel) HoldsWrites() bool {
-	return ch.sent.First(func(t *Task) bool { return t.unit != nil && t.unit.HoldsWrites() }) != nil
-}
-
 // Reset sends LUN RESET.
 func (ch *Channel) Reset(t *Task, o Owner, u *Unit, timeout time.Duration) {
 	ch.manage(t, o, u, srp.LUNReset, 0, timeout)

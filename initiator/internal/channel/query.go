@@ -124,6 +124,9 @@ func (q *query) end(ch *Channel, data []byte, r scsi.Result) {
 }
 
 func (q *query) Unanswered(ch *Channel, _ bool) {
+	if q.slots == &ch.large {
+		q.tries = maxTries // Each try may cost one of very few slots.
+	}
 	if ch.Up() {
 		q.end(ch, nil, scsi.Result{Status: scsi.TaskAborted})
 	}

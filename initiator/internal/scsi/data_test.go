@@ -103,6 +103,13 @@ func TestParseDesignators(t *testing.T) {
 	}
 }
 
+func TestParseKeys(t *testing.T) {
+	want(t, good(ParseKeys(unhex("00000005 00000010 0000000000000007 00000000000000ff ffff"))), []uint64{7, 255})
+	keys, err := ParseKeys(unhex("00000005 00000000 0000000000000007"))
+	want(t, []any{len(keys), err}, []any{0, nil})
+	want(t, refused(ParseKeys(unhex("00000005 0000"))) && refused(ParseKeys(unhex("00000005 00000008"))), true)
+}
+
 func TestParseCapacity(t *testing.T) {
 	want(t, good(ParseCapacity16(unhex(capacity16))), Capacity{Bytes: 24 << 40, BlockBytes: 4096, Thin: true})
 	want(t, good(ParseCapacity10(unhex("000007ff 00000200"))), Capacity{Bytes: 1 << 20, BlockBytes: 512})

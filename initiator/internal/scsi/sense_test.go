@@ -26,9 +26,10 @@ func TestAction(t *testing.T) {
 	check := func(key Key, code Code) Result { return Result{CheckCondition, Sense{Key: key, Code: code}} }
 	for want, results := range map[Action][]Result{
 		Done:        {{Status: Good}, check(RecoveredError, 0x1701)},
-		RetryLater:  {{Status: Busy}, {Status: TaskSetFull}},
+		RetryLater:  {{Status: Busy}, {Status: TaskSetFull}, check(UnitAttention, 0x8b02)},
 		Attend:      {check(UnitAttention, 0x2900), check(UnitAttention, LUNsChanged)},
-		Unreachable: {check(NotReady, ALUAStandby), check(NotReady, 0x0401), check(IllegalRequest, NoSuchLUN)},
+		Unreachable: {check(NotReady, ALUAStandby), check(NotReady, 0x0401), check(NotReady, 0x04a1), check(IllegalRequest, NoSuchLUN)},
+		PathFault:   {check(IllegalRequest, 0x9401), check(NotReady, 0x0481), check(NotReady, 0x0403)},
 		Unsupported: {check(IllegalRequest, InvalidOpcode), check(IllegalRequest, InvalidField)},
 		Retry: {
 			{Status: TaskAborted}, {Status: CheckCondition}, check(AbortedCommand, 0x4700), check(MediumError, 0x0c00),
@@ -37,6 +38,7 @@ func TestAction(t *testing.T) {
 		Fail: {
 			{Status: ReservationConflict}, {Status: 0x7e}, check(MediumError, 0x1100), check(HardwareError, 0x4400),
 			check(IllegalRequest, 0x2100), check(DataProtect, OutOfSpace), check(0xe, 0x1d00),
+			check(NotReady, 0x0800), check(NotReady, 0x3a00), check(AbortedCommand, 0x1001),
 		},
 	} {
 		for _, r := range results {

@@ -56,7 +56,7 @@ func (k *task) check() Sense {
 func (k *task) checkAccess() Sense {
 	notReady := func(qualifier byte) Sense { return Sense{Key: 2, ASC: 0x04, ASCQ: qualifier} }
 	switch access := k.Port.access; {
-	case access <= NonOptimized || k.Op == OpReportGroups && access != Offline:
+	case access <= NonOptimized || k.Op == OpReportGroups && (access != Offline || k.Port.target.config.Kind == SCST):
 	case access == Standby:
 		if k.Op != OpModeSense6 && k.Op != OpReadCapacity10 && k.Op != OpReadCapacity16 {
 			return notReady(0x0b)

@@ -94,6 +94,6 @@ func (s *shutdown) handOver(remains map[initiator.DiskID]engine.Remains) {
 		}
 		_ = s.store.SaveUnflushed(u) // There may be room for the rest.
 	case unflushed > 0:
-		s.log.Warn("stopping during an outage; unflushed writes are saved for the next daemon", zap.Int("disks", unflushed))
+		s.log.Warn("some writes could not be flushed; they are saved for the next daemon", zap.Int("disks", unflushed))
 	}
 }

@@ -23,6 +23,7 @@ func (l *Lab) wantLogged(words string) {
 
 func (l *Lab) wantLoss(device string) {
 	l.Helper()
+	defer l.Open(device, os.O_RDONLY).Close() // Otherwise the failed flush would end it.
 	l.Refused(Here, "sync "+device, "Input/output error")
 	if !l.Device(device).Lost {
 		l.Fatal("the loss is not shown")

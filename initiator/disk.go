@@ -29,7 +29,7 @@ type Disk struct {
 	protected    bool // As the target last said.
 	segmentBytes int64
 
-	// Each of these is written only by the file that declares it.
+	// Grouped by concern. The file that declares each type tells its story.
 	names     names
 	proof     prover
 	admission admission

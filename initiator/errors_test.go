@@ -116,11 +116,11 @@ func TestRestDoublesForAPathThatKeepsFailingWrites(t *testing.T) {
 		}
 		return f
 	}
-	for _, seconds := range []time.Duration{1, 2, 4, 8, 16, 32, 32} {
+	for _, seconds := range []float64{1, 2, 4, 8, 16, 32, 32} {
 		b.ok(b.write(0, 512, 1))
 		began := b.Now()
 		b.awaitPath(0, initiator.PathUp, time.Minute)
-		equal(t, "rest", (b.Now() - began).Round(time.Second), seconds*time.Second)
+		equal(t, "rest", (b.Now() - began).Round(time.Second).Seconds(), seconds)
 	}
 }
 

@@ -14,11 +14,13 @@ func TestWritesOfAFailedFlushAreWrittenAgain(t *testing.T) {
 		"a user's flush": func(b *bed) { b.ok(b.flush()) },
 		"the idle flush": func(b *bed) { b.Run(2 * time.Second) },
 		"a FUA write":    func(b *bed) { b.writeFUA(mib, 512, 2); b.Run(100 * ms) },
-		"a FUA write that the flush overtakes": func(b *bed) {
+		"a later FUA write that is answered last": func(b *bed) {
+			b.failNext(1, is(sim.OpSyncCache), sim.Fault{Fetch: 10 * ms})
 			b.failNext(1, sim.Op.IsWrite, sim.Fault{Reply: 50 * ms})
-			b.writeFUA(mib, 512, 2)
+			flush := b.flush()
 			b.Run(ms)
-			b.ok(b.flush())
+			b.writeFUA(mib, 512, 2)
+			b.ok(flush)
 		},
 	} {
 		for kindName, kind := range kinds {
@@ -87,7 +89,7 @@ var keepLoss = initiator.Options{KeepLoss: true}
 func TestLossStandsUntilItIsAcknowledged(t *testing.T) {
 	b := loggedIn(t, setup{lun: cached, options: keepLoss})
 	b.disk.RecordLoss("the test says so")
-	var own error = errors.ErrUnsupported
+	own := errors.New("it has not ended")
 	b.disk.Flush(func(err error) { own = err })
 	b.Run(100 * ms)
 	equal(t, "the disk's own flush", own, nil)

@@ -29,7 +29,7 @@ type lunPath struct {
 	fences      uint64
 	nudged      bool // A question for unit attentions is under way.
 
-	// Each of these is written only by the file that declares it.
+	// Grouped by concern. The file that declares each type tells its story.
 	knowledge
 	proof   pathProof
 	link    link

@@ -29,7 +29,7 @@ var (
 
 // A sample is one round of one contender. What was not measured is zero.
 type sample struct {
-	iops, p99Micros, cpuMicros float64
+	iops, p99Micros, cpuMicros, frontMicros float64
 }
 
 type contender struct {

@@ -73,10 +73,24 @@ func (h meteredHandler) Completed(done []transport.Completion) {
 	h.meter.spent -= threadCPU()
 }
 
+type loadClient struct {
+	name string
+	run  func(w workload, length time.Duration, uris ...string) error
+}
+
+var loadClients = []loadClient{
+	{"whole queues", sendQueues},
+	{"fio", func(w workload, length time.Duration, uris ...string) error {
+		_, err := fio(w, length, uris...)
+		return err
+	}},
+}
+
 type engineReading struct {
-	at       time.Time
-	cpu      time.Duration
-	requests uint64
+	at           time.Time
+	cpu          time.Duration
+	requests     uint64
+	frontSeconds float64
 }
 
 func (s *simulated) readEngine(m *targetMeter) (r engineReading, err error) {
@@ -85,28 +99,29 @@ func (s *simulated) readEngine(m *targetMeter) (r engineReading, err error) {
 	for _, d := range status.Devices {
 		r.requests += d.IO["read"].Requests + d.IO["write"].Requests
 	}
+	for _, l := range status.Loops[min(1, len(status.Loops)):] {
+		r.frontSeconds += l.BusySeconds
+	}
 	return r, err
 }
 
-func (s *simulated) measureEngine(m *targetMeter, w workload, length time.Duration) (sample, error) {
+func (s *simulated) measureEngine(m *targetMeter, c loadClient, w workload, length time.Duration) (sample, error) {
 	ended := make(chan error, 1)
-	go func() {
-		_, err := fio(w, length+settleTime, s.uris...)
-		ended <- err
-	}()
+	go func() { ended <- c.run(w, length+settleTime, s.uris...) }()
 	time.Sleep(settleTime)
 	before, errBefore := s.readEngine(m)
 	time.Sleep(length)
 	after, errAfter := s.readEngine(m)
 	requests := float64(after.requests - before.requests)
 	return sample{
-		iops:      requests / after.at.Sub(before.at).Seconds(),
-		cpuMicros: (after.cpu - before.cpu).Seconds() * 1e6 / requests,
+		iops:        requests / after.at.Sub(before.at).Seconds(),
+		cpuMicros:   (after.cpu - before.cpu).Seconds() * 1e6 / requests,
+		frontMicros: (after.frontSeconds - before.frontSeconds) * 1e6 / requests,
 	}, errors.Join(errBefore, errAfter, <-ended)
 }
 
 func runThreads(o options) error {
-	var all []contender
+	all := make([][]contender, len(loadClients))
 	for _, threads := range []int{3, 1} {
 		dir, err := os.MkdirTemp(o.dir, "")
 		if err != nil {
@@ -123,25 +138,36 @@ func runThreads(o options) error {
 		if _, err := fio(workload{write: true, bytes: 1 << 20, depth: 4}, 3*time.Second, s.uris...); err != nil {
 			return err
 		}
-		all = append(all, contender{fmt.Sprint("io_threads = ", threads), func(w workload, length time.Duration) (sample, error) {
-			return s.measureEngine(m, w, length)
-		}})
+		for i, c := range loadClients {
+			all[i] = append(all[i], contender{fmt.Sprintf("%s, io_threads = %d", c.name, threads), func(w workload, length time.Duration) (sample, error) {
+				return s.measureEngine(m, c, w, length)
+			}})
+		}
 	}
-	races, err := runRounds(o, workloads[1:], all)
-	return errors.Join(err, reportThreads(o, races))
+	for _, pair := range all {
+		races, err := runRounds(o, workloads[1:], pair)
+		if err = errors.Join(err, reportThreads(o, races)); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func reportThreads(o options, races []race) error {
+	if len(races) == 0 || len(races[0].names) == 0 {
+		return nil
+	}
 	fmt.Printf("\nThe engine's thread with %d busy LUNs: median (quartiles) of %d rounds of %v\n", threadsLUNs, o.rounds, o.time)
 	w := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	for _, r := range races {
-		_, _ = fmt.Fprintf(w, "%s\tIOPS\tCPU µs a request\t÷ the last's\n", r.name)
+		_, _ = fmt.Fprintf(w, "%s\tIOPS\tCPU µs a request\t÷ the last's\tfront loops' busy µs a request\n", r.name)
 		for i, s := range r.series {
 			last := r.series[len(r.series)-1]
-			_, _ = fmt.Fprintf(w, "  %s\t%s\t%s\t%s\n", r.names[i],
+			_, _ = fmt.Fprintf(w, "  %s\t%s\t%s\t%s\t%s\n", r.names[i],
 				spreadOf(len(s), func(i int) float64 { return s[i].iops }).format(0),
 				spreadOf(len(s), func(i int) float64 { return s[i].cpuMicros }).format(2),
-				spreadOf(len(s), func(i int) float64 { return s[i].cpuMicros / last[i].cpuMicros }).format(2))
+				spreadOf(len(s), func(i int) float64 { return s[i].cpuMicros / last[i].cpuMicros }).format(2),
+				spreadOf(len(s), func(i int) float64 { return s[i].frontMicros }).format(1))
 		}
 	}
 	return w.Flush()

@@ -41,6 +41,7 @@ type fronts struct {
 	// Owned by the engine's loop.
 	seats       []*seat
 	placedAt    time.Duration
+	busyThen    time.Duration // The engine's loop's.
 	stopPlacing func()
 	turn        int // Of forced moves.
 }
@@ -125,7 +126,7 @@ func (d *Disk) Place(c Client) (remove func()) {
 	}
 	s := &seat{client: c}
 	if f.seats = append(f.seats, s); len(f.seats) == 1 {
-		f.placedAt, f.stopPlacing = d.loop.Now(), d.loop.Every(placeEvery, f.place)
+		f.placedAt, f.busyThen, f.stopPlacing = d.loop.Now(), d.loop.Busy(), d.loop.Every(placeEvery, f.place)
 	}
 	if f.forced {
 		f.turn++
@@ -140,9 +141,10 @@ func (d *Disk) Place(c Client) (remove func()) {
 }
 
 func (f *fronts) place() {
-	now := f.loops[0].Now()
+	now, busy := f.loops[0].Now(), f.loops[0].Busy()
 	period := max(now-f.placedAt, placeEvery)
-	f.placedAt = now
+	engineBusy := float64(busy-f.busyThen) / float64(period)
+	f.placedAt, f.busyThen = now, busy
 	for _, s := range f.seats {
 		socketTime, serial := s.client.TakeUsage()
 		s.share, s.serial = float64(socketTime)/float64(period), serial
@@ -151,7 +153,7 @@ func (f *fronts) place() {
 		}
 	}
 	if !f.forced {
-		place(f.seats, len(f.loops))
+		place(f.seats, len(f.loops), engineBusy)
 	}
 	for _, s := range f.seats {
 		f.move(s)

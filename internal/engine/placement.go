@@ -5,11 +5,16 @@ package engine
 
 import "slices"
 
-// These are shares of one processor, spent in socket calls.
+// Clients leave the engine's loop when their socket calls take more than crowded of the time that its
+// other work leaves, until that is down to roomy.
 const (
-	// Above crowded, clients leave the engine's loop until it is down to roomy.
 	crowded = 0.25
 	roomy   = crowded / 2
+	minRoom = 0.05
+)
+
+// These are shares of one processor, spent in socket calls.
+const (
 	// A client below quiet is not worth a front loop, however many others there are.
 	quiet = 0.002
 	// A front above overworked gives a client to another, if that lowers the greater load by minGain.
@@ -31,17 +36,20 @@ type load struct {
 type placement struct {
 	seats  []*seat
 	totals []float64 // By loop.
+	room   float64   // What the engine's loop has for socket calls.
 }
 
-// place sets each seat's loop. There must be at least two.
-func place(seats []*seat, loops int) {
+// place sets each seat's loop, given the share of the period for which the engine's was busy. There
+// must be at least two loops.
+func place(seats []*seat, loops int, engineBusy float64) {
 	var totals [MaxThreads]float64
-	p := placement{seats, totals[:loops]}
+	p := placement{seats: seats, totals: totals[:loops]}
 	for _, s := range seats {
 		p.totals[s.loop] += s.share
 	}
+	p.room = max(1-max(engineBusy-p.totals[0], 0), minRoom)
 	p.bringHome()
-	if p.totals[0] > crowded {
+	if p.totals[0]/p.room > crowded {
 		p.sendOut()
 	}
 	p.balance()
@@ -61,9 +69,9 @@ func (p placement) crowding(s *seat) float64 {
 		others -= s.share
 	}
 	if s.serial {
-		return others
+		return others / p.room
 	}
-	return others + s.share
+	return (others + s.share) / p.room
 }
 
 func (p placement) bringHome() {

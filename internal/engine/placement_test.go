@@ -38,7 +38,7 @@ func TestPlacement(t *testing.T) {
 		"but not to swap the overwork":       {[]load{{1, 0.9, false}}, []int{1}},
 	} {
 		seats := seatsOf(c.loads)
-		if place(seats, 3); !slices.Equal(loopsOf(seats), c.want) {
+		if place(seats, 3, 0); !slices.Equal(loopsOf(seats), c.want) {
 			t.Errorf("%s: placed on %v, want %v", name, loopsOf(seats), c.want)
 		}
 	}
@@ -46,13 +46,22 @@ func TestPlacement(t *testing.T) {
 
 func TestManyLightClientsLeaveToo(t *testing.T) {
 	seats := seatsOf(slices.Repeat([]load{{share: 0.01}}, 80))
-	place(seats, 3)
+	place(seats, 3, 0)
 	var counts [3]int
 	for _, s := range seats {
 		counts[s.loop]++
 	}
 	if counts != [3]int{12, 34, 34} {
 		t.Errorf("the loops have %v clients", counts)
+	}
+}
+
+func TestLightClientsLeaveAnEngineThatIsBusyWithOtherWork(t *testing.T) {
+	seats := seatsOf([]load{{0, 0.05, false}, {0, 0.05, false}, {0, 0, false}})
+	for range 2 {
+		if place(seats, 3, 0.9); !slices.Equal(loopsOf(seats), []int{1, 2, 0}) {
+			t.Fatalf("placed on %v", loopsOf(seats))
+		}
 	}
 }
 
@@ -66,10 +75,10 @@ func TestSteadyLoadsComeToRest(t *testing.T) {
 		}
 		seats := seatsOf(loads)
 		for range 2 * len(seats) {
-			place(seats, loops)
+			place(seats, loops, 0)
 		}
 		before := loopsOf(seats)
-		if place(seats, loops); !slices.Equal(loopsOf(seats), before) {
+		if place(seats, loops, 0); !slices.Equal(loopsOf(seats), before) {
 			t.Fatalf("seed %d: %v still moves from %v to %v", seed, loads, before, loopsOf(seats))
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"srpd/internal/control"
 	"srpd/internal/testing/rig"
@@ -101,15 +102,16 @@ func TestIOMakesNoGarbage(t *testing.T) {
 		return strings.Count(string(log), " MB goal, ")
 	}
 	const requests = 3000
-	before, buf := collections(), Buffer(Block)
+	began, before, buf := time.Now(), collections(), Buffer(Block)
 	for i := range int64(requests / 2) {
 		offset := i % 64 * Block
 		l.write(front, Stamp(buf, offset, uint64(i+1)), offset)
 		l.expect(front, buf, offset)
 	}
 	l.Must(errors.Join(front.Sync(), front.Close()))
-	// The login's garbage may be due for one.
-	if n := collections() - before; n > 1 {
+	// The login's garbage may be due for one, and the daemon makes a little with time. A few KB a
+	// request would cause several more.
+	if n := collections() - before; n > 1+int(time.Since(began)/(30*time.Second)) {
 		t.Errorf("%d collections during %d requests", n, requests)
 	}
 }

@@ -111,10 +111,19 @@ func (c *Conn) takePayload(s *slot) {
 	c.received += len(data)
 	for _, b := range s.buffers {
 		if skip < len(b) {
-			data = data[copy(b[skip:], data):]
+			data = data[copyUnaligned(b[skip:], data):]
 		}
 		skip = max(skip-len(b), 0)
 	}
+}
+
+// copyUnaligned is copy, in pieces. Every other staged payload is off an 8-byte boundary, and without
+// AVX Go moves more than 2 KiB of that a byte at a time.
+func copyUnaligned(to, from []byte) (n int) {
+	for length := min(len(to), len(from)); n < length; {
+		n += copy(to[n:], from[n:min(n+2048, length)])
+	}
+	return n
 }
 
 func (c *Conn) begin(h *[requestBytes]byte) {

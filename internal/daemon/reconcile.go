@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -16,6 +17,9 @@ import (
 	"srpd/internal/engine"
 	"srpd/internal/export"
 )
+
+// saveWitnessesEvery bounds how old a kill can leave them, since writes change them with no event.
+const saveWitnessesEvery = time.Minute
 
 // The reconciler follows what the engine and the subnet do by themselves: it logs in to discovered
 // targets, remembers new disks, and exports them, always in that order. A device that exists is
@@ -33,7 +37,7 @@ func newReconciler(p *parts) *reconciler { return &reconciler{parts: p, wake: ma
 func (r *reconciler) poke() { signal(r.wake) }
 
 func (r *reconciler) run() {
-	r.work(r.wake, 0, func() (again bool, err error) {
+	r.work(r.wake, saveWitnessesEvery, func() (again bool, err error) {
 		ctx, leave, err := r.gate.enter(context.Background())
 		if err != nil {
 			return false, nil
@@ -43,7 +47,7 @@ func (r *reconciler) run() {
 		r.warnOfClashes()
 		err = r.reconcile()
 		r.finishMoves(ctx)
-		return false, err
+		return len(r.model.devices) > 0, err
 	})
 }
 

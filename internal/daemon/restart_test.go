@@ -2,10 +2,10 @@ package daemon
 
 import (
 	"bytes"
+	"errors"
 	"io/fs"
 	"os"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -22,9 +22,23 @@ func (s *site) resets() (n int) {
 
 // reboot makes the state folder look as it would after one.
 func (s *site) reboot() {
-	data, err := os.ReadFile(s.stateFile("state.json"))
-	s.must(err)
-	s.must(os.WriteFile(s.stateFile("state.json"), regexp.MustCompile(`"boot": "`).ReplaceAll(data, []byte("${0}earlier-")), 0o600))
+	names, err := filepath.Glob(s.stateFile("marks/*.boot"))
+	s.must(errors.Join(err, os.Rename(names[0], s.stateFile("marks/earlier.boot"))))
+}
+
+func TestLossAfterARebootIsKeptThoughStateCannotBeSaved(t *testing.T) {
+	s := loggedIn(t, "", 0)
+	s.stop()
+	s.reboot()
+	for _, name := range []string{"state.json.new/x", "unflushed.new/x"} {
+		s.must(os.MkdirAll(s.stateFile(name), 0o700))
+	}
+	s.start()
+	s.await(onePath)
+	s.stopWithUnflushed(block(1))
+	s.start()
+	s.await(onePath)
+	s.client(0).wantFlush(nbd.EIO, "with the write gone")
 }
 
 func TestOnlyAKillIsFollowedByAFence(t *testing.T) {
@@ -186,7 +200,7 @@ func TestStateIsPrivate(t *testing.T) {
 		}
 		return err
 	}))
-	if files != 6 { // Two folders, two marks, state.json and unflushed.
+	if files != 7 { // Two folders, three marks, state.json and unflushed.
 		t.Errorf("%d files", files)
 	}
 }

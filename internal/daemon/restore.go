@@ -19,6 +19,7 @@ type restore struct {
 	*parts
 	stored     state.State
 	unflushed  state.Unflushed
+	otherBoot  bool // The marks are of one.
 	unreadable bool // The unflushed file was.
 	marks      map[initiator.DiskID]state.Mark
 	inKernel   map[initiator.DiskID]orphans
@@ -26,7 +27,7 @@ type restore struct {
 }
 
 func (r *restore) run() (err error) {
-	if r.marks, err = r.store.LoadMarks(); err != nil {
+	if r.marks, r.otherBoot, err = r.store.LoadMarks(); err != nil {
 		return err
 	}
 	if r.unflushed, err = r.store.TakeUnflushed(); err != nil {
@@ -67,7 +68,7 @@ func (r *restore) run() (err error) {
 }
 
 // After a reboot no filesystem awaits a flush of what was merely unflushed.
-func (r *restore) rebooted() bool { return r.unflushed.Age == initiator.Forever || r.stored.Rebooted() }
+func (r *restore) rebooted() bool { return r.unflushed.Age == initiator.Forever || r.otherBoot }
 
 // remainsOf puts together what the mark and the unflushed file say of a disk.
 func (r *restore) remainsOf(id initiator.DiskID) engine.Remains {

@@ -24,6 +24,7 @@ type Dir struct {
 	// What the folder is known to hold.
 	saved []byte
 	marks map[initiator.DiskID]Mark
+	boot  string // That the marks are of.
 	// Why it is out of date.
 	saveErr, marksErr error
 }

@@ -1,7 +1,7 @@
 package state
 
 // Each disk has one file in the marks folder, and the ending of its name is the mark. A rename needs
-// no free block, so a loss can be recorded on a full disk.
+// no free block, so a loss can be recorded on a full disk. One more is named after the host's boot.
 
 import (
 	"errors"
@@ -12,6 +12,7 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"srpd/initiator"
 	"srpd/internal/text"
@@ -19,6 +20,7 @@ import (
 
 const (
 	marksName      = "marks"
+	bootEnding     = ".boot"
 	maxReasonBytes = 1024
 )
 
@@ -46,13 +48,13 @@ func (d *Dir) markPath(id initiator.DiskID, s Standing) string {
 	return filepath.Join(d.name, marksName, url.PathEscape(string(id))+endings[s])
 }
 
-// LoadMarks reads them all. It comes before SetMarks.
-func (d *Dir) LoadMarks() (map[initiator.DiskID]Mark, error) {
+// LoadMarks reads them all, and whether the host is known to have restarted since. It comes before SetMarks.
+func (d *Dir) LoadMarks() (_ map[initiator.DiskID]Mark, rebooted bool, _ error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	files, err := os.ReadDir(d.path(marksName))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, fmt.Errorf("read which disks have lost writes: %w", err)
+		return nil, false, fmt.Errorf("read which disks have lost writes: %w", err)
 	}
 	for standing, ending := range endings {
 		for _, file := range files {
@@ -65,7 +67,12 @@ func (d *Dir) LoadMarks() (map[initiator.DiskID]Mark, error) {
 			}
 		}
 	}
-	return maps.Clone(d.marks), nil
+	for _, file := range files {
+		if boot, ok := strings.CutSuffix(file.Name(), bootEnding); ok && d.boot != bootID() {
+			d.boot = boot
+		}
+	}
+	return maps.Clone(d.marks), d.boot != "" && d.boot != bootID(), nil
 }
 
 func (d *Dir) loadMark(id initiator.DiskID, s Standing) {
@@ -98,7 +105,8 @@ func (d *Dir) SetMarks(want map[initiator.DiskID]Mark) error {
 
 func (d *Dir) setMarks(want map[initiator.DiskID]Mark) (firstErr error) {
 	if !d.has(marksName) {
-		if clear(d.marks); len(want) == 0 {
+		clear(d.marks)
+		if d.boot = ""; len(want) == 0 {
 			return nil
 		}
 		if err := errors.Join(os.Mkdir(d.path(marksName), 0o700), d.dir.Sync()); err != nil {
@@ -121,6 +129,9 @@ func (d *Dir) setMarks(want map[initiator.DiskID]Mark) (firstErr error) {
 			note(d.setMark(id, m))
 		}
 	}
+	if d.boot != bootID() {
+		note(d.setBoot())
+	}
 	if changed {
 		note(syncFolder(d.path(marksName)))
 	}
@@ -137,15 +148,28 @@ func (d *Dir) removeMark(id initiator.DiskID, old Mark) error {
 
 func (d *Dir) setMark(id initiator.DiskID, m Mark) error {
 	path := d.markPath(id, m.Standing)
-	err := os.Rename(d.markPath(id, d.marks[id].Standing), path)
-	if errors.Is(err, fs.ErrNotExist) {
-		err = os.WriteFile(path, nil, 0o600)
-	}
+	err := renameOrMake(d.markPath(id, d.marks[id].Standing), path)
 	if err == nil {
 		_ = os.WriteFile(path, []byte(m.Reason), 0o600)
 		d.marks[id] = m
 	}
 	return err
+}
+
+func (d *Dir) setBoot() error {
+	folder := d.path(marksName)
+	err := renameOrMake(filepath.Join(folder, d.boot+bootEnding), filepath.Join(folder, bootID()+bootEnding))
+	if err == nil {
+		d.boot = bootID()
+	}
+	return err
+}
+
+func renameOrMake(from, to string) error {
+	if err := os.Rename(from, to); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return os.WriteFile(to, nil, 0o600)
 }
 
 func syncFolder(path string) error {

@@ -28,18 +28,13 @@ const (
 
 // State is the state file.
 type State struct {
-	Version int `json:"version"`
-	// Boot is the kernel's boot ID when the file was saved.
-	Boot    string   `json:"boot,omitempty"`
+	Version int      `json:"version"`
 	Targets []Target `json:"targets"`
 	Disks   []Disk   `json:"disks"`
 	// Unfenced lists disks that were given up while a write of ours could still land on them.
 	Unfenced []initiator.DiskID `json:"unfenced,omitempty"`
 	Twins    []Twin             `json:"twins,omitempty"`
 }
-
-// Rebooted reports whether the host has restarted since. Version 1 does not tell.
-func (s State) Rebooted() bool { return s.Boot != "" && s.Boot != bootID() }
 
 // A Target is remembered whatever its origin, so that a device in use never loses its way.
 type Target struct {
@@ -191,7 +186,7 @@ func checkWord[Word ~string](w Word, parse func(string) (Word, error)) error {
 
 // Save replaces the state atomically and durably, unless nothing has changed.
 func (d *Dir) Save(s State) error {
-	s.Version, s.Boot = Version, bootID()
+	s.Version = Version
 	data, err := json.MarshalIndent(s, "", "  ")
 	if err != nil {
 		return err

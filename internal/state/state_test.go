@@ -3,7 +3,6 @@ package state
 import (
 	"bytes"
 	"errors"
-	"fmt"
 	"os"
 	"strings"
 	"testing"
@@ -40,8 +39,8 @@ func read(t *testing.T, path string) []byte {
 func TestVersion1OpensWhole(t *testing.T) {
 	old := string(read(t, "testdata/v1.json"))
 	s, err := open(t, []byte(old)).Load()
-	if err != nil || s.Rebooted() {
-		t.Fatal(err, s.Rebooted())
+	if err != nil {
+		t.Fatal(err)
 	}
 	d := s.Disks[0]
 	s.Disks[0] = NewDisk(d.Info(), d.Evidence(), d.Export, d.Homes)
@@ -51,7 +50,7 @@ func TestVersion1OpensWhole(t *testing.T) {
 		t.Fatal(err)
 	}
 	want := strings.NewReplacer(
-		`"version": 1,`, fmt.Sprintf("\"version\": 2,\n  \"boot\": %q,", bootID()),
+		`"version": 1,`, `"version": 2,`,
 		`"lun": 3`, "\"lun\": 3,\n          \"unproven\": true",
 	).Replace(old)
 	if diff := cmp.Diff(want, string(read(t, fresh.path(fileName)))); diff != "" {
@@ -62,8 +61,8 @@ func TestVersion1OpensWhole(t *testing.T) {
 func TestVersion2OpensWhole(t *testing.T) {
 	old := string(read(t, "testdata/v2.json"))
 	s, err := open(t, []byte(old)).Load()
-	if err != nil || !s.Rebooted() {
-		t.Fatal(err, s.Rebooted())
+	if err != nil {
+		t.Fatal(err)
 	}
 	d := s.Disks[0]
 	s.Disks[0] = NewDisk(d.Info(), d.Evidence(), d.Export, d.Homes)
@@ -72,7 +71,7 @@ func TestVersion2OpensWhole(t *testing.T) {
 	if err := fresh.Save(s); err != nil {
 		t.Fatal(err)
 	}
-	if diff := cmp.Diff(strings.Replace(old, s.Boot, bootID(), 1), string(read(t, fresh.path(fileName)))); diff != "" {
+	if diff := cmp.Diff(old, string(read(t, fresh.path(fileName)))); diff != "" {
 		t.Fatal(diff)
 	}
 }
@@ -121,8 +120,8 @@ func TestMarksAreReadBackWhateverTheID(t *testing.T) {
 		if err := d.SetMarks(want); err != nil {
 			t.Fatal(err)
 		}
-		got, err := (&Dir{name: d.name, marks: map[initiator.DiskID]Mark{}}).LoadMarks()
-		if diff := cmp.Diff(want, got); err != nil || diff != "" {
+		got, rebooted, err := (&Dir{name: d.name, marks: map[initiator.DiskID]Mark{}}).LoadMarks()
+		if diff := cmp.Diff(want, got); err != nil || diff != "" || rebooted {
 			t.Fatal(err, diff)
 		}
 	}

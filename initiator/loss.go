@@ -69,3 +69,9 @@ func (d *Disk) AcknowledgeLoss() {
 	d.loss.state, d.loss.reason = lossNone, ""
 	d.in.changed.Soon()
 }
+
+// GiveUpMissing makes a loss of the writes that read back different, for when their owner has gone.
+func (d *Disk) GiveUpMissing(why string) {
+	d.dropMissing(why)
+	d.work.Soon()
+}

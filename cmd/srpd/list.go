@@ -42,6 +42,10 @@ func showStatus(cmd *cobra.Command, g *globals, status control.Status) error {
 		renderUnserved(p, status.Unserved)
 		renderTargets(p, status.Targets)
 		renderSubnet(p, status)
+		for _, l := range status.AbsentLosses {
+			p.gap()
+			p.linef(`%s is not logged in, and has WRITES LOST: %s; "srpd acknowledge" it`, l.ID, l.Reason)
+		}
 		if status.StateError != "" {
 			p.gap()
 			p.linef("The state folder is out of date: %s", status.StateError)

@@ -46,6 +46,8 @@ type Status struct {
 	Discovery  []DiscoveryPort  `json:"discovery"`
 	Unserved   []UnservedDevice `json:"unserved"`
 	Loops      []Loop           `json:"loops"`
+	// AbsentLosses are those of disks that are not logged in. Each stands again when its disk is.
+	AbsentLosses []AbsentLoss `json:"absent_losses"`
 	// StateError says why the state folder is out of date, for as long as it is.
 	StateError string `json:"state_error,omitempty"`
 }
@@ -61,6 +63,12 @@ type UnservedDevice struct {
 type Loop struct {
 	Name        string  `json:"name"`
 	BusySeconds float64 `json:"busy_seconds"`
+}
+
+// An AbsentLoss is a disk's, by ID.
+type AbsentLoss struct {
+	ID     string `json:"id"`
+	Reason string `json:"reason"`
 }
 
 // An Origin says why the daemon holds a target.

@@ -262,4 +262,6 @@ func (e *edit) fenceWhenOpened(id initiator.DiskID) {
 	}
 }
 
+func (e *edit) forgetPendingLoss(id initiator.DiskID) { delete(e.lossPending, id) }
+
 func (e *edit) loseWhenOpened(id initiator.DiskID, reason string) { e.lossPending[id] = reason }

@@ -18,6 +18,8 @@ const (
 	usersEvery = time.Second
 	// usersTimeout bounds one check, since opening a device can wait for its I/O.
 	usersTimeout = 5 * time.Second
+	// clientGrace is how long a socket's clients have to come back after a restart. qemu tries every 16 s at least.
+	clientGrace = 20 * time.Second
 )
 
 // The ledger keeps each disk's mark in step with the engine, so that a loss outlives a kill, and ends a
@@ -31,10 +33,36 @@ type ledger struct {
 	mu sync.Mutex
 	// inherited holds the disks whose writes from the last daemon have yet to be made good.
 	inherited map[initiator.DiskID]bool
+	// cutOff holds those of them whose clients count as present until graceEnds.
+	cutOff    map[initiator.DiskID]bool
+	graceEnds time.Time
 }
 
 func newLedger(p *parts) *ledger {
-	return &ledger{parts: p, wake: make(chan struct{}, 1), inherited: map[initiator.DiskID]bool{}}
+	return &ledger{parts: p, wake: make(chan struct{}, 1), inherited: map[initiator.DiskID]bool{}, cutOff: map[initiator.DiskID]bool{}}
+}
+
+// inherit is for a disk with writes from the last daemon. The caller holds mu.
+func (l *ledger) inherit(id initiator.DiskID, clientsCutOff bool) {
+	if l.inherited[id] = true; clientsCutOff {
+		l.cutOff[id], l.graceEnds = true, time.Now().Add(clientGrace)
+	}
+}
+
+// endGrace gives up missing writes whose clients have not come back, unless it is too early.
+func (l *ledger) endGrace() (pending bool) {
+	l.mu.Lock()
+	due := l.cutOff
+	if pending = len(due) > 0 && time.Now().Before(l.graceEnds); !pending {
+		l.cutOff = nil
+	}
+	l.mu.Unlock()
+	for id := range due {
+		if !pending && !l.inUse(id) {
+			_ = l.engine.Do(engine.GiveUpMissing(id, "no client has come back since the restart"))
+		}
+	}
+	return pending
 }
 
 // poke asks for a round, and never blocks.
@@ -42,11 +70,12 @@ func (l *ledger) poke() { signal(l.wake) }
 
 func (l *ledger) run() {
 	l.work(l.wake, usersEvery, func() (again bool, err error) {
+		inGrace := l.endGrace()
 		reported, err := l.record()
 		for _, r := range reported {
 			l.clearIfUnused(r)
 		}
-		return len(reported) > 0, err
+		return len(reported) > 0 || inGrace, err
 	})
 }
 
@@ -117,16 +146,16 @@ func (l *ledger) inUse(id initiator.DiskID) bool {
 	ctx, cancel := context.WithTimeout(context.Background(), usersTimeout)
 	defer cancel()
 	l.mu.Lock()
-	inherited := l.inherited[id]
+	expected := l.cutOff[id]
 	l.mu.Unlock()
+	if expected {
+		return true
+	}
 	var dev device
 	pollUntil(ctx, usersTimeout, func() bool {
 		l.model.read(func() { dev = l.model.devices[id] })
-		return dev.export != nil || dev.lastUse != usersInKernel || l.gate.life.Err() != nil
+		return dev.export != nil || !dev.wasInKernel || l.gate.life.Err() != nil
 	})
-	if inherited && dev.lastUse == usersCutOff {
-		return true // They cannot be back yet.
-	}
 	if dev.export == nil {
 		return false
 	}

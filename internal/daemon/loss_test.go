@@ -161,6 +161,23 @@ func TestWritesThatAreNotHandedOnAreALoss(t *testing.T) {
 	}
 }
 
+func TestLossOfADiskThatIsNotLoggedInIsShownAndCanBeAcknowledged(t *testing.T) {
+	s := loggedIn(t, "", 0)
+	id := s.status().Devices[0].ID
+	s.stopWithUnflushed(block(1))
+	s.must(os.Remove(s.stateFile("state.json")))
+	s.start()
+	if got := s.status().AbsentLosses; len(got) != 1 || got[0].ID != id {
+		t.Fatalf("got %+v", got)
+	}
+	_, err := s.acknowledge(id)
+	s.must(err)
+	s.kill(func() {})
+	s.start()
+	s.login(s.specs[0])
+	s.client(0).wantFlush(nbd.OK, "acknowledged")
+}
+
 func TestLogoutNeverDropsWritesInSilence(t *testing.T) {
 	s := loggedIn(t, "", 0)
 	s.stopWithUnflushed(make([]byte, 512))

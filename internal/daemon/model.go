@@ -128,18 +128,10 @@ type device struct {
 	adopted bool
 	// wasReadOnly is how that daemon had it.
 	wasReadOnly bool
-	lastUse     lastUse
+	// wasInKernel says that it left a kernel device, whose users still have it open.
+	wasInKernel bool
 	attachment
 }
-
-// A lastUse says what became of an adopted disk's users when the last daemon ended.
-type lastUse uint8
-
-const (
-	noUsers       lastUse = iota
-	usersInKernel         // Any that it had still have its device open.
-	usersCutOff           // They were on its socket.
-)
 
 // An attachment is the outcome of the latest attempt to export a disk.
 type attachment struct {

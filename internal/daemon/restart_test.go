@@ -149,6 +149,21 @@ func TestMissingWritesAreReplayedOnlyForAUser(t *testing.T) {
 	}
 }
 
+func TestSavedWritesAreGivenUpIfNoClientComesBack(t *testing.T) {
+	s := loggedIn(t, "", 0)
+	s.stopWithUnflushed(block(0xa))
+	s.before = func() { s.luns[0].Poke(block(0xb), 0) }
+	s.start()
+	s.await(onePath)
+	s.ledger.mu.Lock()
+	s.ledger.graceEnds = time.Now()
+	s.ledger.mu.Unlock()
+	s.awaitMark(0, "lost")
+	if s.client(0).doAt(nbd.OpWrite, 1<<20, block(1)); s.firstByte() != 0xb {
+		t.Fatal("a later client's write brought the old one back")
+	}
+}
+
 func TestUnidentifiedLUNDoesNotResumeThroughItsSocket(t *testing.T) {
 	s := loggedIn(t, "")
 	var lun *sim.LUN

@@ -178,7 +178,7 @@ func (r *restore) restoreDisk(e *edit, record state.Disk) {
 		record.SizeBytes = max(record.SizeBytes, o.SizeBytes)
 	}
 	var homes []engine.Home
-	dev := device{attachment: attachment{kind: record.Export}}
+	dev := device{wasInKernel: inKernel, attachment: attachment{kind: record.Export}}
 	for _, home := range record.Homes {
 		p := r.paths[home.Path]
 		if p == nil {
@@ -192,15 +192,12 @@ func (r *restore) restoreDisk(e *edit, record state.Disk) {
 	}
 	// A socket's clients outlive a daemon too, and come back to the same name.
 	onSocket := dev.kind == config.ExportSocket && !r.rebooted()
-	if inKernel {
-		dev.lastUse = usersInKernel
-	} else if onSocket && !r.unflushed.Unused[id] {
-		dev.lastUse = usersCutOff
-	}
 	// With no user left there is nothing to resume, so a LUN with no identity is simply found anew.
 	findAnew := record.Fingerprint == "" && !onSocket && len(left.Writes) == 0
 	if inKernel || !findAnew && (len(homes) > 0 || left.Lost || len(left.Writes) > 0) {
-		r.ledger.inherited[id] = len(left.Writes) > 0
+		if len(left.Writes) > 0 {
+			r.ledger.inherit(id, onSocket && !r.unflushed.Unused[id])
+		}
 		e.adopt(record.Info(), homes, left, dev)
 		return
 	}

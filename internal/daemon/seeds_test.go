@@ -218,9 +218,20 @@ func (h *history) restartCleanly() {
 
 func (h *history) killAndRestart() {
 	h.checkTwin()
+	d := h.device()
+	atRisk := d.MissingBytes > 0 && !d.Lost
+	switch {
+	case atRisk:
+		h.awaitMarkOf(h.id, "risk")
+	case !d.Lost:
+		h.awaitMarkOf(h.id, "safe")
+	}
 	h.kill(h.carry)
 	h.start()
-	h.connect()
+	if h.connect(); atRisk { // Only the dead daemon had those writes.
+		h.newest = h.medium()
+		h.expectLoss()
+	}
 }
 
 func (h *history) move() {

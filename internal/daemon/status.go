@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
@@ -41,6 +42,10 @@ func (d *Daemon) Status(context.Context) (control.Status, error) {
 	inKernel := d.drivers.orphans()
 	d.model.inspect(func(v view) {
 		s.Unserved = v.unserved(inKernel)
+		s.AbsentLosses = []control.AbsentLoss{}
+		for _, id := range slices.Sorted(maps.Keys(v.lossPending)) {
+			s.AbsentLosses = append(s.AbsentLosses, control.AbsentLoss{ID: text.Clean(string(id)), Reason: v.lossPending[id]})
+		}
 		for _, t := range v.targets {
 			s.Targets = append(s.Targets, v.describeTarget(t))
 			for _, p := range t.paths {

@@ -19,6 +19,9 @@ import (
 
 // Acknowledge implements control.Service.
 func (d *Daemon) Acknowledge(ctx context.Context, req control.DeviceRequest) (control.DeviceResult, error) {
+	if found, err := d.acknowledgeAbsent(ctx, initiator.DiskID(req.Device)); found || err != nil {
+		return d.deviceResult(initiator.DiskID(req.Device), "the disk is not logged in"), err
+	}
 	var note string
 	id, err := d.onDevice(ctx, req.Device, func(id initiator.DiskID) error {
 		st := d.engine.DiskStatus(id)
@@ -37,6 +40,19 @@ func (d *Daemon) Acknowledge(ctx context.Context, req control.DeviceRequest) (co
 		return control.DeviceResult{}, err
 	}
 	return d.deviceResult(id, note), nil
+}
+
+func (d *Daemon) acknowledgeAbsent(ctx context.Context, id initiator.DiskID) (found bool, err error) {
+	_, leave, err := d.gate.enter(ctx)
+	if err != nil {
+		return false, err
+	}
+	defer leave()
+	if _, found = d.model.lossPending[id]; found {
+		d.model.update(func(e *edit) { e.forgetPendingLoss(id) })
+		_, err = d.ledger.record()
+	}
+	return found, err
 }
 
 // Accept implements control.Service.

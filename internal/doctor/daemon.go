@@ -39,6 +39,9 @@ func (e *exam) daemon() {
 	for _, d := range e.Status.Devices {
 		e.device(d)
 	}
+	for _, l := range e.Status.AbsentLosses {
+		e.device(control.Device{ID: l.ID, State: control.DeviceUp, Lost: true, LossReason: l.Reason})
+	}
 	if e.Status.StateError != "" {
 		e.add(Fail, "state", e.Status.StateError, "make room in the state folder, or mend its filesystem; srpd keeps trying")
 	}

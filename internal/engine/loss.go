@@ -14,6 +14,11 @@ func AcknowledgeLoss(id initiator.DiskID) Command {
 	return onDisk(id, (*initiator.Disk).AcknowledgeLoss)
 }
 
+// GiveUpMissing makes a loss of the writes that read back different.
+func GiveUpMissing(id initiator.DiskID, why string) Command {
+	return onDisk(id, func(d *initiator.Disk) { d.GiveUpMissing(why) })
+}
+
 // ClearLoss is for a disk that was found unused after its loss was seen reported. It spares a newer loss.
 func ClearLoss(id initiator.DiskID, seen initiator.LossStatus) Command {
 	return Command{func(e *Engine) error {

@@ -32,6 +32,9 @@ func (s snapshot) Collect(out chan<- prometheus.Metric) {
 	for _, d := range s.status.Devices {
 		collectDevice(all.with("device", d.ID), d)
 	}
+	for _, l := range s.status.AbsentLosses {
+		collectLoss(all.with("device", l.ID), true)
+	}
 	for _, t := range s.status.Targets {
 		collectTarget(all.with("target", t.Name), t)
 	}
@@ -59,7 +62,7 @@ func collectDevice(m series, d control.Device) {
 	m.gauge("device_unflushed_bytes", "Acknowledged writes that are kept for replay.", float64(d.UnflushedBytes))
 	m.gauge("device_buffer_bytes", "Buffer memory that the device has borrowed.", float64(d.BufferBytes))
 	m.counter("device_replays_total", "Replays of unflushed writes after a fault.", float64(d.Replays))
-	m.gauge("device_writes_lost", "Whether acknowledged writes may be lost, so that flushes fail.", truth(d.Lost))
+	collectLoss(m, d.Lost)
 	m.gauge("device_missing_bytes", "Unflushed writes that read back different, and await a replay.", float64(d.MissingBytes))
 	m.with("sharing", d.Sharing).with("unflushed_writes", d.UnflushedWrites).with("fence", d.Fence).
 		gauge("device_settings_info", "The settings in force.", 1)
@@ -72,6 +75,10 @@ func collectDevice(m series, d control.Device) {
 		m.counter("device_delayed_requests_total", "Requests that were retried for long.", float64(io.Delayed))
 		m.latency("device_request_duration_seconds", "Time that requests took inside srpd.", io)
 	}
+}
+
+func collectLoss(m series, lost bool) {
+	m.gauge("device_writes_lost", "Whether acknowledged writes may be lost, so that flushes fail.", truth(lost))
 }
 
 func collectTarget(m series, t control.Target) {

@@ -32,10 +32,11 @@ func (s *Session) admit(p *lunPath) {
 	default:
 		p.unbind()
 		// The disk has moved to this LUN from the one that it leaves.
-		if old := d.pathOn(s); old != nil {
+		old := d.pathOn(s)
+		if old != nil {
 			old.unbind()
 		}
-		p.bind(d, nominated)
+		p.nominate(d, old == nil)
 	}
 	p.judge()
 }

@@ -8,6 +8,7 @@ package initiator
 // more, since a dead connection looks alive for a while.
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"time"
@@ -17,8 +18,11 @@ import (
 	"srpd/initiator/internal/writelog"
 )
 
-// Writes wait while this many are kept, or two thirds of the disk's memory. It flushes at half.
-const maxKeptWrites = 8192
+const (
+	// Writes wait while this many are kept, or two thirds of the disk's memory. It flushes at half.
+	maxKeptWrites = 8192
+	rewriteWaits  = 10 * time.Second
+)
 
 // A rewrite says why kept writes must be written again even if they read back right: Linux marks a
 // page clean when it fails to store it, and reports that to one flush only.
@@ -45,7 +49,10 @@ type cache struct {
 	// suspect says that kept writes must be read back or replayed before anything else is sent.
 	suspect bool
 	rewrite rewrite
-	// interrupted says that every path has been lost since the last write was acknowledged.
+	// rewriteBy, unless it is zero, is how long a passive host's rewrite waits for it to write or flush.
+	rewriteBy time.Duration
+	// interrupted says that another host may have taken over since the last write was acknowledged:
+	// every path has been lost, or the LUN has reported a change.
 	interrupted bool
 	// joining says that some path is waiting to be linked.
 	joining bool
@@ -113,7 +120,13 @@ func (d *Disk) record(c *command, moved int64) {
 }
 
 // stopAwaiting is for a request that has failed, whose writes are no longer resent as a matter of course.
-func (d *Disk) stopAwaiting(r *Request) { d.cache.kept.Disown(r.awaiter, d.policy.Cache.keeps()) }
+func (d *Disk) stopAwaiting(r *Request) {
+	stay := d.policy.Cache.keeps()
+	if d.cache.kept.Disown(r.awaiter, stay); !stay {
+		d.proof.witnesses.CacheLost()
+		d.wantFlush()
+	}
+}
 
 // suspectCache is for any sign that the cache may have been lost.
 func (d *Disk) suspectCache() {
@@ -127,7 +140,25 @@ func (d *Disk) suspectCache() {
 func (d *Disk) takeSuspicion() { d.cache.suspect = false }
 
 // cacheRestored follows recovery's last replay.
-func (d *Disk) cacheRestored() { d.cache.rewrite, d.cache.returned = rewriteNone, false }
+func (d *Disk) cacheRestored() {
+	d.cache.rewrite, d.cache.rewriteBy, d.cache.returned = rewriteNone, 0, false
+}
+
+// putOffRewrite is in its place when a passive host has rewritten nothing. The flush that went
+// unanswered may be about to come again, from a kernel that is being handed to a new process.
+func (d *Disk) putOffRewrite() {
+	d.cache.rewriteBy, d.cache.returned = cmp.Or(d.cache.rewriteBy, d.in.now()+rewriteWaits), false
+}
+
+func (d *Disk) rewriteDue() bool { return d.cache.rewriteBy != 0 && d.hostActive() }
+
+func (d *Disk) tickCache(now time.Duration) {
+	if k := &d.cache; k.rewriteBy != 0 && d.recovery.phase == serving && !k.suspect && (now >= k.rewriteBy || !d.keeping()) {
+		d.cacheRestored()
+	}
+}
+
+func (d *Disk) interrupt() { d.cache.interrupted = true }
 
 func (d *Disk) needRewrite(why rewrite) {
 	if d.suspectCache(); d.cache.suspect && why > d.cache.rewrite {
@@ -140,8 +171,8 @@ func (d *Disk) flushUnanswered() { d.needRewrite(rewriteMaybe) }
 
 // flushFailed makes sure that no later flush is believed about the writes that this one covered.
 func (d *Disk) flushFailed(r scsi.Result) {
-	if d.cache.untracked || d.flush.coversUntracked ||
-		slices.ContainsFunc(d.queues.writing, func(w extent) bool { return w.command.fate == untracked }) {
+	if d.info.WriteCache && (d.cache.untracked || d.flush.coversUntracked ||
+		slices.ContainsFunc(d.queues.writing, func(w extent) bool { return w.command.fate == untracked })) {
 		d.lose(fmt.Sprintf("the target failed a flush: %v", r))
 	}
 	d.needRewrite(rewriteFailed)

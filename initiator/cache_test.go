@@ -80,6 +80,19 @@ func TestRestartBetweenAWriteAndItsFallbackFlush(t *testing.T) {
 	}
 }
 
+func TestFailedWriteDoesNotHideAnOlderOneThatAwaitsItsFlush(t *testing.T) {
+	b := loggedIn(t, setup{lun: sim.LUNConfig{WriteCache: true, NoFUA: true}, settings: initiator.Settings{Unflushed: initiator.UnflushedFUA}})
+	b.lun.Fill()
+	b.lun.Poke(fill(mib, 9), 0)
+	b.failNext(1, is(sim.OpSyncCache), sim.Fault{Fetch: time.Second})
+	older := b.write(0, 512, 1)
+	b.Run(10 * ms)
+	b.fail(100*ms, b.write(0, 2*mib, 2), nil) // Its first part is written.
+	b.target.Restart()
+	b.ok(older)
+	equal(t, "the block is as before both", firstByte(b.lun, 0) == 9, false)
+}
+
 func TestIdleDiskFlushesByItself(t *testing.T) {
 	b := loggedIn(t, setup{lun: cached})
 	b.ok(b.write(0, 4*kib, 1))
@@ -227,7 +240,7 @@ func TestDiskAdoptedWithNoPathStillFollowsTheSettings(t *testing.T) {
 	adopt("first", taken)
 	homeless := start(adopt("second", taken), initiator.OpRead, 0, 512, 0, false)
 
-	b.disk, _ = b.in.Adopt(info, nil, initiator.Leftovers{})
+	b.disk, _ = b.in.Adopt(info, nil, initiator.Leftovers{Fenced: true})
 	b.ok(b.write(0, 512, 1))
 	b.wantMedium(0, 512, 1)
 	b.fail(61*time.Second, homeless, initiator.ErrHoldOver)

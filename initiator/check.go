@@ -180,8 +180,8 @@ func (d *Disk) compare(p, anchor *lunPath) {
 			}
 			k.end()
 			// Once this host has written, equal samples count only if they show some of that.
-			blocks := d.proof.witnesses.Blocks()
-			current := d.proof.writes == 0 || p.proof.writes == d.proof.writes && len(blocks) > 0 && witness.Agree(blocks, here, true)
+			current := !d.proof.outOfDate && (d.proof.writes == 0 ||
+				p.proof.writes == d.proof.writes && d.proof.witnesses.Judge(here, true) == witness.Same)
 			if p.proof.compared = true; p.proof.state == sampled || current {
 				p.conclude(sampled)
 			} else {
@@ -279,12 +279,12 @@ func (k *check) writeSucceeded(offset int64, block []byte) {
 }
 
 func (d *Disk) askWitnesses(p *lunPath) {
-	k, writes, blocks := d.newCheck(p, nil), d.proof.writes, d.proof.witnesses.Blocks()
-	k.read(p, append(d.witnessOffsets(), 0), func(got map[int64][]byte) {
-		switch {
+	k, writes := d.newCheck(p, nil), d.proof.writes
+	k.read(p, d.sampleOffsets(), func(got map[int64][]byte) {
+		switch verdict := d.proof.witnesses.Judge(got, d.policy.Sharing == SharingShared); {
 		case len(got) == 0 || writes != d.proof.writes:
 			k.retry()
-		case witness.Agree(blocks, got, d.policy.Sharing == SharingShared):
+		case verdict > witness.Silent, verdict == witness.Silent && (!d.proof.outOfDate || slices.Contains(d.proof.homes, p.s)):
 			k.end()
 			p.proof.compared = false
 			p.conclude(sampled)
@@ -296,12 +296,25 @@ func (d *Disk) askWitnesses(p *lunPath) {
 	})
 }
 
+// vetAnchor lets p stand in only if the proven path cannot even read. Otherwise the error is the disk's.
+func (d *Disk) vetAnchor(p, anchor *lunPath) {
+	k := d.newCheck(p, anchor)
+	k.read(anchor, d.sampleOffsets(), func(got map[int64][]byte) {
+		if k.end(); len(got) > 0 {
+			d.proof.anchorReadAt = d.in.now()
+		} else if p.proof.state == sampled && d.needsStandIn(false) {
+			d.standIn(p)
+		}
+	})
+}
+
 func (d *Disk) refreshWitnesses(anchor *lunPath) {
 	writes := d.proof.writes
 	for _, offset := range d.sampleOffsets() {
 		anchor.readSample(offset, func(data []byte) {
 			if data != nil && writes == d.proof.writes && anchor.disk == d && anchor.anchors() {
 				d.proof.witnesses.Saw(offset, data)
+				d.noteStage()
 			}
 		})
 	}

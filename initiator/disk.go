@@ -72,12 +72,16 @@ func (d *Disk) refresh() {
 }
 
 func (d *Disk) refreshPolicy() {
-	d.policy = d.paths[0].s.settings.policy()
-	for _, p := range d.paths[1:] {
+	paths := slices.DeleteFunc(slices.Clone(d.paths), func(p *lunPath) bool { return p.proof.newcomer })
+	if len(paths) == 0 {
+		paths = d.paths
+	}
+	d.policy = paths[0].s.settings.policy()
+	for _, p := range paths[1:] {
 		d.policy = d.policy.safer(p.s.settings.policy())
 	}
 	var overruled []string
-	for _, p := range d.paths {
+	for _, p := range paths {
 		overruled = append(overruled, d.policy.overruled(p.s.settings.policy())...)
 	}
 	slices.Sort(overruled)
@@ -152,6 +156,7 @@ func (d *Disk) tick() {
 	d.failQueued(now-d.policy.Hold, ErrHoldOver)
 	d.tickProof(now)
 	d.tickReplay()
+	d.tickCache(now)
 	d.tickFlush(now)
 	d.tickAdmission(now)
 	d.tickStats(now)

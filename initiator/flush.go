@@ -94,7 +94,8 @@ func (d *Disk) tickFlush(now time.Duration) {
 
 func (d *Disk) flushDue() bool {
 	f, kept := &d.flush, &d.cache.kept
-	return f.state == flushIdle && (f.waiting.Len() > 0 || f.wanted || kept.Bytes() >= d.keptLimit()/2 || kept.Len() >= maxKeptWrites/2)
+	wanted := f.wanted || kept.Bytes() >= d.keptLimit()/2 || kept.Len() >= maxKeptWrites/2
+	return f.state == flushIdle && (f.waiting.Len() > 0 || wanted && d.cache.rewriteBy == 0)
 }
 
 func (d *Disk) startFlush() {

@@ -38,7 +38,7 @@ func TestWritesOfAFailedFlushAreWrittenAgain(t *testing.T) {
 
 func TestNoSenseLetsASecondFlushStandForTheFirst(t *testing.T) {
 	for _, sense := range []sim.Sense{
-		sim.SenseBackendFailed, sim.SenseWriteError, sim.SenseHardwareError, sim.SenseAborted, sim.SenseBecomingReady, sim.SenseModeChanged,
+		sim.SenseBackendFailed, sim.SenseWriteError, sim.SenseHardwareError, sim.SenseAborted, sim.SenseBecomingReady, sim.SenseThinThreshold,
 	} {
 		b := loggedIn(t, setup{lun: cached})
 		b.ok(b.write(0, 4*kib, 1))
@@ -59,6 +59,45 @@ func TestFlushWhoseAnswerIsLostIsNotStoodInFor(t *testing.T) {
 	b.port(0).Cut()
 	b.ok(flush)
 	b.wantMedium(0, 4*kib, 1)
+}
+
+func TestNextProcessRewritesWhatAnUnansweredFlushCovered(t *testing.T) {
+	for name, beforeTheStop := range map[string]func(*bed){
+		"in flight":    func(*bed) {},
+		"in an outage": func(b *bed) { b.target.Stop(); b.Run(time.Second) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			b := loggedIn(t, setup{lun: cached})
+			b.ok(b.write(0, 4*kib, 1))
+			b.lun.FailWriteBack()
+			b.failNext(1, is(sim.OpSyncCache), sim.Fault{Reply: time.Minute})
+			b.flush()
+			b.Run(10 * ms)
+			beforeTheStop(b)
+			b.takeOver(b.disk.Leftovers(), b.target.Start)
+			b.Run(5 * time.Second) // The kernel resends its flush once it has the new socket.
+			equal(t, "writes before that", b.lun.Writes, 1)
+			b.ok(b.flush())
+			b.wantMedium(0, 4*kib, 1)
+		})
+	}
+}
+
+func TestFailedFlushAfterACrashIsALossOnlyIfWritesMayHaveBeenCached(t *testing.T) {
+	for name, test := range map[string]struct {
+		setup
+		lost bool
+	}{
+		"cache":    {setup{lun: cached}, true},
+		"no cache": {setup{}, false},
+		"FUA":      {setup{lun: cached, settings: initiator.Settings{Unflushed: initiator.UnflushedFUA}}, false},
+	} {
+		b := loggedIn(t, test.setup)
+		b.failNext(1, is(sim.OpSyncCache), sim.Fault{Sense: sim.SenseAborted})
+		b.takeOver(initiator.Leftovers{}, func() {})
+		b.Run(time.Second)
+		equal(t, name, b.disk.Status().Lost, test.lost)
+	}
 }
 
 func TestWriteThatCannotBeStoredIsALoss(t *testing.T) {

@@ -89,7 +89,7 @@ func TestTwinsOnOneSessionAreNeverMerged(t *testing.T) {
 	equal(t, "paths", len(paths), 2)
 	equal(t, "merged", paths[1].Disk != nil && paths[1].Disk.Info().ID == b.disk.Info().ID, false)
 	b.ok(b.write(0, 512, 1), b.write(512, 512, 1), b.write(1024, 512, 1))
-	untouched(t, twin)
+	equal(t, "the twin's writes", twin.Writes, 0)
 }
 
 func TestLUNWithNoIdentity(t *testing.T) {

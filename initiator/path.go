@@ -164,10 +164,12 @@ func (p *lunPath) HandleSense(sense scsi.Sense) {
 	case sense.Code.ASC() == 0x28 || sense.Reset():
 		// SCST greets every login so. That says nothing of a cache which another path has in sight.
 		if p.modeInDoubt = true; d != nil && p.link.intact {
+			d.interrupt()
 			d.suspectCache()
 		}
 	case sense.Code.ASC() == 0x2a && d != nil: // ALUA states and sizes change on all paths at once.
 		p.modeInDoubt = true
+		d.interrupt()
 		d.inspectAll(p)
 	}
 }
@@ -213,6 +215,18 @@ func (p *lunPath) vanish() {
 func (p *lunPath) bind(d *Disk, state proofState) {
 	p.disk = d
 	p.setProof(state)
+	p.join()
+}
+
+func (p *lunPath) nominate(d *Disk, newcomer bool) {
+	p.disk = d
+	p.setProof(nominated)
+	p.proof.newcomer = newcomer
+	p.join()
+}
+
+func (p *lunPath) join() {
+	d := p.disk
 	p.unit.PauseQueries(d.recovery.phase == fencing)
 	d.paths = append(slices.Clone(d.paths), p)
 	d.refresh()

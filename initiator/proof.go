@@ -38,6 +38,8 @@ const (
 
 type pathProof struct {
 	state proofState
+	// newcomer keeps the settings of a path's session out of the disk's until the first comparison.
+	newcomer bool
 	// compared says that the state comes from a comparison with a proven path.
 	compared bool
 	// fingerprint is the changed name for which the state holds.
@@ -56,7 +58,15 @@ type prover struct {
 	witnesses witness.Set
 	writes    uint64 // Sent.
 	anchorAt  time.Duration
+	// refreshAt is when the witnesses are next read; zero until they first have been.
 	refreshAt time.Duration
+	stage     witness.Stage // As last announced.
+	// anchorReadAt is when a proven path that fails some command was last seen to read all the same.
+	anchorReadAt time.Duration
+
+	// outOfDate says that an earlier process died, and may have written since it stored its witnesses.
+	outOfDate bool
+	homes     []*Session // As it stored them.
 }
 
 func (p *lunPath) setProof(state proofState) {
@@ -73,7 +83,7 @@ func (p *lunPath) renamed() {
 
 func (p *lunPath) conclude(state proofState) {
 	d := p.disk
-	if state != p.proof.state {
+	if p.proof.newcomer = false; state != p.proof.state {
 		if p.proof.state = state; state == contradicted {
 			d.in.logf(LevelWarn, p.s, d, "LUN %v is refused: %s", p.lun, reasonContradicted)
 		}
@@ -121,21 +131,36 @@ func (d *Disk) tickProof(now time.Duration) {
 	if anchor != nil {
 		d.noteAnchor()
 	}
-	if d.allProven() {
-		return
+	if !d.allProven() {
+		d.work.Soon()
 	}
-	d.work.Soon()
+	d.sampleIfDue(anchor, now)
+}
+
+func (d *Disk) sampleIfDue(anchor *lunPath, now time.Duration) {
 	// A path that cannot be read yet will be judged by the witnesses, and other hosts may change those.
-	if anchor != nil && now >= d.proof.refreshAt && d.allStored() &&
-		slices.ContainsFunc(d.paths, func(p *lunPath) bool { return p.proof.state != proven && p.state != PathUp }) && anchor.freshen() {
+	unread := func(p *lunPath) bool { return p.proof.state != proven && p.state != PathUp }
+	if anchor != nil && now >= d.proof.refreshAt && (d.proof.refreshAt == 0 || slices.ContainsFunc(d.paths, unread)) &&
+		d.allStored() && anchor.freshen() {
 		d.proof.refreshAt = now + anchor.s.scanPeriod()
 		d.refreshWitnesses(anchor)
 	}
 }
 
+// noteStage has the witnesses stored when they first show something, and when they first show a write.
+func (d *Disk) noteStage() {
+	if stage := d.proof.witnesses.Stage(); stage != d.proof.stage {
+		d.proof.stage = stage
+		d.in.changed.Soon()
+	}
+}
+
 // prove moves every unproven path on.
 func (d *Disk) prove() {
-	if d.allProven() {
+	if d.proof.refreshAt == 0 && d.proof.writes == 0 {
+		d.sampleIfDue(d.anchor(), d.in.now())
+	}
+	if d.noteStage(); d.allProven() {
 		return
 	}
 	anchor, now := d.anchor(), d.in.now()
@@ -145,13 +170,21 @@ func (d *Disk) prove() {
 		if k := p.proof.check; k != nil {
 			k.poll()
 		}
+		if p.disk == d && p.proof.newcomer && !p.beingCompared() {
+			p.proof.newcomer = false
+			d.refresh()
+		}
 		if p.disk != d || p.proof.state == proven || p.proof.check != nil || !p.responsive() {
 			continue
 		}
 		needed := alone || d.stranded(func(*command) bool { return true })
 		switch {
 		case p.proof.state == sampled && needed && d.needsStandIn(alone):
-			d.standIn(p)
+			if alone || d.stranded(func(c *command) bool { return c.trouble.blame == blamePath }) {
+				d.standIn(p)
+			} else if anchor != nil {
+				d.vetAnchor(p, anchor)
+			}
 			return
 		case now < p.proof.compareAt:
 		case p.proof.state != sampled && needed:
@@ -167,10 +200,16 @@ func (d *Disk) prove() {
 // stranded reports whether some matching command has failed on every proven path.
 func (d *Disk) stranded(match func(*command) bool) bool {
 	is := func(c *command) bool {
-		return c.trouble != nil && len(c.trouble.failedOn) > 0 && c.trouble.blame != blameNobody && match(c) &&
+		return c.trouble != nil && len(c.trouble.failedOn) > 0 && c.trouble.blame != blameNobody && !c.disksError() && match(c) &&
 			!slices.ContainsFunc(d.paths, func(p *lunPath) bool { return c.mayUse(p) && p.proof.state == proven })
 	}
 	return d.queues.retries.Any(is) || d.replay.queue.Any(is) || d.flush.state == flushIdle && is(&d.flush.command)
+}
+
+// disksError reports whether the proven paths fail the command though they work. An unproven one that
+// serves it is then likelier a twin than a better way to the disk.
+func (c *command) disksError() bool {
+	return c.trouble.blame == blameDisk && c.trouble.failedAt <= c.disk.proof.anchorReadAt
 }
 
 // writesStranded holds new writes back while the disk may be about to turn to an unproven path.

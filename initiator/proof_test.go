@@ -2,6 +2,7 @@ package initiator_test
 
 import (
 	"bytes"
+	"slices"
 	"testing"
 	"time"
 
@@ -138,6 +139,106 @@ func TestStandbyPathTakesOverOnItsWitnesses(t *testing.T) {
 	b.port(0).SetWire(sim.Unplugged)
 	b.port(1).SetAccess(sim.Optimized)
 	b.succeed(5*time.Second, w)
+}
+
+func TestStandbyPathTakesOverAfterTheWitnessesWereWiped(t *testing.T) {
+	for _, wipe := range []initiator.Op{initiator.OpWrite, initiator.OpZero, initiator.OpTrim} {
+		b := newBed(t, setup{target: withALUA, lun: sim.LUNConfig{WriteCache: true, Thin: true}})
+		b.port(1).SetAccess(sim.Standby)
+		b.login()
+		b.ok(b.writeFUA(0, 4*kib, 1))
+		for i := range int64(8) {
+			b.ok(b.writeFUA(3*mib+i*64*kib, 4*kib, 2))
+		}
+		b.ok(b.do(wipe, 3*mib, mib))
+		b.Run(10 * time.Second)
+		b.port(0).SetAccess(sim.Standby)
+		b.port(1).SetAccess(sim.Optimized)
+		b.wantRead(0, 4*kib, 1)
+	}
+}
+
+func TestLUNWithOtherDataCannotStandInForADiskThatWasNeverUsed(t *testing.T) {
+	for name, test := range map[string]struct {
+		mine    byte
+		sharing initiator.Sharing
+	}{"blank": {0, ""}, "with data": {1, ""}, "shared": {1, initiator.SharingShared}} {
+		t.Run(name, func(t *testing.T) {
+			b := newBed(t, setup{settings: initiator.Settings{Sharing: test.sharing}})
+			b.lun.Poke(fill(4*mib, test.mine), 0)
+			other, twin := b.twinOf()
+			twin.Poke(fill(4*mib-512, 2), 512) // Like most disks, they begin alike.
+			b.login()
+			b.target.Stop()
+			b.join(other, 0)
+			b.held(time.Minute, b.write(0, 512, 3))
+			equal(t, "the twin's writes", twin.Writes, 0)
+		})
+	}
+}
+
+func TestAfterACrashEqualSamplesAreNotEnough(t *testing.T) {
+	for name, away := range map[string]bool{"beside the disk": false, "in its absence": true} {
+		t.Run(name, func(t *testing.T) {
+			b := loggedIn(t, setup{})
+			other, twin := b.twinOf()
+			b.ok(b.write(100*kib, 512, 1))
+			b.takeOver(initiator.Leftovers{}, func() {
+				if away {
+					b.target.Stop()
+				}
+			})
+			b.Run(time.Second)
+			b.join(other, 0)
+			b.target.Intercept = func(sim.Command) sim.Fault { return sim.Fault{Backend: ms} }
+			reads := []*io{b.read(100*kib, 512), b.read(100*kib, 512), b.read(100*kib, 512)}
+			b.Run(time.Second)
+			b.target.Start()
+			b.succeed(2*time.Second, reads...)
+			for _, r := range reads {
+				b.wantFill("read", r.data, 1)
+			}
+			equal(t, "the twin's resets", twin.Resets, 0)
+		})
+	}
+}
+
+func TestChangeIsAnnouncedAtTheFirstWitnessAndTheFirstStoredWrite(t *testing.T) {
+	var b *bed
+	var stored []initiator.Witness
+	b = newBed(t, setup{lun: cached, options: initiator.Options{Changed: func() {
+		for _, d := range b.in.Disks() {
+			stored = d.Evidence().Witnesses
+		}
+	}}})
+	b.login()
+	equal(t, "samples", len(stored) > 0, true)
+	b.ok(b.write(100*kib, 512, 1))
+	b.ok(b.flush())
+	equal(t, "the write", slices.ContainsFunc(stored, func(w initiator.Witness) bool { return w.Offset == 100*kib && w.Sure }), true)
+}
+
+func TestDisksErrorDoesNotMoveTheDeviceToAClone(t *testing.T) {
+	b := loggedIn(t, setup{})
+	other, twin := b.twinOf()
+	b.join(other, 0)
+	b.lun.Damage(mib, 512, sim.Unwritable)
+	b.fail(time.Second, b.write(mib, 512, 1), nil)
+	b.ok(b.write(0, 512, 2))
+	equal(t, "the twin's writes", twin.Writes, 0)
+}
+
+func TestTwinsSettingsDoNotReachTheDisk(t *testing.T) {
+	b := loggedIn(t, setup{})
+	other, twin := b.twinOf()
+	twin.Poke(fill(512, 2), 0)
+	other.Port(0).Latency = ms
+	b.in.Connect(other.Spec(0), initiator.Settings{ReadOnly: true})
+	for range 200 {
+		b.ok(b.write(mib, 512, 1))
+		b.Run(ms)
+	}
+	equal(t, "disks", len(b.in.Disks()), 2)
 }
 
 func TestProofIsRememberedAcrossLogins(t *testing.T) {

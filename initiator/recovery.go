@@ -113,6 +113,9 @@ func (d *Disk) recover() {
 
 // advance does the work of the present phase, and returns the phase that follows.
 func (d *Disk) advance() phase {
+	if d.recovery.phase == serving && d.rewriteDue() {
+		d.suspectCache()
+	}
 	switch now := d.recovery.phase; {
 	case now == serving && d.recoveryPending():
 		return settling

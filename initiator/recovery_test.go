@@ -173,14 +173,14 @@ func TestAbortedReadCannotChangeTheDataOfItsRetry(t *testing.T) {
 	b := loggedIn(t, setup{target: sim.TargetConfig{Kind: sim.Illumos}})
 	b.ok(b.write(0, 4*kib, 1))
 	b.failNext(1, sim.Op.IsRead, sim.Fault{Fetch: 40 * time.Second})
-	reader := &slowReader{}
+	reader, before := &slowReader{}, b.lun.Reads
 	r := b.disk.NewRequest(reader)
 	_, _ = r.Begin(initiator.OpRead, 0, 4*kib, false)
 	r.Start()
 	b.within(35*time.Second, "the retry ends", func() bool { return reader.done })
 	b.ok(b.write(0, 4*kib, 2))
 	b.Run(time.Minute)
-	equal(t, "reads that the target has run", b.lun.Reads, 2)
+	equal(t, "reads that the target has run", b.lun.Reads-before, 2)
 	b.wantFill("the read's buffer", r.Buffers()[0], 1)
 	r.Release()
 }

@@ -32,6 +32,7 @@ type replayer struct {
 	asking    *consultation
 	// usersAsked counts the questions to Options.InUse that are open. They outlast a round of recovery.
 	usersAsked int
+	putOff     bool // This round leaves a rewrite for later.
 	count      uint64
 }
 
@@ -191,6 +192,7 @@ func (d *Disk) rewrites() []writelog.Write {
 
 func (d *Disk) startReplaying() phase {
 	writes := append(d.rewrites(), d.replay.atOnce...)
+	d.replay.putOff = d.cache.rewrite == rewriteMaybe && d.passive() && d.policy.Cache != CacheReplay
 	if d.replay.atOnce = nil; d.replay.asking != nil && d.hostActive() {
 		writes = append(writes, d.cache.missing.Writes()...)
 		d.keepMissingAgain()
@@ -215,7 +217,11 @@ func (d *Disk) replayKept() phase {
 	if d.sendReplays(); d.replay.commands > 0 || d.cache.suspect {
 		return replaying
 	}
-	d.cacheRestored()
+	if d.replay.putOff {
+		d.putOffRewrite()
+	} else {
+		d.cacheRestored()
+	}
 	if d.cache.kept.Len() > 0 {
 		d.wantFlush()
 	}

@@ -192,7 +192,7 @@ func (c *command) outOfPaths() bool {
 	for _, p := range d.paths {
 		switch {
 		case c.failedOn(p):
-		case c.mayUse(p), p.aboutToServe() && waited < otherPathWait && t.blame != blameNobody:
+		case c.mayUse(p), p.aboutToServe() && waited < otherPathWait && t.blame != blameNobody && (p.proof.state == proven || !c.disksError()):
 			return false
 		default:
 			down = true

@@ -86,6 +86,15 @@ func TestPassiveHostWritesNothingForAFailedFlush(t *testing.T) {
 	b.wantMedium(0, 4*kib, 1)
 }
 
+func TestIdleHostWritesNothingWhenItsFlushMeetsAPeersReset(t *testing.T) {
+	b := loggedIn(t, setup{lun: cached})
+	b.ok(b.write(0, 4*kib, 1))
+	b.lun.Attention(sim.SenseReset)
+	b.Run(15 * time.Second)
+	equal(t, "writes", b.lun.Writes, 1)
+	b.wantMedium(0, 4*kib, 1)
+}
+
 func TestNothingIsReadBackWhileOnePathStaysUp(t *testing.T) {
 	b := loggedIn(t, setup{target: twoPorts, lun: cached})
 	b.prove()

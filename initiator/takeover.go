@@ -26,6 +26,8 @@ type Leftovers struct {
 	// Fenced says that no write of unknown outcome is left, and Tracked that no unflushed write is
 	// left but those in Writes.
 	Fenced, Tracked bool
+	// Answered says that no flush of Writes has gone unanswered, and so perhaps failed unheard.
+	Answered bool
 }
 
 // A KeptWrite was acknowledged, and may not be durable.
@@ -49,6 +51,8 @@ func (d *Disk) Leftovers() Leftovers {
 		}
 		left.Writes = append(left.Writes, kept)
 	}
+	left.Answered = d.cache.rewrite == rewriteNone && d.flush.state == flushIdle &&
+		!slices.ContainsFunc(d.queues.writing, func(w extent) bool { return w.command.flushes() })
 	// The next process would take what reads back right for stored.
 	left.Lost = d.loss.stands() || len(left.Writes) > 0 && (d.cache.rewrite == rewriteFailed || d.cache.unstored)
 	return left
@@ -68,7 +72,9 @@ func (in *Initiator) Adopt(info Info, homes []Home, left Leftovers) (*Disk, erro
 	if len(homes) > 0 {
 		d.policy = homes[0].Session.settings.policy() // Its homes may all be taken.
 	}
+	d.proof.outOfDate = !left.Tracked && !left.Fenced
 	for _, h := range homes {
+		d.proof.homes = append(d.proof.homes, h.Session)
 		state := proven
 		if h.Unproven {
 			state = nominated
@@ -85,7 +91,9 @@ func (in *Initiator) Adopt(info Info, homes []Home, left Leftovers) (*Disk, erro
 			d.lose("an earlier daemon left a write that does not fit the disk")
 		}
 	}
-	d.suspectCache()
+	if d.suspectCache(); !left.Answered {
+		d.flushUnanswered()
+	}
 	switch {
 	case left.Fenced:
 	case info.ReadOnly:
@@ -104,7 +112,9 @@ func (in *Initiator) Adopt(info Info, homes []Home, left Leftovers) (*Disk, erro
 }
 
 func (d *Disk) flushUntracked() {
-	d.uncoverUntracked()
+	if d.policy.Cache != CacheFUA {
+		d.uncoverUntracked()
+	}
 	d.wantFlush()
 }
 
@@ -146,15 +156,15 @@ type Witness struct {
 	Sum    uint32
 	// Sure says that they were durable, and that this host has not written there since.
 	Sure bool
+	// Written says that this host put them there, which counts for more than having read them.
+	Written bool
 }
 
 // Evidence returns what RestoreEvidence should be given in the next run.
 func (d *Disk) Evidence() Evidence {
 	e := Evidence{Aliases: slices.Clone(d.names.all[1:])}
 	for _, b := range d.proof.witnesses.Blocks() {
-		if !b.Old {
-			e.Witnesses = append(e.Witnesses, Witness{b.Offset, b.Sum, b.Sure})
-		}
+		e.Witnesses = append(e.Witnesses, Witness{b.Offset, b.Sum, b.Sure, !b.Found})
 	}
 	return e
 }
@@ -166,7 +176,7 @@ func (d *Disk) RestoreEvidence(e Evidence) {
 	}
 	for _, w := range e.Witnesses {
 		if w.Offset >= 0 && w.Offset < d.info.SizeBytes && w.Offset%int64(d.info.BlockBytes) == 0 {
-			d.proof.witnesses.Restore(witness.Block{Offset: w.Offset, Sum: w.Sum, Sure: w.Sure})
+			d.proof.witnesses.Restore(witness.Block{Offset: w.Offset, Sum: w.Sum, Sure: w.Sure, Found: !w.Written})
 		}
 	}
 }

@@ -28,16 +28,16 @@ type Block struct {
 	Sum    uint32
 	// Sure says that it is durable, and that this host has not begun to overwrite it.
 	Sure bool
-	// Old says that this host found it there and has since stored others, so a clone has it too.
-	Old bool
-
-	found bool
+	// Found says that this host has only read it, so that a clone of any age may have it too.
+	Found bool
 }
 
 type ring struct {
 	blocks  [few]Block
 	n, next int
 }
+
+func (r *ring) list() []Block { return r.blocks[:r.n] }
 
 func (r *ring) find(offset int64) *Block {
 	for i := range r.n {
@@ -60,20 +60,19 @@ func (r *ring) put(b Block) {
 // A Set follows the newest writes on their way to the medium. The zero value is empty.
 type Set struct {
 	cached, flushing, durable ring
-	// sent holds what witnesses are being overwritten with.
-	sent  ring
-	wrote bool // Some write has become a durable witness.
+	sent                      ring // What witnesses are being overwritten with.
+	found                     ring
 }
 
 // Overwriting says that a range is about to change: to data, or if that is nil to zeroes or anything.
 func (s *Set) Overwriting(start, end int64, data []byte) {
-	for _, r := range [...]*ring{&s.cached, &s.flushing, &s.durable} {
+	for _, r := range [...]*ring{&s.cached, &s.flushing, &s.durable, &s.found} {
 		for i := range r.n {
 			b := &r.blocks[i]
 			if b.Offset < start || end <= b.Offset {
 				continue
 			}
-			if b.Sure = false; data != nil && r == &s.durable {
+			if b.Sure = false; data != nil && (r == &s.durable || r == &s.found) {
 				if sum := Sum(data[b.Offset-start:]); sum != blank {
 					s.sent.put(Block{Offset: b.Offset, Sum: sum})
 				}
@@ -82,41 +81,47 @@ func (s *Set) Overwriting(start, end int64, data []byte) {
 	}
 }
 
-func (s *Set) store(b Block) {
-	s.durable.put(b)
-	s.wrote = true
-}
-
 // Wrote notes an acknowledged write that begins with block.
 func (s *Set) Wrote(offset int64, block []byte, durable bool) {
 	switch b := (Block{Offset: offset, Sum: Sum(block), Sure: true}); {
 	case b.Sum == blank:
 	case durable:
-		s.store(b)
+		s.durable.put(b)
 	default:
 		s.cached.put(b)
 	}
 }
 
+func (r *ring) firstBlank() *Block {
+	for i := range r.n {
+		if r.blocks[i].Sum == blank {
+			return &r.blocks[i]
+		}
+	}
+	return nil
+}
+
 // HasRoom reports whether Saw would make a witness of a new block.
-func (s *Set) HasRoom() bool { return s.durable.n < few }
+func (s *Set) HasRoom() bool { return s.found.n < few || s.found.firstBlank() != nil }
 
 // Saw notes what a block holds while this host has nothing unflushed. Another host may have changed it.
 func (s *Set) Saw(offset int64, block []byte) {
-	b := Block{Offset: offset, Sum: Sum(block), Sure: true, found: true}
-	switch known := s.durable.find(offset); {
-	case b.Sum != blank && known != nil:
-		known.Sum, known.Sure = b.Sum, true
-	case b.Sum != blank && s.HasRoom():
-		s.durable.put(b)
-	case known != nil:
-		known.Sure = false
+	b := Block{Offset: offset, Sum: Sum(block), Sure: true, Found: true}
+	written := s.durable.find(offset)
+	if written != nil {
+		written.Sum, written.Sure = b.Sum, true
+	}
+	switch spare := s.found.firstBlank(); {
+	case s.found.find(offset) != nil, written == nil && s.found.n < few:
+		s.found.put(b)
+	case written == nil && spare != nil && b.Sum != blank:
+		*spare = b
 	}
 }
 
 // FlushStarted says that a flush covers the writes so far.
 func (s *Set) FlushStarted() {
-	for _, b := range s.cached.blocks[:s.cached.n] {
+	for _, b := range s.cached.list() {
 		s.flushing.put(b)
 	}
 	s.cached = ring{}
@@ -124,8 +129,8 @@ func (s *Set) FlushStarted() {
 
 // Flushed says that it has succeeded.
 func (s *Set) Flushed() {
-	for _, b := range s.flushing.blocks[:s.flushing.n] {
-		s.store(b)
+	for _, b := range s.flushing.list() {
+		s.durable.put(b)
 	}
 	s.flushing = ring{}
 }
@@ -133,34 +138,91 @@ func (s *Set) Flushed() {
 // CacheLost says that unflushed writes are not where they were put.
 func (s *Set) CacheLost() { s.cached, s.flushing = ring{}, ring{} }
 
+// A Stage says how much a set has to go by.
+type Stage uint8
+
+// The stages.
+const (
+	Nothing Stage = iota
+	OnlyFound
+	Written
+)
+
+// Stage is cheap enough to ask at every step.
+func (s *Set) Stage() Stage {
+	switch {
+	case s.durable.n > 0:
+		return Written
+	case s.found.n > 0:
+		return OnlyFound
+	}
+	return Nothing
+}
+
 // Restore takes back a block that Blocks gave.
-func (s *Set) Restore(b Block) { s.durable.put(b) }
+func (s *Set) Restore(b Block) {
+	if b.Found {
+		s.found.put(b)
+	} else {
+		s.durable.put(b)
+	}
+}
 
 // Blocks lists the witnesses, the durable ones last.
 func (s *Set) Blocks() []Block {
-	all := slices.Concat(s.sent.blocks[:s.sent.n], s.flushing.blocks[:s.flushing.n], s.cached.blocks[:s.cached.n])
+	all := slices.Concat(s.sent.list(), s.flushing.list(), s.cached.list())
 	for i := range all {
 		all[i].Sure = false
 	}
-	for _, b := range s.durable.blocks[:s.durable.n] {
-		b.Old = b.found && s.wrote
-		all = append(all, b)
-	}
-	return all
+	return slices.Concat(all, s.found.list(), s.durable.list())
 }
 
-// Agree reports whether what was read from a LUN, by offset, shows it to be the disk: one witness
-// at least is there, and none that must be is missing. Where other hosts write too, none must be.
-func Agree(blocks []Block, read map[int64][]byte, othersWrite bool) bool {
-	found := len(blocks) == 0
-	for _, b := range blocks {
-		switch data := read[b.Offset]; {
-		case data == nil:
-		case Sum(data) == b.Sum:
-			found = found || !b.Old
-		case b.Sure && !othersWrite:
-			return false
+// A Verdict is what the witnesses make of a LUN.
+type Verdict uint8
+
+// The verdicts.
+const (
+	Against Verdict = iota
+	// Silent is for a disk of which nothing is known but zeroes.
+	Silent
+	// Alike rests on blocks that this host has only read.
+	Alike
+	// Same rests on a block that it has written.
+	Same
+)
+
+// Judge weighs what was read from a LUN, by offset. No sure witness may differ, unless other hosts
+// write too. Blocks that were only found decide while no durable write has left anything to go by.
+func (s *Set) Judge(read map[int64][]byte, othersWrite bool) Verdict {
+	var same, alike, unlike int
+	var sameAtStart bool
+	for _, b := range s.Blocks() {
+		data := read[b.Offset]
+		match := data != nil && Sum(data) == b.Sum
+		switch {
+		case data != nil && !match && b.Sure && !othersWrite:
+			return Against
+		case b.Sum == blank:
+		case b.Found && match:
+			alike++
+		case b.Found:
+			unlike++
+		case b.Offset == 0: // Many disks begin alike.
+			sameAtStart = sameAtStart || match
+		case match:
+			same++
 		}
 	}
-	return found
+	writtenElsewhere := slices.ContainsFunc(s.durable.list(), func(b Block) bool { return b.Sum != blank && b.Offset != 0 })
+	switch {
+	case same > 0, sameAtStart && !writtenElsewhere:
+		return Same
+	case slices.ContainsFunc(s.durable.list(), func(b Block) bool { return b.Sum != blank }):
+		return Against
+	case alike > 0 && alike >= unlike:
+		return Alike
+	case alike+unlike == 0 && s.durable.n == 0:
+		return Silent
+	}
+	return Against
 }

@@ -78,7 +78,8 @@ func (l *Log) Append(w Write) {
 	l.writes = append(l.writes, w)
 }
 
-// Disown is for a request that has failed. Its writes stay as plain ones, or else only cancel older entries.
+// Disown is for a request that has failed. Its writes stay as plain ones, or else cover nothing any more:
+// an older write of those blocks may still be awaited.
 func (l *Log) Disown(a Awaiter, stay bool) {
 	for i := range l.writes {
 		w := &l.writes[i]
@@ -88,7 +89,7 @@ func (l *Log) Disown(a Awaiter, stay bool) {
 		if w.Awaiter = 0; !stay {
 			l.bytes -= w.Buf.Len()
 			w.Buf.Release()
-			w.Buf = buffers.Buffer{}
+			*w = Write{}
 		}
 	}
 }

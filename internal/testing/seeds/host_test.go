@@ -192,18 +192,25 @@ func (w *world) adopt(h *host, rec record) *initiator.Disk {
 	return d
 }
 
-var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+var (
+	castagnoli = crc32.MakeTable(crc32.Castagnoli)
+	blankSum   = crc32.Checksum(make([]byte, 512), castagnoli)
+)
 
-// checkWitnesses holds a lone host to the blocks that it says are on the medium for sure.
+// checkWitnesses holds a lone host to the blocks that it says are on the medium for sure. It
+// counts those that are enough to prove a path.
 func (w *world) checkWitnesses(h *host, v *volume) (sure int) {
 	if w.unfenced || len(w.hosts) > 1 || v.writeBackFails {
 		return 0
 	}
 	for _, witness := range h.disks[v.id].Evidence().Witnesses {
-		if !witness.Sure {
+		// A trim is not flushed, so a block that reads as zeroes may yet get its bytes back.
+		if !witness.Sure || witness.Sum == blankSum && v.lun.Config().Thin {
 			continue
 		}
-		sure++
+		if witness.Written && witness.Sum != blankSum && witness.Offset > 0 {
+			sure++
+		}
 		if v.lun.PeekMedium(v.scratch, witness.Offset); crc32.Checksum(v.scratch[:512], castagnoli) != witness.Sum {
 			w.failf("lun %d does not hold its witness at block %d", v.number, witness.Offset/int64(v.blockBytes))
 		}

@@ -76,8 +76,12 @@ func Start(opts Options) (*Engine, error) {
 	return e, nil
 }
 
-// Ping returns when the loop has made a turn.
-func (e *Engine) Ping() { e.loop.Call(func() {}) }
+// Ping returns when every loop has made a turn.
+func (e *Engine) Ping() {
+	for _, loop := range e.fronts.loops {
+		loop.Call(func() {})
+	}
+}
 
 // Close aborts every frontend, and ends every disk and session without a flush. It hands what
 // is left of each disk to save before it waits for the connections to end, which may be slow.

@@ -8,8 +8,11 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
+	"sync"
 	"text/tabwriter"
+	"time"
 
 	"srpd/config"
 )
@@ -44,9 +47,34 @@ func runCount(o options) error {
 	if err != nil {
 		return err
 	}
+	logout = sync.OnceFunc(logout)
 	defer logout()
 	races, err := runRounds(o, workloads, []contender{throughFio("srpd", devices[0], nil), throughFio(kernelName, disk, nil)})
-	return errors.Join(err, reportCounts(o, races))
+	if err = errors.Join(err, reportCounts(o, races)); err != nil || !o.work.MatchString("idle") {
+		return err
+	}
+	logout() // Or it would scan the new LUNs.
+	return countIdle(daemon)
+}
+
+// countIdle is the only measure of the real daemon at rest, which outside emulation would have no LUNs.
+func countIdle(d srpd) error {
+	const length = 10 * time.Second
+	if _, err := shell(fmt.Sprintf("for ((n = 1; n < %d; n++)); do target lun $n 16777216; done", idleLUNs)); err != nil {
+		return err
+	}
+	if _, err := d.run("rescan"); err != nil {
+		return err
+	}
+	if err := await(func() bool { served, _ := filepath.Glob("/sys/block/nbd*/pid"); return len(served) == idleLUNs }); err != nil {
+		return fmt.Errorf("%d devices: %w", idleLUNs, err)
+	}
+	time.Sleep(length / 2) // New devices are still being set up.
+	before := d.runTime()
+	time.Sleep(length)
+	share := (d.runTime() - before).Seconds() / length.Seconds()
+	fmt.Printf("Idle with %d LUNs: %.1f million instructions a second over %v\n", idleLUNs, share*instructionsPerSecond/1e6, length)
+	return nil
 }
 
 func reportCounts(o options, races []race) error {

@@ -78,6 +78,18 @@ func (s server) cpu() time.Duration {
 	return time.Duration(user+system) * 10 * time.Millisecond
 }
 
+// runTime is finer than cpu, but leaves out dead threads.
+func (s server) runTime() (total time.Duration) {
+	files, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/schedstat", s.Process.Pid))
+	for _, file := range files {
+		text, _ := os.ReadFile(file)
+		var nanoseconds int64
+		_, _ = fmt.Sscan(string(text), &nanoseconds)
+		total += time.Duration(nanoseconds)
+	}
+	return total
+}
+
 // mebibytes reads a line of the process's status, such as "VmRSS".
 func (s server) mebibytes(key string) float64 {
 	_, rest, _ := strings.Cut(s.proc("status"), key+":")

@@ -41,8 +41,10 @@ type KeptWrite struct {
 // overwritten afterwards, and give them to Adopt at most once.
 func (d *Disk) Leftovers() Leftovers {
 	left := Leftovers{Fenced: !d.unfenced(), Tracked: !d.cache.untracked && !d.flush.coversUntracked}
+	unflushed := d.flush.wanted
 	for _, w := range append(d.cache.kept.Newest(), d.cache.missing.Writes()...) {
 		if w.Awaited() && !d.policy.Cache.keeps() {
+			unflushed = true
 			continue // Nothing has been promised for those blocks.
 		}
 		kept := KeptWrite{Offset: w.Offset, Length: w.Length, Age: d.in.now() - w.At}
@@ -51,7 +53,7 @@ func (d *Disk) Leftovers() Leftovers {
 		}
 		left.Writes = append(left.Writes, kept)
 	}
-	left.Answered = d.cache.rewrite == rewriteNone && d.flush.state == flushIdle &&
+	left.Answered = d.cache.rewrite == rewriteNone && d.flush.state == flushIdle && (!unflushed || len(left.Writes) > 0) &&
 		!slices.ContainsFunc(d.queues.writing, func(w extent) bool { return w.command.flushes() })
 	// The next process would take what reads back right for stored.
 	left.Lost = d.loss.stands() || len(left.Writes) > 0 && (d.cache.rewrite == rewriteFailed || d.cache.unstored)
@@ -105,8 +107,8 @@ func (in *Initiator) Adopt(info Info, homes []Home, left Leftovers) (*Disk, erro
 	case info.ReadOnly:
 	case !left.Tracked:
 		d.flushUntracked()
-	case !left.Fenced:
-		d.wantFlush() // For whatever lands before the fence.
+	case !left.Fenced, !left.Answered:
+		d.wantFlush() // For writes that were never acknowledged, which must not be taken for witnesses.
 	}
 	return d, nil
 }

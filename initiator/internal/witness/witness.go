@@ -62,6 +62,7 @@ type Set struct {
 	cached, flushing, durable ring
 	sent                      ring // What witnesses are being overwritten with.
 	found                     ring
+	wrote                     bool // A write of this process has become durable.
 }
 
 // Overwriting says that a range is about to change: to data, or if that is nil to zeroes or anything.
@@ -86,10 +87,15 @@ func (s *Set) Wrote(offset int64, block []byte, durable bool) {
 	switch b := (Block{Offset: offset, Sum: Sum(block), Sure: true}); {
 	case b.Sum == blank:
 	case durable:
-		s.durable.put(b)
+		s.store(b)
 	default:
 		s.cached.put(b)
 	}
+}
+
+func (s *Set) store(b Block) {
+	s.durable.put(b)
+	s.wrote = true
 }
 
 func (r *ring) firstBlank() *Block {
@@ -130,7 +136,7 @@ func (s *Set) FlushStarted() {
 // Flushed says that it has succeeded.
 func (s *Set) Flushed() {
 	for _, b := range s.flushing.list() {
-		s.durable.put(b)
+		s.store(b)
 	}
 	s.flushing = ring{}
 }
@@ -144,17 +150,17 @@ type Stage uint8
 // The stages.
 const (
 	Nothing Stage = iota
-	OnlyFound
-	Written
+	Known
+	Written // By this process.
 )
 
 // Stage is cheap enough to ask at every step.
 func (s *Set) Stage() Stage {
 	switch {
-	case s.durable.n > 0:
+	case s.wrote:
 		return Written
-	case s.found.n > 0:
-		return OnlyFound
+	case s.found.n+s.durable.n > 0:
+		return Known
 	}
 	return Nothing
 }

@@ -7,7 +7,7 @@ import (
 )
 
 // chart draws each contender's IOPS as a multiple of the kernel initiator's, with the quartiles.
-func chart(races []race) []byte {
+func chart(title string, races []race) []byte {
 	const width, left, top, bar, gap = 760, 170, 70, 14, 16
 	colours := []string{"#1f6feb", "#57606a", "#d4a72c", "#9ecbff"}
 	races = slices.DeleteFunc(slices.Clone(races), func(r race) bool { return !slices.Contains(r.names, kernelName) })
@@ -22,7 +22,7 @@ func chart(races []race) []byte {
 
 	var body []byte
 	put := func(format string, args ...any) { body = fmt.Appendf(body, format+"\n", args...) }
-	put(`<text x="10" y="22" font-size="15">IOPS as a multiple of ib_srp's, in software emulation (median and quartiles)</text>`)
+	put(`<text x="10" y="22" font-size="15">%s</text>`, html.EscapeString(title))
 	y := top
 	for n, r := range races {
 		put(`<text x="10" y="%d">%s</text>`, y+len(r.names)*bar/2+4, html.EscapeString(r.name))

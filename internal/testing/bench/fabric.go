@@ -87,7 +87,7 @@ func runTarget(o options) error {
 		{"srpd's initiator alone", direct.measure},
 	})
 	if err == nil && o.chart != "" {
-		err = os.WriteFile(o.chart, chart(races), 0o644)
+		err = os.WriteFile(o.chart, chart("IOPS as a multiple of ib_srp's, by the clock (median and quartiles)", races), 0o644)
 	}
 	return errors.Join(err, report("One target", o, races))
 }

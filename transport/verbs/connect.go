@@ -43,14 +43,8 @@ func (c *conn) dial(ctx context.Context, req transport.DialRequest) (reply []byt
 
 // connect returns the peer's private data. Whatever it made, destroy frees.
 func (c *conn) connect(ctx context.Context, req transport.DialRequest) ([]byte, error) {
-	src, dst, err := sockaddrs(req.Address, c.dialer.sysfs)
+	src, dst, err := c.begin(req.Address)
 	if err != nil {
-		return nil, err
-	}
-	if err := checkMemlock(); err != nil {
-		return nil, err
-	}
-	if err := c.createID(req.Address.Native()); err != nil {
 		return nil, err
 	}
 	if err := c.resolve(ctx, src, dst); err != nil {
@@ -80,6 +74,17 @@ func (c *conn) connect(ctx context.Context, req transport.DialRequest) ([]byte, 
 	}
 	c.established = true
 	return e.data, nil
+}
+
+func (c *conn) begin(a transport.Address) (src, dst sockaddr, err error) {
+	defer takeTurn()()
+	if src, dst, err = sockaddrs(a, c.dialer.sysfs); err != nil {
+		return nil, nil, err
+	}
+	if err := checkMemlock(); err != nil {
+		return nil, nil, err
+	}
+	return src, dst, c.createID(a.Native())
 }
 
 // ackTimeout gives n for a resend after 4.096 µs × 2^n. The fabric's own is often 2 s, longer than the
@@ -151,14 +156,18 @@ func (c *conn) resolve(ctx context.Context, src, dst sockaddr) error {
 		}
 		return nil
 	}
+	end := takeTurn()
 	rc, errno := C.rdma_resolve_addr(c.id, src.c(), dst.c(), C.int(addressTimeout.Milliseconds()))
+	end()
 	if err := step("no RDMA port of this host reaches that address", rc, errno, C.RDMA_CM_EVENT_ADDR_RESOLVED, addressTimeout); err != nil {
 		return err
 	}
 	if err := c.readEndpoint(); err != nil {
 		return err
 	}
+	end = takeTurn()
 	rc, errno = C.rdma_resolve_route(c.id, C.int(routeTimeout.Milliseconds()))
+	end()
 	return step("the fabric gave no path to it", rc, errno, C.RDMA_CM_EVENT_ROUTE_RESOLVED, routeTimeout)
 }
 
@@ -179,6 +188,7 @@ func (c *conn) readEndpoint() error {
 }
 
 func (c *conn) createQueuePair(sendDepth, recvDepth int) error {
+	defer takeTurn()()
 	var errno error
 	// A protection domain of its own keeps this connection's keys useless on any other.
 	if c.pd, errno = C.ibv_alloc_pd(c.id.verbs); c.pd == nil {
@@ -211,6 +221,9 @@ func (c *conn) createQueuePair(sendDepth, recvDepth int) error {
 
 // destroy frees everything, the queue pair first.
 func (c *conn) destroy() {
+	if c.channel == nil {
+		return // It is made first.
+	}
 	if c.established && C.rdma_disconnect(c.id) == 0 && !c.peerLeft {
 		_, _ = c.await(context.Background(), goodbyeTimeout)
 	}
@@ -223,6 +236,7 @@ func (c *conn) destroy() {
 		}
 		time.Sleep(releaseEvery)
 	}
+	defer takeTurn()()
 	if c.cq != nil {
 		C.ibv_destroy_cq(c.cq)
 	}
@@ -235,14 +249,13 @@ func (c *conn) destroy() {
 	if c.id != nil {
 		c.destroyID()
 	}
-	if c.channel != nil {
-		C.rdma_destroy_event_channel(c.channel)
-	}
+	C.rdma_destroy_event_channel(c.channel)
 	C.free(unsafe.Pointer(c.scratch))
 }
 
 // release frees what it can of the queue pair and the regions, and reports one that is left.
 func (c *conn) release() (err error) {
+	defer takeTurn()()
 	freed := func(what string, rc C.int) bool {
 		errno := unix.Errno(max(rc, -rc))
 		if errno == 0 || errno == unix.EIO { // EIO: the adapter is gone.

@@ -17,6 +17,8 @@ import (
 	"github.com/mdlayher/genetlink"
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
+
+	"srpd/internal/sysfs"
 )
 
 // From linux/nbd-netlink.h.
@@ -71,8 +73,7 @@ type Device struct {
 
 // Attribute reads one of the device's sysfs files. One that is missing is empty.
 func (d Device) Attribute(name string) string {
-	text, _ := os.ReadFile(filepath.Join(d.Sysfs, "block", d.Name(), name))
-	return strings.TrimSpace(string(text))
+	return sysfs.Read(filepath.Join(d.Sysfs, "block", d.Name(), name))
 }
 
 // Gone reports whether the device has been disconnected. Its index may then be a stranger's, and the
@@ -261,17 +262,32 @@ func dial() (*genetlink.Conn, genetlink.Family, error) {
 	return nil, family, fmt.Errorf("look up the NBD driver: %w", err)
 }
 
-// calling has callers queue here. The kernel runs one command at a time, and there each would take a thread.
-var calling sync.Mutex
+// caller makes one call at a time, as the kernel does, where each that waited would take a thread. It keeps
+// its netlink socket through a burst, since making one costs more than most commands.
+var caller struct {
+	sync.Mutex
+	conn   *genetlink.Conn
+	family genetlink.Family
+}
 
-func call(command uint8, attributes func(*netlink.AttributeEncoder)) ([]genetlink.Message, error) {
-	calling.Lock()
-	defer calling.Unlock()
-	conn, family, err := dial()
-	if err != nil {
-		return nil, err
+// keepNetlink is short, since the family's number changes if the module is loaded again.
+const keepNetlink = 500 * time.Millisecond
+
+func call(command uint8, attributes func(*netlink.AttributeEncoder)) (_ []genetlink.Message, err error) {
+	caller.Lock()
+	defer caller.Unlock()
+	if caller.conn == nil {
+		if caller.conn, caller.family, err = dial(); err != nil {
+			return nil, err
+		}
+		time.AfterFunc(keepNetlink, func() {
+			caller.Lock()
+			defer caller.Unlock()
+			_ = caller.conn.Close()
+			caller.conn = nil
+		})
 	}
-	defer func() { _ = conn.Close() }()
+	conn, family := caller.conn, caller.family
 	encoder := netlink.NewAttributeEncoder()
 	attributes(encoder)
 	data, err := encoder.Encode()

@@ -3,18 +3,17 @@ package doctor
 import (
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"strings"
 
 	"srpd/internal/control"
 	"srpd/internal/export"
+	"srpd/internal/sysfs"
 	"srpd/nbd"
 )
 
 func (e *exam) attribute(name string) string {
-	text, _ := os.ReadFile(filepath.Join(string(e.Sysfs), name)) // One that is missing is empty.
-	return strings.TrimSpace(string(text))
+	return sysfs.Read(filepath.Join(string(e.Sysfs), name))
 }
 
 // kernelBefore is false for a release that cannot be read.

@@ -13,12 +13,16 @@ import (
 	"os"
 	"os/exec"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
 
 // AgentCommand is the hidden subcommand that must call RunAgent.
 const AgentCommand = "device-agent"
+
+// linger keeps an idle agent for the next device of a login, since starting one costs more than its job.
+const linger = 2 * time.Second
 
 type jobKind string
 
@@ -105,7 +109,14 @@ func (a *Agent) run(ctx context.Context, c *child, j job) (_ *child, leave func(
 		a.mu.Lock()
 		defer a.mu.Unlock()
 		if c.users--; c.users == 0 {
-			a.retireLocked(c)
+			idleAfter := a.lastID
+			time.AfterFunc(linger, func() {
+				a.mu.Lock()
+				defer a.mu.Unlock()
+				if c.users == 0 && a.lastID == idleAfter {
+					a.retireLocked(c)
+				}
+			})
 		}
 	}
 	if err = json.NewEncoder(c.stdin).Encode(j); err == nil {

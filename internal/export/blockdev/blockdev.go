@@ -5,12 +5,11 @@ package blockdev
 import (
 	"context"
 	"errors"
-	"os"
 	"path/filepath"
 	"strconv"
-	"strings"
 
 	"srpd/internal/export"
+	"srpd/internal/sysfs"
 )
 
 // An Attribute is a device's sysfs file, such as "queue/scheduler", with a value.
@@ -30,10 +29,7 @@ func (d Device) Path() string { return "/dev/" + d.Name }
 func (d Device) file(name string) string { return filepath.Join(d.Sysfs, "block", d.Name, name) }
 
 // read gives "" for a file that is missing.
-func (d Device) read(name string) string {
-	text, _ := os.ReadFile(d.file(name))
-	return strings.TrimSpace(string(text))
-}
+func (d Device) read(name string) string { return sysfs.Read(d.file(name)) }
 
 func (d Device) has(a Attribute) bool { return d.read(a.File) == a.Value }
 

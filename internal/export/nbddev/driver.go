@@ -119,15 +119,16 @@ func (dr *Driver) open(info initiator.Info, known []nbd.Device) (l link, err err
 }
 
 func (dr *Driver) reconnect(kernel nbd.Device, info initiator.Info) (l link, err error) {
-	l = link{kernel: kernel, sizeBytes: block(kernel).SizeBytes()}
+	l = link{kernel: kernel}
 	// A helper's device was checked by the daemon that started it, and newer kernels do not show a
 	// queue's limits during a resize.
 	var relayed bool
 	if l.fd, relayed = dr.Resizes.Dial(kernel); relayed {
+		l.sizeBytes = block(kernel).SizeBytes()
 		return l, nil
 	}
 	err = dr.Resizes.Netlink(func() (err error) {
-		l.sizeBytes = block(kernel).SizeBytes() // A resize may have ended meanwhile.
+		l.sizeBytes = block(kernel).SizeBytes()
 		blockBytes := kernel.Attribute("queue/logical_block_size")
 		if l.sizeBytes > info.SizeBytes || l.sizeBytes > 0 && blockBytes != strconv.Itoa(info.BlockBytes) {
 			return fmt.Errorf("%s has %d bytes in blocks of %s, but its LUN now has %d in blocks of %d",

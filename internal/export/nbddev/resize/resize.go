@@ -18,6 +18,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"syscall"
 	"time"
 
@@ -84,7 +85,9 @@ func (d Dir) Start(ctx context.Context, device nbd.Device, sizeBytes int64) (wai
 
 // Dial returns the socket on which a device's helper sends its requests, if it has one.
 func (d Dir) Dial(device nbd.Device) (fd int, ok bool) {
-	fd = -1
+	if unix.Access(filepath.Join(string(d), socketName(device)), unix.F_OK) != nil {
+		return -1, false
+	}
 	err := d.withAddress(device, func(address string) (err error) {
 		if fd, err = unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0); err != nil {
 			return err

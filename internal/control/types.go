@@ -115,6 +115,7 @@ type Path struct {
 	Credits     int       `json:"credits"`
 	InFlight    int       `json:"in_flight"`
 	Reconnects  uint64    `json:"reconnects"`
+	Evictions   int       `json:"evictions,omitempty"` // See initiator.SessionStatus.
 	LUNs        []PathLUN `json:"luns"`
 }
 

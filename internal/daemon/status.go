@@ -75,7 +75,7 @@ func (v view) describeTarget(t *target) control.Target {
 		described := control.Path{
 			Name: p.name, Spec: config.FormatTarget(p.spec), Address: p.spec.Address.String(), State: string(st.State),
 			TargetID: p.spec.TargetID().String(), Credits: st.Credits, InFlight: st.InFlight, Reconnects: st.Reconnects,
-			LUNs: []control.PathLUN{},
+			Evictions: st.Evictions, LUNs: []control.PathLUN{},
 		}
 		if st.Err != nil {
 			described.LastError = text.Clean(st.Err.Error())

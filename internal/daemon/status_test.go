@@ -147,3 +147,17 @@ func TestLogNamesThePathAndTheDevice(t *testing.T) {
 		}
 	}
 }
+
+func TestEvictionsReachTheStatus(t *testing.T) {
+	s := loggedIn(t, "", 0)
+	for n := range 3 {
+		s.loop.Call(s.target.Port(0).Disconnect)
+		for s.status().Targets[0].Paths[0].Reconnects == uint64(n) {
+			time.Sleep(10 * time.Millisecond)
+		}
+		s.await(onePath)
+	}
+	if got := s.status().Targets[0].Paths[0]; got.Evictions != 3 {
+		t.Errorf("%d evictions, with %q", got.Evictions, got.LastError)
+	}
+}

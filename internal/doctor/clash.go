@@ -69,3 +69,17 @@ func (e *exam) clashes() {
 				strings.TrimPrefix(s.Host, "host")))
 	}
 }
+
+// evictions looks for a clash with another host. A target that restarts ends one connection, or two.
+func (e *exam) evictions() {
+	const telling = 3
+	for _, t := range e.Status.Targets {
+		for _, p := range t.Paths {
+			if p.Evictions >= telling {
+				e.add(Warn, "identity", fmt.Sprintf("the target has ended the last %d connections of %s soon after their login; "+
+					"another host may be logging in as %s", p.Evictions, p.Name, p.InitiatorID),
+					`look for a clone of this host, or an adapter with the same GUID; give each host its own, or its own initiator_ext`)
+			}
+		}
+	}
+}

@@ -95,6 +95,7 @@ func (h Host) Examine() Report {
 	e.links()
 	e.subnetManagers()
 	e.clashes()
+	e.evictions()
 	e.configFile()
 	e.daemon()
 	e.exports()

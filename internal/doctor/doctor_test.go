@@ -109,10 +109,12 @@ func TestFindings(t *testing.T) {
 		"unserved device": {func(p *patient) {
 			p.Status.Unserved = []control.UnservedDevice{{ID: "x", Path: "/dev/nbd3"}}
 		}, "fail device: /dev/nbd3 .*log in.*"},
-		"troubled export": {func(p *patient) { p.Status.Devices[0].Warning = "read-only" }, "warn device: /dev/nbd0: read-only.*"},
-		"bad config":      {func(p *patient) { p.Config, p.ConfigErr = nil, errors.New("f:1: a\nf:2: b") }, "fail config: f:1: a => .*"},
-		"stuck daemon":    {func(p *patient) { p.StatusErr = errors.New("does not answer") }, "fail daemon: does not answer.*"},
-		"maintenance":     {func(p *patient) { p.Status.Targets[0].Paths[0].State = "disabled" }, "warn path: .*srpd path up a/1"},
+		"troubled export":  {func(p *patient) { p.Status.Devices[0].Warning = "read-only" }, "warn device: /dev/nbd0: read-only.*"},
+		"evicted":          {func(p *patient) { p.Status.Targets[0].Paths[0].Evictions = 3 }, "warn identity: .*a/1.*another host.*"},
+		"target restarted": {func(p *patient) { p.Status.Targets[0].Paths[0].Evictions = 1 }, ""},
+		"bad config":       {func(p *patient) { p.Config, p.ConfigErr = nil, errors.New("f:1: a\nf:2: b") }, "fail config: f:1: a => .*"},
+		"stuck daemon":     {func(p *patient) { p.StatusErr = errors.New("does not answer") }, "fail daemon: does not answer.*"},
+		"maintenance":      {func(p *patient) { p.Status.Targets[0].Paths[0].State = "disabled" }, "warn path: .*srpd path up a/1"},
 		"swapped LUN": {func(p *patient) {
 			p.Status.Targets[0].Paths[0].LUNs = []control.PathLUN{{LUN: 2, State: "refused", Reason: "another disk"}}
 		}, "fail path: LUN 2 on a/1 is refused: another disk.*"},

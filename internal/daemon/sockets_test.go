@@ -78,6 +78,26 @@ func TestDrainDoesNotWaitForAPausedClient(t *testing.T) {
 	}
 }
 
+func TestPausedClientsGiveThePoolUpToAnotherDisk(t *testing.T) {
+	s := loggedIn(t, "")
+	s.stop()
+	s.must(os.WriteFile(filepath.Join(s.dir, "srpd.toml"), []byte("buffer_bytes = '128MiB'\n[defaults]\nexport = 'socket'"), 0o600))
+	s.before = func() { s.target.AddLUN(2, sim.LUNConfig{Serial: "third"}) }
+	s.start()
+	s.login(s.specs[0])
+	var paused []client
+	for _, device := range []int{0, 0, 1, 1} {
+		paused = append(paused, s.pause(device))
+	}
+	time.Sleep(2 * time.Second) // Until they count as stuck.
+	if s.client(2).do(nbd.OpRead, make([]byte, 2<<20)) != nbd.OK {
+		t.Fatal("the read failed")
+	}
+	if _, err := io.CopyN(io.Discard, paused[0], nbd.MaxPayloadBytes); err == nil {
+		t.Error("a paused client kept its buffers")
+	}
+}
+
 func TestSocketGroupCanReachItsSockets(t *testing.T) {
 	s := loggedIn(t, "")
 	s.stop()

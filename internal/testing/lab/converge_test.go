@@ -43,16 +43,16 @@ func TestDevicesConverge(t *testing.T) {
 	l.Stop(syscall.SIGTERM)
 	l.Target("target protect 0 0; target protect 1 1")
 	l.Sh("blockdev --setro $1", devices[2])
-	l.Spawn()
+	l.Sh("mv $1 $1.aside; mkfifo $1", devices[1]) // The helper waits in its open.
+	l.StartDaemon()
+	awaitFlags("001")
 	var agents []int
-	for len(agents) == 0 && l.number(sysBlock(devices[1], "ro")) == 0 {
+	l.Await("a helper to wait", Patience, func() bool {
 		agents = helpers("srpd-agent")
-	}
-	for _, pid := range agents {
-		_ = syscall.Kill(pid, syscall.SIGKILL) // It may have finished.
-	}
+		return len(agents) == 1 && l.Sh("cat /proc/$1/task/*/wchan | grep -c 'wait_for_partner\\|fifo_open' || true", agents[0]) != "0"
+	})
+	l.Sh("mv $1.aside $1; kill -KILL $2", devices[1], agents[0])
 	awaitFlags("011")
-	t.Logf("%d job(s) were tried again", l.logged("trying again"))
 	if got := l.Device(devices[2]).Warning; !strings.Contains(got, "--setrw") {
 		t.Errorf("the warning about an administrator's flag is %q", got)
 	}

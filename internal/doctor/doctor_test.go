@@ -108,7 +108,7 @@ func TestFindings(t *testing.T) {
 		}, "warn daemon: .*\nfail device: /dev/nbd3 has no daemon.*"},
 		"unserved device": {func(p *patient) {
 			p.Status.Unserved = []control.UnservedDevice{{ID: "x", Path: "/dev/nbd3"}}
-		}, "fail device: /dev/nbd3 .*log in.*"},
+		}, "warn device: /dev/nbd3 .*log in.*"},
 		"troubled export":  {func(p *patient) { p.Status.Devices[0].Warning = "read-only" }, "warn device: /dev/nbd0: read-only.*"},
 		"evicted":          {func(p *patient) { p.Status.Targets[0].Paths[0].Evictions = 3 }, "warn identity: .*a/1.*another host.*"},
 		"target restarted": {func(p *patient) { p.Status.Targets[0].Paths[0].Evictions = 1 }, ""},

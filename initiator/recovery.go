@@ -8,7 +8,7 @@ package initiator
 //	fencing    → settling    the LUN RESET has ended; FUNCTION COMPLETE clears the fence, once that
 //	                         path has given the disk's name again
 //	settling   → verifying   the cache is suspect: kept writes are read back, if the rule says so
-//	settling   → consulting  writes are missing, and this host wants to write or flush
+//	settling   → consulting  writes are missing, and this host wants to write or flush, or has yet to ask
 //	verifying  → consulting  some read back different
 //	verifying  → replaying   none did
 //	consulting → replaying   it is known whether they may be replayed

@@ -30,6 +30,8 @@ type replayer struct {
 	unread    []writelog.Write
 	different []writelog.Write
 	asking    *consultation
+	// unconsulted says that a consultation has begun, and none has ended since.
+	unconsulted bool
 	// usersAsked counts the questions to Options.InUse that are open. They outlast a round of recovery.
 	usersAsked int
 	putOff     bool // This round leaves a rewrite for later.
@@ -67,7 +69,9 @@ func (d *Disk) hostActive() bool { return d.queues.hasWrites() || d.flushAwaited
 // passive reports whether this host has only watched since an outage, in which another may have taken over.
 func (d *Disk) passive() bool { return d.cache.interrupted && !d.hostActive() }
 
-func (d *Disk) missingDue() bool { return !d.cache.missing.Empty() && d.hostActive() }
+func (d *Disk) missingDue() bool {
+	return !d.cache.missing.Empty() && (d.hostActive() || d.replay.unconsulted)
+}
 
 func (d *Disk) tickReplay() {
 	if !d.cache.missing.Empty() {
@@ -132,7 +136,7 @@ func (d *Disk) verify() phase {
 }
 
 func (d *Disk) startConsulting() phase {
-	d.replay.asking = &consultation{}
+	d.replay.asking, d.replay.unconsulted = &consultation{}, true
 	return consulting
 }
 
@@ -143,7 +147,7 @@ func (d *Disk) consult() phase {
 		d.askForKeys(c)
 		return consulting
 	}
-	if c.objection != "" {
+	if d.replay.unconsulted = false; c.objection != "" {
 		d.dropMissing(c.objection)
 	}
 	return d.startReplaying()

@@ -60,6 +60,17 @@ func TestMissingWritesAreALossWhereTheyMayNotBeReplayed(t *testing.T) {
 	}
 }
 
+func TestQuestionForKeysIsAskedAgainAfterAFault(t *testing.T) {
+	b := loggedIn(t, setup{lun: cached})
+	b.ok(b.write(mib, 512, 1)) // It reads back equal, and so is still kept at the second fault.
+	b.lun.Keys = []uint64{7}
+	b.failNext(1, is(sim.OpReserveIn), sim.Fault{Drop: true})
+	b.cutOff(time.Second, b.peerWrites)
+	b.port(0).Cut()
+	b.Run(time.Second)
+	b.wantRead(0, 4*kib, 9)
+}
+
 func TestMissingWritesAreReplayedBeforeTheNextWriteOrFlush(t *testing.T) {
 	for _, op := range []initiator.Op{initiator.OpWrite, initiator.OpFlush} {
 		b := loggedIn(t, setup{lun: cached})

@@ -43,8 +43,12 @@ type LUN struct {
 	Survives func(lba int64) bool
 	// ErrorLost, if set, is called when the one report of a failed write-back does not reach its host.
 	ErrorLost func()
-	// Keys are the persistent reservation keys that hosts have registered.
+	// Written, if set, is called as a command that changes blocks leaves the backend.
+	Written func(*Port)
+	// Keys are the persistent reservation keys that hosts outside the simulation have registered.
 	Keys []uint64
+	// Reservations are what initiators have made by PERSISTENT RESERVE OUT.
+	Reservations Reservations
 
 	config          LUNConfig
 	backend         backend

@@ -159,6 +159,8 @@ func (p *Port) endpoint(a transport.Address) transport.Endpoint {
 type nexus struct {
 	initiator  initiator.PortID
 	attentions []attention
+	// lingersUntil is when SCST has freed the session before the latest, if that is idle.
+	lingersUntil time.Duration
 }
 
 type attention struct {
@@ -171,6 +173,8 @@ func (p *Port) nexus(id initiator.PortID) *nexus {
 	isNew := i < 0
 	if isNew {
 		i, p.nexuses = len(p.nexuses), append(p.nexuses, &nexus{initiator: id})
+	} else {
+		p.nexuses[i].lingersUntil = p.target.fabric.sched.Now() + scstLingers
 	}
 	for _, lun := range p.target.luns {
 		if p.target.config.Kind == SCST || isNew && lun.cycled {

@@ -32,6 +32,8 @@ func (k *task) report() Sense {
 		data, allocation = k.Port.target.reportGroups(cdb[1]>>5 == 1), int(be.Uint32(cdb[6:]))
 	case k.Op == OpReserveIn && cdb[1] == 0x00:
 		data, allocation = k.lun.readKeys(), int(be.Uint16(cdb[7:]))
+	case k.Op == OpReserveIn && cdb[1] == 0x01:
+		data, allocation = k.lun.readReservation(), int(be.Uint16(cdb[7:]))
 	default:
 		return SenseBadOpcode
 	}
@@ -178,7 +180,10 @@ func (l *LUN) designators(page []byte, p *Port) []byte {
 }
 
 func (l *LUN) readKeys() []byte {
-	data := be.AppendUint64(nil, uint64(8*len(l.Keys))) // The generation is left at zero.
+	data := be.AppendUint64(nil, uint64(8*(len(l.Keys)+len(l.Reservations.registrants)))) // The generation is left at zero.
+	for _, g := range l.Reservations.registrants {
+		data = be.AppendUint64(data, g.key)
+	}
 	for _, key := range l.Keys {
 		data = be.AppendUint64(data, key)
 	}

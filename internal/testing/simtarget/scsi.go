@@ -25,7 +25,7 @@ func (k *task) misuse(problem string) Sense {
 }
 
 func (k *task) check() Sense {
-	if k.Bytes > 0 && k.out != k.Op.Modifies() {
+	if k.Bytes > 0 && k.out != (k.Op.Modifies() || k.Op == OpReserveOut) {
 		return k.misuse("its data goes the wrong way")
 	}
 	if k.Op == OpReportLUNs || k.Op == OpInquiry && (k.lun != nil || k.LUN == 0) {

@@ -193,6 +193,7 @@ func (t *Target) PowerOff() {
 	}
 	for _, lun := range t.luns {
 		lun.loseCache()
+		lun.Reservations.losePower()
 	}
 }
 

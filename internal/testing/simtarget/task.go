@@ -128,6 +128,8 @@ func (k *task) arrive() {
 	switch f := &k.fault; {
 	case k.Refusal != Sense{}:
 		k.finish(StatusCheck, k.Refusal)
+	case k.conflicts():
+		k.finish(StatusConflict, Sense{})
 	case f.Status != StatusGood:
 		k.finish(f.Status, f.Sense)
 	case f.Sense != Sense{} && f.Sense.Key != SenseRecovered.Key:
@@ -188,6 +190,15 @@ func (k *task) land() {
 	}
 	if trace := k.Port.target.fabric.Trace; trace != nil && k.Op.Modifies() {
 		trace("conn %d: tag %d: lands", k.channel.conn.id, k.Tag)
+	}
+	if k.Op.Modifies() && k.lun.Written != nil {
+		k.lun.Written(k.Port)
+	}
+	if k.Op == OpReserveOut {
+		k.status, k.sense = k.reserveOut()
+		k.data = nil
+		k.leaveBackend()
+		return
 	}
 	if sense := k.execute(); sense != (Sense{}) {
 		k.finish(StatusCheck, sense)

@@ -42,6 +42,8 @@ type Disk struct {
 	hold      hold
 	stats     stats
 
+	reservation reservation
+
 	// partial makes WriteAt of part of a block atomic.
 	partial sync.RWMutex
 }
@@ -54,6 +56,7 @@ func (in *Initiator) newDisk(info Info) *Disk {
 	in.byID[info.ID] = d
 	d.addName(Name{info.Fingerprint, info.WWID, info.Serial})
 	d.inheritFence()
+	d.inheritKey()
 	d.noteAnchor()
 	in.keepTicking()
 	return d
@@ -135,6 +138,7 @@ func (d *Disk) step() {
 	d.prove()
 	d.linkPaths()
 	d.endFlush()
+	d.tendReservations()
 	d.recover()
 	if d.hold.over() && !d.held() {
 		d.watchHold(d.in.now())
@@ -160,6 +164,7 @@ func (d *Disk) tick() {
 	d.tickFlush(now)
 	d.tickAdmission(now)
 	d.tickStats(now)
+	d.tickReservations(now)
 	if d.recovery.phase != serving || d.recoveryPending() || d.queues.len() > 0 || d.flushDue() || d.cache.joining {
 		d.work.Soon()
 	}
@@ -174,6 +179,8 @@ func (d *Disk) Close() {
 	in := d.in
 	d.bequeathFence()
 	d.closed = true
+	d.expireCalls()
+	d.bequeathKey()
 	d.memory.Close()
 	for _, p := range d.paths {
 		p.unbind()
@@ -194,7 +201,7 @@ func (d *Disk) Status() DiskStatus {
 		Ops: d.stats.ops, Replays: d.replay.count, Unfenced: d.unfenced(),
 		Lost: d.loss.stands(), Loss: d.loss.status(), AtRisk: d.atRisk(),
 		UnflushedBytes: d.cache.kept.Bytes() + d.cache.missing.Bytes(), MissingBytes: d.cache.missing.Bytes(),
-		BufferBytes: d.memory.Bytes(),
+		BufferBytes: d.memory.Bytes(), Reservation: d.reservationStatus(),
 	}
 	for _, p := range d.paths {
 		st.Paths = append(st.Paths, p.status())

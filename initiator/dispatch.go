@@ -124,7 +124,7 @@ func (d *Disk) trySend(c *command) bool {
 // mayWrite holds a write back while an overlapping one is in flight: the target could apply the two
 // in one order and answer in the other, and a replay would then change what reads had shown.
 func (d *Disk) mayWrite(c *command) bool {
-	return !d.keptFull() && !d.queues.overlapsWriting(c.offset+c.done, c.offset+c.length) && d.proofAllows(c)
+	return !d.preempted() && !d.keptFull() && !d.queues.overlapsWriting(c.offset+c.done, c.offset+c.length) && d.proofAllows(c)
 }
 
 func (c *command) mayUse(p *lunPath) bool {

@@ -53,7 +53,7 @@ func (d *Disk) Flush(done func(error)) {
 	f := &ownFlush{done: done}
 	f.request = &Request{disk: d, waiter: f, own: true}
 	switch _, err := f.request.Begin(OpFlush, 0, 0, false); {
-	case err != nil, d.cache.kept.Len() == 0 && !d.cache.untracked && d.flush.state == flushIdle && !d.info.WriteCache:
+	case err != nil, d.preempted(), d.cache.kept.Len() == 0 && !d.cache.untracked && d.flush.state == flushIdle && !d.info.WriteCache:
 		d.in.sched.Defer(func() { done(err) })
 	default:
 		f.request.Start()
@@ -95,7 +95,7 @@ func (d *Disk) tickFlush(now time.Duration) {
 func (d *Disk) flushDue() bool {
 	f, kept := &d.flush, &d.cache.kept
 	wanted := f.wanted || kept.Bytes() >= d.keptLimit()/2 || kept.Len() >= maxKeptWrites/2
-	return f.state == flushIdle && (f.waiting.Len() > 0 || wanted && d.cache.rewriteBy == 0)
+	return f.state == flushIdle && !d.preempted() && (f.waiting.Len() > 0 || wanted && d.cache.rewriteBy == 0)
 }
 
 func (d *Disk) startFlush() {

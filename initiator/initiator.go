@@ -13,6 +13,7 @@ package initiator
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"time"
@@ -72,6 +73,8 @@ type Options struct {
 	KeepLoss bool
 	// Twins is what Initiator.Twins gave in the last run.
 	Twins []Twin
+	// Registrations is what Initiator.Registrations gave in the last run.
+	Registrations map[DiskID]Registration
 }
 
 // An Initiator holds sessions and the disks that they find.
@@ -91,6 +94,8 @@ type Initiator struct {
 	twins    twinRecords
 	// unfenced holds disks that were closed with a write of unknown outcome.
 	unfenced map[DiskID]*Disk
+	// registrations holds the keys of the disks that are not open.
+	registrations map[DiskID]Registration
 
 	lastTag  descriptors.Tag
 	stopTick func()
@@ -109,7 +114,10 @@ func New(sched reactor.Scheduler, dialer transport.Dialer, opts Options) *Initia
 		byName:   map[string][]*Disk{},
 		twins:    newTwinRecords(opts.Twins),
 		unfenced: map[DiskID]*Disk{},
+
+		registrations: map[DiskID]Registration{},
 	}
+	maps.Copy(in.registrations, opts.Registrations)
 	in.changed.Bind(sched, func() {
 		if opts.Changed != nil {
 			opts.Changed()

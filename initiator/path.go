@@ -36,6 +36,8 @@ type lunPath struct {
 	quirks  quirks
 	traffic traffic
 	rest    rest
+
+	enrolment enrolment
 }
 
 func newPath(s *Session, lun LUN) *lunPath {
@@ -52,6 +54,7 @@ func (p *lunPath) status() PathStatus {
 	st := PathStatus{
 		Session: p.s, LUN: p.lun, Disk: p.disk, State: p.state, Reason: p.reason, Proven: p.proof.state == proven,
 		InFlight: t.commands, Fences: p.fences, Requests: t.requests, Bytes: t.bytes, Busy: t.busy,
+		Registered: p.enrolment.registered,
 	}
 	if p.state == PathUp || p.state == PathNotReady {
 		st.Access = Access(p.info.Access)
@@ -62,7 +65,9 @@ func (p *lunPath) status() PathStatus {
 	case p.state != PathUp:
 	case p.proof.state == contradicted:
 		st.State, st.Reason = PathRefused, reasonContradicted
-	case p.proof.state == nominated:
+	case p.disk != nil && !p.enrolled() && p.enrolment.problem != nil:
+		st.State, st.Reason = PathNotReady, p.enrolment.problem.Error()
+	case p.proof.state == nominated, p.disk != nil && !p.enrolled():
 		st.State = PathChecking
 	case p.rest.active():
 		st.State, st.Reason = PathResting, "it failed a "+p.rest.cause.Error()
@@ -75,7 +80,8 @@ func (p *lunPath) responsive() bool { return p.state == PathUp && !p.unit.Stalle
 
 // usable reports whether the path can carry reads at least.
 func (p *lunPath) usable() bool {
-	return p.responsive() && p.link.intact && (p.proof.state == proven || p.proof.state == sampled)
+	return p.responsive() && p.link.intact && (p.proof.state == proven || p.proof.state == sampled) &&
+		p.enrolled() && p.disk.keyAwaited() == 0
 }
 
 // aboutToServe reports whether the path lacks only a check that takes moments.
@@ -109,6 +115,7 @@ func (p *lunPath) setState(state PathState, reason string) {
 		fallthrough
 	case PathDown:
 		p.unlink()
+		p.doubtRegistration()
 		if state != PathNotReady {
 			p.loseSight()
 		}
@@ -139,20 +146,25 @@ func (p *lunPath) tick(now time.Duration) {
 // query asks the LUN something outside an inspection, and starts one if the answer calls for it.
 func (p *lunPath) query(cdb scsi.CDB, length int, done func([]byte, scsi.Result)) {
 	p.Ask(cdb, length, func(data []byte, r scsi.Result) {
-		switch r.Action() {
-		case scsi.Attend:
-			p.attend(r.Sense)
-		case scsi.Unreachable:
-			p.revalidate()
-		default:
-		}
+		p.react(r)
 		done(data, r)
 	})
+}
+
+func (p *lunPath) react(r scsi.Result) {
+	switch r.Action() {
+	case scsi.Attend:
+		p.attend(r.Sense)
+	case scsi.Unreachable:
+		p.revalidate()
+	default:
+	}
 }
 
 // HandleSense acts on what sense data says beyond the fate of its own command.
 func (p *lunPath) HandleSense(sense scsi.Sense) {
 	d := p.disk
+	p.noticeSense(sense)
 	switch {
 	case sense.Deferred && sense.Key > scsi.RecoveredError && d != nil:
 		if p.proof.state == proven || p.proof.state == outdated {
@@ -242,6 +254,7 @@ func (p *lunPath) unbind() {
 	p.unlink()
 	p.loseSight()
 	p.setProof(nominated)
+	p.doubtRegistration()
 	p.disk, p.rest = nil, rest{}
 	p.unit.PauseQueries(false)
 	d.paths = without(d.paths, p)

@@ -224,7 +224,7 @@ func (d *Disk) needsStandIn(alone bool) bool {
 	if !alone {
 		return d.stranded(func(c *command) bool { return c.op != OpRead || c.request == nil })
 	}
-	return d.queues.hasWrites() || d.flushDue() || d.recovery.phase != serving || d.recoveryPending() ||
+	return d.queues.hasWrites() || d.flushDue() || d.recovery.phase != serving || d.recoveryPending() || len(d.reservation.calls) > 0 ||
 		!slices.ContainsFunc(d.paths, func(p *lunPath) bool { return p.proof.state == proven })
 }
 

@@ -22,6 +22,7 @@ import (
 	"slices"
 	"time"
 
+	"srpd/descriptors"
 	"srpd/initiator/internal/channel"
 	"srpd/initiator/internal/srp"
 )
@@ -55,13 +56,15 @@ type recovery struct {
 
 	// resetBy is the path of a reset that has succeeded, until it has given its name again.
 	resetBy  *lunPath
+	resetTag descriptors.Tag
 	resetAt  time.Duration // Not before, after a refusal.
 	refusal  string
 	timeouts int
 }
 
 func (d *Disk) fenceDue() bool {
-	return d.recovery.fence == fencePending || d.recovery.fence == fenceIfWritable && !d.info.ReadOnly
+	return (d.recovery.fence == fencePending || d.recovery.fence == fenceIfWritable && !d.info.ReadOnly ||
+		d.preemptionAwaitsReset()) && !d.preempted()
 }
 
 func (d *Disk) recoveryPending() bool { return d.fenceDue() || d.cache.suspect || d.missingDue() }
@@ -149,9 +152,10 @@ func (d *Disk) settle() phase {
 		// A reset counts only on a path that is still the disk.
 		if r.resetBy = nil; p.disk == d && p.standing == matched {
 			r.fence = fenceNotNeeded
+			d.noteReset(r.resetTag)
 		}
 	}
-	resetDue := d.fenceDue() && d.policy.Fence == FenceLUNReset
+	resetDue := d.fenceDue() && (d.policy.Fence == FenceLUNReset || d.preemptionAwaitsReset())
 	// A path that has been given to another disk may still carry a write of this one.
 	if len(d.queues.writing) > 0 || slices.ContainsFunc(d.paths, func(p *lunPath) bool {
 		return p.traffic.commands > 0 || resetDue && p.unit.InFlight() > 0 && !p.unit.Stalled() // A reset would swallow a query too.
@@ -199,7 +203,7 @@ func (d *Disk) sendReset() phase {
 			p = d.paths[i]
 		}
 	}
-	if p == nil {
+	if p == nil || !d.mayReset() {
 		return settling
 	}
 	if d.recovery.refusal == "" {
@@ -224,7 +228,7 @@ func (r *reset) Answered(ch *channel.Channel, m *srp.Message) {
 	}
 	p.fences++
 	if p.state == PathUp || p.state == PathChecking || p.state == PathNotReady {
-		d.recovery.resetBy = p
+		d.recovery.resetBy, d.recovery.resetTag = p, r.task.Tag()
 	}
 	d.recovery.refusal, d.recovery.timeouts = "", 0
 	ch.AbandonBefore(&r.task)

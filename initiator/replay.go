@@ -48,6 +48,8 @@ type consultation struct {
 // mayReplay says why a kept write may not be written again, or "" if it may.
 func (d *Disk) mayReplay(w *writelog.Write) (objection string) {
 	switch {
+	case d.preempted():
+		return "this host was preempted"
 	case d.info.ReadOnly:
 		return "the disk is read-only"
 	case d.in.now()-w.At > d.policy.ReplayWithin:
@@ -163,7 +165,7 @@ func (d *Disk) askForKeys(c *consultation) {
 	p := c.keysFrom
 	p.query(scsi.ReadKeys(channel.QueryBytes), channel.QueryBytes, func(data []byte, r scsi.Result) {
 		switch keys, err := scsi.ParseKeys(data); {
-		case r.Action() == scsi.Done && err == nil && len(keys) > 0, r.Status == scsi.ReservationConflict:
+		case r.Action() == scsi.Done && err == nil && d.othersAmong(keys), r.Status == scsi.ReservationConflict:
 			c.objection = "another host is registered on it"
 		case r.Action() == scsi.Done, r.Action() == scsi.Unsupported, r.Action() == scsi.Fail:
 			c.keysKnown = true

@@ -118,6 +118,8 @@ func (d *Disk) check(op Op, offset, length int64) error {
 		return ErrInvalid
 	case d.info.ReadOnly && op != OpRead && op != OpFlush:
 		return ErrReadOnly
+	case d.preempted() && op != OpRead && op != OpFlush:
+		return ErrPreempted
 	case d.hold.over():
 		return ErrHoldOver
 	}

@@ -44,6 +44,7 @@ type trouble struct {
 	unsupported bool          // Some path does not know its form, which is no fault.
 	rewritten   bool
 	reported    bool
+	conflicted  bool
 }
 
 // blame says what follows when no path is left to try.
@@ -75,6 +76,9 @@ func (c *command) noteTrouble(cause error) *trouble {
 func (c *command) refused(r scsi.Result) {
 	d, p, action := c.disk, c.path, r.Action()
 	t := c.noteTrouble(r)
+	if r.Status == scsi.ReservationConflict && c.conflicted() {
+		return
+	}
 	switch {
 	case !c.flushes(), action == scsi.Unsupported, r.Status == scsi.Busy, r.Status == scsi.TaskSetFull:
 	case r.Status == scsi.CheckCondition && (action == scsi.Retry || action == scsi.Fail):

@@ -83,6 +83,8 @@ type PathStatus struct {
 
 	// Proven says that data has shown the LUN to be the disk. Until then it carries no writes.
 	Proven bool
+	// Registered says that the disk's key is known to be registered by this path.
+	Registered bool
 }
 
 // A DiskState says what happens to I/O.
@@ -123,6 +125,7 @@ type DiskStatus struct {
 	AtRisk bool
 	// MissingBytes is the part of UnflushedBytes that read back different, and awaits the next write or flush.
 	MissingBytes int64
+	Reservation  ReservationStatus
 }
 
 // Info describes a disk.

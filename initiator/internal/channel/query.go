@@ -47,6 +47,10 @@ type query struct {
 	offset int
 	tries  int
 	done   func(data []byte, result scsi.Result)
+
+	// Only for one that sends data.
+	out    []byte
+	wanted func() bool
 }
 
 func (ch *Channel) setUpScratch() (err error) {
@@ -86,9 +90,22 @@ func (ch *Channel) Ask(u *Unit, cdb scsi.CDB, length int, done func([]byte, scsi
 	ch.sendQueries()
 }
 
+// Tell queues a command that sends a little data. It is dropped if it is no longer wanted when its
+// turn comes, and is never sent twice: TASK ABORTED stands for an unknown outcome.
+func (ch *Channel) Tell(u *Unit, cdb scsi.CDB, data []byte, wanted func() bool, done func(scsi.Result)) {
+	ch.waiting.PushFront(&query{
+		Task: Task{unit: u}, cdb: cdb, length: len(data), slots: &ch.small, tries: maxTries,
+		done: func(_ []byte, r scsi.Result) { done(r) }, out: data, wanted: wanted,
+	})
+	ch.sendQueries()
+}
+
 func (ch *Channel) sendQueries() {
 	for n := ch.waiting.Len(); n > 0 && len(ch.small.free) > 0 && ch.room(ordinary) > 0; n-- {
 		q := ch.waiting.Pop()
+		if q.wanted != nil && !q.wanted() {
+			continue
+		}
 		free := q.slots.free
 		if q.unit.paused || len(free) == 0 {
 			ch.waiting.PushBack(q)
@@ -99,7 +116,8 @@ func (ch *Channel) sendQueries() {
 		if q.length > 0 {
 			// Not every target reports a short transfer, and another LUN's answer must not show through.
 			clear(q.bytes(ch))
-			srp.PutDirect(iu, false, ch.region.Addr+uint64(q.offset), ch.region.RKey, q.length)
+			copy(q.bytes(ch), q.out)
+			srp.PutDirect(iu, q.out != nil, ch.region.Addr+uint64(q.offset), ch.region.RKey, q.length)
 		}
 	}
 }

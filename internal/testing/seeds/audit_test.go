@@ -13,6 +13,9 @@ func (w *world) audit() {
 	w.await("all I/O ends", func() bool {
 		return w.busy == 0 && !slices.ContainsFunc(w.routes, func(r *route) bool { return !r.usable() })
 	})
+	if w.pair.guard == byFencing {
+		w.auditFencing()
+	}
 	w.clock.RunUntil(max(0, w.weather.lingersUntil-w.clock.Now()), w.broken)
 	for _, h := range w.hosts {
 		w.poll("every disk serves", func() bool {

@@ -41,6 +41,7 @@ type client struct {
 	request *initiator.Request
 	naps    int // Voids the wake-up of an earlier nap.
 
+	orphaned     bool // Its host is being fenced, so the outcome of its request is unknown.
 	busy, inCall bool
 	op           initiator.Op
 	first, count int
@@ -120,7 +121,7 @@ func (c *client) begin(op initiator.Op, first, count int, fua bool) {
 func (c *client) Ready() {
 	w, v := c.world, c.volume
 	c.checkCallback()
-	if !w.healed && !c.once && w.oneIn(50) { // A client that goes away before it starts.
+	if c.orphaned || !w.healed && !c.once && w.oneIn(50) { // A client that goes away before it starts.
 		c.release()
 		return
 	}
@@ -164,6 +165,10 @@ func (c *client) Done(err error) {
 	c.checkCallback()
 	if w.trace != nil {
 		w.trace("client: lun %d: %s %d ends: %v", v.number, opNames[c.op], c.since, err)
+	}
+	if c.orphaned {
+		c.release()
+		return
 	}
 	c.judge(err)
 	durable := c.fua || w.settings.CacheRule() == initiator.CacheFUA && (c.op == initiator.OpWrite || c.op == initiator.OpZero)
@@ -232,7 +237,7 @@ func (c *client) release() {
 }
 
 func (c *client) end() {
-	c.busy = false
+	c.busy, c.orphaned = false, false
 	c.world.busy--
 	if !c.world.healed && !c.once {
 		c.nap()

@@ -22,6 +22,7 @@ type host struct {
 	lossSerial []uint64
 	twinRoute  *route // Nil until the host logs in to the twins' target.
 	readOnly   bool
+	storedKeys map[initiator.DiskID]initiator.Registration
 }
 
 // A route is one port, and a host's session on it.
@@ -50,7 +51,7 @@ func (w *world) settingsOf(h *host) initiator.Settings {
 
 func (w *world) connect(h *host, twins []initiator.Twin) {
 	options := w.options
-	options.Twins = twins
+	options.Twins, options.Registrations = twins, h.storedKeys
 	if w.trace != nil {
 		options.Log = func(e initiator.Event) { w.trace("%s: %s", h.name, e.Message) }
 	}
@@ -75,7 +76,7 @@ func (w *world) noticeLoss(h *host, v *volume) {
 	if loss.Serial == h.lossSerial[v.id] {
 		return
 	}
-	if !v.hurt && !v.lost && w.pair.guard != byKeys && w.clock.Now()-w.began < w.settings.Hold {
+	if !v.hurt && !v.lost && !w.keysForbidReplay() && w.clock.Now()-w.began < w.settings.Hold {
 		w.failf("lun %d reports a loss without cause: %s", v.number, loss.Reason)
 	}
 	h.lossSerial[v.id], v.lost = loss.Serial, true
@@ -164,6 +165,7 @@ func (w *world) takeOver(h *host, orderly bool) {
 		h.disks[v.id], h.lossSerial[v.id] = nil, 0
 	}
 	old, twins := h.in, h.in.Twins()
+	w.storeKeys(h, orderly)
 	h.in, h.retired = nil, append(h.retired, old)
 	old.Close(func() {
 		w.clock.After(w.upTo(100*time.Millisecond), func() {

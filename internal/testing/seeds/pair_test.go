@@ -21,6 +21,7 @@ const (
 	byReadOnly              // It is set to read-only.
 	byKeys                  // A host has registered a reservation key.
 	bySharing               // Both hosts are active, and write with FUA.
+	byFencing               // The other host has preempted it.
 )
 
 type pair struct {
@@ -28,15 +29,21 @@ type pair struct {
 	// switching stops the clients, from the start of a failover until the other host has taken over.
 	switching bool
 	cutOff    *host
+	fencer    fencer
 }
 
 // serves reports whether clients use the host.
 func (w *world) serves(h *host) bool { return h == w.active || w.pair.guard == bySharing }
 
 func (w *world) buildPair() {
-	w.pair.guard = pick(w, byIdling, byClosing, byClosing, byReadOnly, byKeys, bySharing)
+	if w.pair.guard == alone {
+		w.pair.guard = pick(w, byIdling, byClosing, byClosing, byReadOnly, byKeys, bySharing)
+	}
 	s := &w.settings
 	s.Sharing, s.Unflushed, s.Fence, w.unfenced = "", initiator.UnflushedReplay, initiator.FenceLUNReset, false
+	if w.pair.guard == byFencing && !w.oneIn(3) {
+		s.Sharing = initiator.SharingExclusive // Only its preemption then keeps a host from replaying.
+	}
 	if w.pair.guard == bySharing {
 		// A write that has failed may still land, and only its own host fences it.
 		s.Sharing, s.Hold = initiator.SharingShared, initiator.DefaultHold
@@ -94,6 +101,10 @@ func (w *world) failOver() {
 		old, next = next, old
 	}
 	w.pair.switching = true
+	if w.pair.guard == byFencing {
+		w.fenceAndFailOver(old, next)
+		return
+	}
 	// A request that is still open is resent on the host's return, as by any initiator.
 	w.when(func() bool {
 		return w.busy == 0 && old.every(func(s initiator.DiskStatus) bool { return s.State == initiator.DiskServing && !s.Unfenced })

@@ -28,7 +28,7 @@ func inModes(t *testing.T, test func(*testing.T, mode), modes ...mode) {
 }
 
 func inEachMode(t *testing.T, test func(*testing.T, mode)) {
-	inModes(t, test, singlePath, multipath, twoHosts)
+	inModes(t, test, singlePath, multipath, twoHosts, fencing)
 }
 
 func TestSeeds(t *testing.T) {

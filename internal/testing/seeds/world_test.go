@@ -34,10 +34,11 @@ const (
 	singlePath mode = iota + 1
 	multipath
 	twoHosts
+	fencing // twoHosts, with the guard byFencing.
 )
 
 func (m mode) String() string {
-	return [...]string{singlePath: "single-path", multipath: "multipath", twoHosts: "two-hosts"}[m]
+	return [...]string{singlePath: "single-path", multipath: "multipath", twoHosts: "two-hosts", fencing: "reservations"}[m]
 }
 
 type scenario struct {
@@ -89,6 +90,9 @@ func pick[T any](w *world, from ...T) T             { return from[w.rand.IntN(le
 func newWorld(s scenario) *world {
 	w := &world{scenario: s, clock: sim.NewClock()}
 	w.rand = rand.New(rand.NewPCG(s.seed, uint64(s.mode)))
+	if s.mode == fencing {
+		w.mode, w.pair.guard = twoHosts, byFencing
+	}
 	w.fabric = sim.NewFabric(w.clock)
 	if s.trace != nil {
 		w.trace = func(format string, args ...any) { s.trace("%12v "+format, append([]any{w.clock.Now()}, args...)...) }
@@ -343,6 +347,9 @@ func (w *world) start() {
 			}
 		}
 		w.label()
+	}
+	if w.pair.guard == byFencing {
+		w.startFencing()
 	}
 	for _, v := range w.volumes {
 		for _, c := range v.clients {

@@ -50,6 +50,8 @@ func ParseExport(s string) (Export, error) {
 type Options struct {
 	initiator.Settings
 	Export Export
+	// ReservationKey is registered on each disk that has no key.
+	ReservationKey initiator.Key
 }
 
 // A Target is a named group of paths. Its Options already include the defaults.

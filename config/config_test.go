@@ -73,7 +73,7 @@ func TestEveryKey(t *testing.T) {
 				Hold: initiator.Forever, CommandTimeout: time.Minute, PathTimeout: 500 * time.Millisecond,
 				Fence: initiator.FenceNone, Unflushed: initiator.UnflushedFUA, PathPolicy: initiator.Failover,
 				ResumeUnidentified: true, LUNs: []initiator.LUN{2, 3, 7},
-			}, ExportSocket}},
+			}, ExportSocket, 0}},
 			{"plain", []initiator.Target{mustTarget(t, "id_ext=1,ioc_guid=1,dest=192.0.2.2:1")}, defaults},
 		},
 		Notes: []string{"f:11: ch_count is ignored: srpd uses one channel for each path"},

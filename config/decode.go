@@ -20,7 +20,7 @@ var (
 	discoveryKeys = []string{"auto_login", "rules", "rules_file", "interval"}
 	optionKeys    = []string{
 		"sharing", "hold", "command_timeout", "path_timeout", "fence", "unflushed_writes", "path_policy",
-		"read_only", "resume_unidentified", "luns", "export",
+		"read_only", "resume_unidentified", "luns", "export", "reservation_key",
 	}
 	targetTableKeys = append([]string{"name", "paths"}, optionKeys...)
 )
@@ -180,6 +180,8 @@ func (d *decoder) option(o *Options, n *node, valid []string) {
 		o.ResumeUnidentified, err = n.boolean()
 	case "luns":
 		o.LUNs, err = n.luns()
+	case "reservation_key":
+		o.ReservationKey, err = n.reservationKey()
 	case "export":
 		i, err = n.choice(string(ExportDevice), string(ExportSocket))
 		o.Export = []Export{ExportDevice, ExportSocket}[i]

@@ -28,6 +28,19 @@ groups:
         annotations:
           summary: "Acknowledged writes to {{ $labels.device }} may be lost, and its flushes fail; srpd list shows why."
 
+      - alert: SrpdDevicePreempted
+        expr: srpd_device_state{state="preempted"} == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "This host's key was removed from {{ $labels.device }}, so its writes fail."
+
+      - alert: SrpdDeviceKeptOut
+        expr: srpd_device_kept_out * on (instance, device) group_left (holder, type) srpd_device_reservation_info == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "A {{ $labels.type }} reservation of {{ or $labels.holder \"all registrants\" }} keeps this host from writing {{ $labels.device }}."
+
       - alert: SrpdStateFailing
         expr: srpd_state_failing == 1
         for: 5m

@@ -159,3 +159,25 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, port: "a:1"}
             exp_annotations: {summary: "Discovery fails on a:1; srpd list shows why."}
+
+  - name: a fenced host, and one that a reservation admits
+    interval: 1m
+    input_series:
+      - {series: 'srpd_device_state{device="a",state="preempted"}', values: '0 1x2'}
+      - {series: 'srpd_device_kept_out{device="a"}', values: '0 1x2'}
+      - {series: 'srpd_device_reservation_info{device="a",holder="0xb2",type="write-exclusive"}', values: '1x3'}
+      - {series: 'srpd_device_kept_out{device="b"}', values: '0x3'}
+      - {series: 'srpd_device_reservation_info{device="b",holder="0xa1",type="write-exclusive"}', values: '1x3'}
+    alert_rule_test:
+      - {alertname: SrpdDevicePreempted, eval_time: 0m, exp_alerts: []}
+      - alertname: SrpdDevicePreempted
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: critical, device: a, state: preempted}
+            exp_annotations: {summary: "This host's key was removed from a, so its writes fail."}
+      - {alertname: SrpdDeviceKeptOut, eval_time: 1m, exp_alerts: []}
+      - alertname: SrpdDeviceKeptOut
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, device: a, holder: "0xb2", type: write-exclusive}
+            exp_annotations: {summary: "A write-exclusive reservation of 0xb2 keeps this host from writing a."}

@@ -13,6 +13,7 @@ umask: 0o022
 
 contents:
   - { src: srpd, dst: /usr/bin/srpd }
+  - { src: ../bin/srpd, dst: /usr/sbin/fence_srpd, type: symlink }
   - { src: deploy/unmount, dst: /usr/libexec/srpd/unmount }
   - { src: deploy/srpd.service, dst: /usr/lib/systemd/system/srpd.service }
   - { src: deploy/srpd-unmount.service, dst: /usr/lib/systemd/system/srpd-unmount.service }

@@ -96,6 +96,9 @@ func deviceRemarks(d control.Device) (remarks []string) {
 	remark(d.Reason != "", "%s", d.Reason)
 	remark(d.Lost, `WRITES LOST: %s; flushes fail until "srpd acknowledge %s"`, d.LossReason, d.ID)
 	remark(d.MissingBytes > 0, "%d unflushed bytes are not on the LUN as this host wrote them; its next write or flush replays them", d.MissingBytes)
+	if d.Reservation != nil {
+		remarks = append(remarks, describeReservation(*d.Reservation))
+	}
 	remark(d.Twin != "", "%s", d.Twin)
 	remark(d.Sharing != "", "sharing %s, unflushed writes %s, fence %s", d.Sharing, d.UnflushedWrites, d.Fence)
 	remark(d.Conflicts != "", "its targets' settings disagree, so the safer ones hold: %s", d.Conflicts)

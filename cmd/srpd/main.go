@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"runtime/debug"
 	"strings"
 
@@ -36,6 +37,8 @@ const (
 	exitNoPrivilege = 4
 	exitNotFound    = 5
 	exitBusy        = 6
+	exitConflict    = 7
+	exitUnsupported = 8
 )
 
 const exitCodeHelp = `Exit codes:
@@ -45,10 +48,15 @@ const exitCodeHelp = `Exit codes:
   3  the daemon is not running
   4  the caller may not use the control socket
   5  no such target, path or device
-  6  a device is in use, or would lose its last working path`
+  6  a device is in use, or would lose its last working path
+  7  a reservation, or the lack of a key, forbids it
+  8  the target has no persistent reservations`
 
 func main() {
 	root := newRootCommand()
+	if filepath.Base(os.Args[0]) == fenceAgentName {
+		root.SetArgs(append([]string{"fence-agent"}, os.Args[1:]...))
+	}
 	started := false
 	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
 		err := errors.Join(cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups())
@@ -62,6 +70,9 @@ func main() {
 	// Cobra indents its suggestions with tabs.
 	message := strings.ReplaceAll(strings.TrimSpace(err.Error()), "\t", "  ")
 	fmt.Fprintln(os.Stderr, "srpd:", text.CleanLines(message))
+	if cmd.Name() == "fence-agent" {
+		os.Exit(exitFenceFailed) // To a cluster manager, 2 means that a node is off.
+	}
 	if !started {
 		fmt.Fprintf(os.Stderr, "See \"%s --help\".\n", cmd.CommandPath())
 		os.Exit(exitInvalid)
@@ -78,6 +89,10 @@ func exitCode(err error) int {
 			return exitNotFound
 		case control.CodeBusy:
 			return exitBusy
+		case control.CodeConflict:
+			return exitConflict
+		case control.CodeUnsupported:
+			return exitUnsupported
 		}
 	}
 	switch {

@@ -62,6 +62,7 @@ Results go to stdout and messages to stderr.
 	root.AddCommand(
 		newLoginCommand(g), newListCommand(g), newLogoutCommand(g), newRescanCommand(g), newReloadCommand(g),
 		newPathCommand(g), newAcknowledgeCommand(g), newAcceptCommand(g),
+		newReservationCommand(g), newFenceAgentCommand(g), newInspectCommand(g),
 		newIdentityCommand(g), newDoctorCommand(g), newTopCommand(g), newConfigCommand(g),
 		newDiscoverCommand(g), newQemuCommand(g), newVersionCommand(g), newManualCommand(),
 	)

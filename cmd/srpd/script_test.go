@@ -25,7 +25,9 @@ import (
 
 var updateScripts = flag.Bool("update", false, "rewrite the expected output in testdata/scripts")
 
-func TestMain(m *testing.M) { testscript.Main(m, map[string]func(){"srpd": main}) }
+func TestMain(m *testing.M) {
+	testscript.Main(m, map[string]func(){"srpd": main, fenceAgentName: main})
+}
 
 // TestScripts runs the transcripts. Each has its own socket, state folder and empty sysfs, and a copy
 // of testdata/status.json.
@@ -186,4 +188,12 @@ func (s *scriptedService) Acknowledge(_ context.Context, r control.DeviceRequest
 
 func (s *scriptedService) Accept(_ context.Context, r control.DeviceRequest) (control.DeviceResult, error) {
 	return scriptedAnswer[control.DeviceResult](s, "accept", r)
+}
+
+func (s *scriptedService) Reservation(_ context.Context, r control.ReservationRequest) (control.ReservationResult, error) {
+	return scriptedAnswer[control.ReservationResult](s, "reservation", r)
+}
+
+func (s *scriptedService) Inspect(_ context.Context, r control.DeviceRequest) (control.InspectResult, error) {
+	return scriptedAnswer[control.InspectResult](s, "inspect", r)
 }

@@ -57,6 +57,14 @@ func (e echo) Acknowledge(_ context.Context, r DeviceRequest) (DeviceResult, err
 	return DeviceResult{Notes: []string{"acknowledge", r.Device}}, e.err
 }
 
+func (e echo) Reservation(_ context.Context, r ReservationRequest) (ReservationResult, error) {
+	return ReservationResult{Notes: []string{r.Device}}, e.err
+}
+
+func (e echo) Inspect(_ context.Context, r DeviceRequest) (InspectResult, error) {
+	return InspectResult{Paths: []InspectedPath{{Path: r.Device}}}, e.err
+}
+
 func (e echo) Accept(_ context.Context, r DeviceRequest) (DeviceResult, error) {
 	return DeviceResult{Notes: []string{"accept", r.Device}}, e.err
 }
@@ -101,6 +109,11 @@ func TestConcurrentCallsKeepTheirOwnArguments(t *testing.T) {
 			path, err6 := c.SetPath(ctx, PathRequest{name, true, false})
 			acknowledged, err7 := c.Acknowledge(ctx, DeviceRequest{name})
 			accepted, err8 := c.Accept(ctx, DeviceRequest{name})
+			reserved, err9 := c.Reservation(ctx, ReservationRequest{Device: name})
+			inspected, err10 := c.Inspect(ctx, DeviceRequest{name})
+			if err := errors.Join(err9, err10); err != nil || reserved.Notes[0] != name || inspected.Paths[0].Path != name {
+				t.Errorf("got %v and %v, %v; want %s", reserved, inspected, err, name)
+			}
 			got := fmt.Sprintln(status.Version, login.Notes, logout.Notes, rescan.Version, reload.Added, path.Version, acknowledged.Notes, accepted.Notes)
 			want := fmt.Sprintf("1.2 [{%[1]s n socket true shared}] [{%[1]s true}] {%[1]s} [a] {%[1]s true false} [acknowledge %[1]s] [accept %[1]s]\n", name)
 			if err := errors.Join(err1, err2, err3, err4, err5, err6, err7, err8); got != want || err != nil {

@@ -32,6 +32,8 @@ func Handler(s Service) http.Handler {
 	route(mux, http.MethodPost, "/v1/path", s.SetPath)
 	route(mux, http.MethodPost, "/v1/acknowledge", s.Acknowledge)
 	route(mux, http.MethodPost, "/v1/accept", s.Accept)
+	route(mux, http.MethodPost, "/v1/reservation", s.Reservation)
+	route(mux, http.MethodPost, "/v1/inspect", s.Inspect)
 	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
 		reply(w, http.StatusNotFound, &Error{CodeNotFound, fmt.Sprintf("this daemon has no route %.80q; its API is under /v1", r.URL.Path)})
 	})
@@ -97,8 +99,10 @@ func (c Code) httpStatus() int {
 		return http.StatusBadRequest
 	case CodeNotFound:
 		return http.StatusNotFound
-	case CodeBusy:
+	case CodeBusy, CodeConflict:
 		return http.StatusConflict
+	case CodeUnsupported:
+		return http.StatusNotImplemented
 	}
 	return http.StatusInternalServerError
 }

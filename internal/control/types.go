@@ -16,6 +16,10 @@ type Service interface {
 	Acknowledge(ctx context.Context, req DeviceRequest) (DeviceResult, error)
 	// Accept takes the LUNs that a device has refused for the same disk.
 	Accept(ctx context.Context, req DeviceRequest) (DeviceResult, error)
+	// Reservation reads or changes the persistent reservations of a device's LUN.
+	Reservation(ctx context.Context, req ReservationRequest) (ReservationResult, error)
+	// Inspect asks each of a device's paths what the LUN is.
+	Inspect(ctx context.Context, req DeviceRequest) (InspectResult, error)
 }
 
 // A Code classifies an Error for programs.
@@ -27,6 +31,9 @@ const (
 	CodeNotFound Code = "not-found" // No such target, path or device.
 	CodeBusy     Code = "busy"      // A device is mounted or open.
 	CodeFailed   Code = "failed"    // The target or this host would not do it.
+
+	CodeConflict    Code = "conflict"    // A reservation, or the lack of a key, forbids it.
+	CodeUnsupported Code = "unsupported" // The target has no persistent reservations.
 )
 
 // An Error is a failed call. A Service's other errors count as CodeFailed.
@@ -146,6 +153,8 @@ const (
 	DeviceDegraded DeviceState = "degraded" // Serving, with a path lost.
 	DeviceHolding  DeviceState = "holding"
 	DeviceFailing  DeviceState = "failing"
+	// DevicePreempted fails writes, since another host has removed its key.
+	DevicePreempted DeviceState = "preempted"
 )
 
 // A Device is one disk, over all its paths.
@@ -186,6 +195,8 @@ type Device struct {
 	LossReason string `json:"loss_reason,omitempty"`
 	// MissingBytes of UnflushedBytes read back different, and are replayed at the next write or flush.
 	MissingBytes int64 `json:"missing_bytes"`
+	// Reservation is absent unless the device has a key, or its LUN is known to have any.
+	Reservation *Reservation `json:"reservation,omitempty"`
 }
 
 // IO counts finished requests of one kind.

@@ -120,7 +120,8 @@ func (d *Daemon) startEngine(cfg *config.Config) (*engine.Engine, error) {
 	}
 	return engine.Start(engine.Options{
 		Log: opts.Log, NewDialer: newDialer, PoolBytes: cfg.BufferBytes, Threads: cfg.IOThreads, Twins: twins, InUse: d.ledger.inUse,
-		Changed: func() { d.reconciler.poke(); d.ledger.poke() },
+		Registrations: d.stored.Keys(),
+		Changed:       func() { d.reconciler.poke(); d.ledger.poke() },
 		Shared: func(t initiator.Target, local transport.Endpoint) bool {
 			_, held := discovery.KernelHolds(opts.Sysfs, t, local)
 			return held

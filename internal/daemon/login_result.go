@@ -19,7 +19,7 @@ func (l *login) result() (r control.LoginResult) {
 		for _, id := range v.disksOf(l.paths) {
 			st := v.snapshot.Disk(id)
 			dev := v.describeDevice(st, mounts)
-			if dev.State == control.DeviceHolding || dev.State == control.DeviceFailing {
+			if dev.State == control.DeviceHolding || dev.State == control.DeviceFailing || dev.State == control.DevicePreempted {
 				l.notes = append(l.notes, fmt.Sprintf("%s is %s: %s", cmp.Or(dev.Path, dev.ID), dev.State, dev.Reason))
 			}
 			if dev.Path == "" {

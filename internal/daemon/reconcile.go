@@ -29,9 +29,13 @@ type reconciler struct {
 	wake chan struct{}
 	// clashing holds the paths whose clash with the kernel's initiator has been logged.
 	clashing map[engine.SessionID]bool
+	// keysTried holds the config's keys that could not be registered.
+	keysTried map[initiator.DiskID]initiator.Key
 }
 
-func newReconciler(p *parts) *reconciler { return &reconciler{parts: p, wake: make(chan struct{}, 1)} }
+func newReconciler(p *parts) *reconciler {
+	return &reconciler{parts: p, wake: make(chan struct{}, 1), keysTried: map[initiator.DiskID]initiator.Key{}}
+}
 
 // poke asks for a round, and never blocks.
 func (r *reconciler) poke() { signal(r.wake) }
@@ -80,7 +84,8 @@ func (v view) unexported() (all []unexported) {
 
 // reconcile saves the state and makes the exports that are due.
 func (r *reconciler) reconcile() error {
-	due := r.model.view().unexported()
+	v := r.model.view()
+	due := v.unexported()
 	r.model.update(func(e *edit) {
 		for _, u := range due {
 			if !e.remembers(u.info.ID) {
@@ -88,6 +93,7 @@ func (r *reconciler) reconcile() error {
 			}
 		}
 	})
+	r.registerConfigured(v)
 	saveErr := r.save()
 	if len(due) == 0 {
 		return saveErr

@@ -8,10 +8,14 @@ import (
 )
 
 // save writes the state file, if it has changed. The caller is inside the gate.
-func (p *parts) save() error {
+func (p *parts) save() error { return p.saveClaiming(nil) }
+
+// saveClaiming also stores keys that are about to be registered.
+func (p *parts) saveClaiming(claims map[initiator.DiskID]initiator.Key) error {
 	v := p.model.view()
 	evidence, twins := p.engine.Evidence()
 	s := state.State{Targets: v.targetRecords(), Disks: v.diskRecords(evidence), Unfenced: v.fencePending}
+	s.Registrations = state.NewRegistrations(p.registrations(claims))
 	for _, t := range twins {
 		s.Twins = append(s.Twins, state.Twin(t))
 	}

@@ -178,6 +178,7 @@ func (v view) describeDevice(st engine.DiskStatus, mounts map[string][]string) c
 		out.State = control.DeviceFailing
 	case initiator.DiskServing:
 	}
+	showReservation(&out, st.Reservation)
 	switch dev := v.devices[st.ID]; {
 	case dev.export != nil:
 		out.Path, out.Export = dev.export.Path(), string(dev.kind)

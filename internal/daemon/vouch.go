@@ -83,11 +83,19 @@ func (p *parts) onDevice(ctx context.Context, name string, f func(initiator.Disk
 		return "", err
 	}
 	defer leave()
-	s, err := p.model.view().resolve(name)
+	id, err := p.model.view().resolveDevice(name)
+	if err != nil {
+		return "", err
+	}
+	return id, f(id)
+}
+
+func (v view) resolveDevice(name string) (initiator.DiskID, error) {
+	s, err := v.resolve(name)
 	if err != nil || s.disk == "" {
 		return "", cmp.Or(err, invalid("%.200q is not one device; give its path or ID, as 'srpd list' shows", name))
 	}
-	return s.disk, f(s.disk)
+	return s.disk, nil
 }
 
 func (p *parts) deviceResult(id initiator.DiskID, note string) control.DeviceResult {

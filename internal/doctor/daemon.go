@@ -54,7 +54,7 @@ func (e *exam) daemon() {
 
 func (e *exam) device(d control.Device) {
 	name := cmp.Or(d.Path, d.ID)
-	if d.State != control.DeviceUp {
+	if preempted := e.reservation(d); !preempted && d.State != control.DeviceUp {
 		// A lost path has already failed its target's check, unless it was taken down on purpose.
 		e.add(failIf(d.State != control.DeviceDegraded), "device", strings.TrimSuffix(fmt.Sprintf("%s is %s: %s", name, d.State, d.Reason), ": "),
 			`"srpd list" shows the state of each of its paths`)

@@ -30,6 +30,8 @@ type Options struct {
 	Twins     []initiator.Twin
 	PoolBytes int64
 	Shared    func(initiator.Target, transport.Endpoint) bool
+	// Registrations is as in initiator.Options too.
+	Registrations map[initiator.DiskID]initiator.Registration
 	// Threads counts the engine's loop and its front loops. Zero chooses by the number of processors.
 	Threads int
 	// Changed runs on the loop when a session or a disk has changed state. It must not block.
@@ -71,7 +73,7 @@ func Start(opts Options) (*Engine, error) {
 	}
 	e.initiator = initiator.New(loop, opts.NewDialer(loop), initiator.Options{
 		PoolBytes: opts.PoolBytes, Seed: rand.Uint64(), Log: e.logEvent, Changed: e.changed, Shared: opts.Shared,
-		Twins: opts.Twins, KeepLoss: true, InUse: e.askInUse,
+		Twins: opts.Twins, KeepLoss: true, InUse: e.askInUse, Registrations: opts.Registrations,
 	})
 	return e, nil
 }

@@ -56,7 +56,8 @@ func collectDevice(m series, d control.Device) {
 	m.with("name", d.Path).with("export", d.Export).with("wwid", d.WWID).with("vendor", d.Vendor).with("model", d.Model).
 		gauge("device_info", "What the device is, and where it is exported.", 1)
 	states(m, "device_state", "1 for the device's present state.", d.State,
-		control.DeviceUp, control.DeviceDegraded, control.DeviceHolding, control.DeviceFailing)
+		control.DeviceUp, control.DeviceDegraded, control.DeviceHolding, control.DeviceFailing, control.DevicePreempted)
+	collectReservation(m, d.Reservation)
 	m.gauge("device_size_bytes", "The device's size.", float64(d.SizeBytes))
 	m.gauge("device_read_only", "Whether the device refuses writes.", truth(d.ReadOnly))
 	m.gauge("device_unflushed_bytes", "Acknowledged writes that are kept for replay.", float64(d.UnflushedBytes))

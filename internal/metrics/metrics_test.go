@@ -27,7 +27,8 @@ func sampleStatus() control.Status {
 		Loops:   []control.Loop{{Name: "front1", BusySeconds: 2.5}},
 		Devices: []control.Device{{
 			ID: "d", Path: "/dev/nbd0", Export: "device", State: control.DeviceDegraded, Model: "\xff\x1b\"x",
-			IO: map[string]control.IO{"read": {Requests: 8, Bytes: 4096, Errors: 1, Seconds: 40, Latency: latency}},
+			Reservation: &control.Reservation{Key: "0xa1"},
+			IO:          map[string]control.IO{"read": {Requests: 8, Bytes: 4096, Errors: 1, Seconds: 40, Latency: latency}},
 		}},
 		Targets: []control.Target{{Name: "t", State: control.TargetUp, Paths: []control.Path{{
 			Name: "t/1", State: "up", Credits: 120, InFlight: 7, Reconnects: 3,

@@ -34,6 +34,8 @@ type State struct {
 	// Unfenced lists disks that were given up while a write of ours could still land on them.
 	Unfenced []initiator.DiskID `json:"unfenced,omitempty"`
 	Twins    []Twin             `json:"twins,omitempty"`
+
+	Registrations []Registration `json:"registrations,omitempty"`
 }
 
 // A Target is remembered whatever its origin, so that a device in use never loses its way.
@@ -166,6 +168,9 @@ func (s State) check() error {
 			_, _, err := config.ParseTarget(p.Spec)
 			errs = append(errs, err, unique("path", p.Name))
 		}
+	}
+	for _, r := range s.Registrations {
+		errs = append(errs, unique("registered disk", string(r.ID)), r.check())
 	}
 	for _, d := range s.Disks {
 		errs = append(errs, unique("disk", string(d.ID)), checkWord(d.Export, config.ParseExport))

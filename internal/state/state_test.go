@@ -44,6 +44,7 @@ func TestVersion1OpensWhole(t *testing.T) {
 	}
 	d := s.Disks[0]
 	s.Disks[0] = NewDisk(d.Info(), d.Evidence(), d.Export, d.Homes)
+	s.Registrations = NewRegistrations(s.Keys())
 	s.Targets[0].Policy = NewPolicy(s.Targets[0].Policy.Settings())
 	fresh := open(t, nil)
 	if err := fresh.Save(s); err != nil {

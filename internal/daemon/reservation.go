@@ -1,0 +1,241 @@
+package daemon
+
+// Persistent reservations. Only a change of this host's key passes through the gate, so that a slow
+// login or logout cannot delay the fencing of another host.
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"strings"
+
+	"go.uber.org/zap"
+
+	"srpd/initiator"
+	"srpd/internal/control"
+	"srpd/internal/engine"
+	"srpd/internal/text"
+)
+
+// A reservationRequest has been checked. Its keys are zero where none was given.
+type reservationRequest struct {
+	action      control.ReservationAction
+	key, victim initiator.Key
+	kind        initiator.ReservationType
+}
+
+func parseReservationRequest(req control.ReservationRequest) (r reservationRequest, err error) {
+	r.action, r.kind = req.Action, initiator.WriteExclusiveRegistrantsOnly
+	var errs [3]error
+	if req.Key != "" {
+		r.key, errs[0] = initiator.ParseKey(req.Key)
+	}
+	if req.Victim != "" {
+		r.victim, errs[1] = initiator.ParseKey(req.Victim)
+	}
+	if req.Type != "" {
+		r.kind, errs[2] = initiator.ParseReservationType(req.Type)
+	}
+	switch preempt := r.action == control.ActionPreempt; {
+	case r.call() == nil:
+		err = fmt.Errorf("%.40q is not an action: write show, register, unregister, reserve, release, preempt or clear", r.action)
+	case preempt != (req.Victim != ""):
+		err = errors.New("preempt needs the victim's key, and no other action takes one")
+	case req.Type != "" && !preempt && r.action != control.ActionReserve:
+		err = errors.New("only reserve and preempt take a type")
+	}
+	if err = cmp.Or(err, cmp.Or(errs[:]...)); err != nil {
+		return r, invalid("%v", err)
+	}
+	return r, nil
+}
+
+func (r reservationRequest) call() engine.ReservationCall {
+	return map[control.ReservationAction]engine.ReservationCall{
+		control.ActionShow: engine.ReadReservations, control.ActionRegister: engine.Register(r.key), control.ActionUnregister: engine.Unregister,
+		control.ActionReserve: engine.Reserve(r.kind), control.ActionRelease: engine.Release,
+		control.ActionPreempt: engine.Preempt(r.victim, r.kind), control.ActionClear: engine.Clear,
+	}[r.action]
+}
+
+// Reservation implements control.Service.
+func (d *Daemon) Reservation(ctx context.Context, req control.ReservationRequest) (control.ReservationResult, error) {
+	ctx, cancel := d.gate.untilShut(ctx)
+	defer cancel()
+	r, err := parseReservationRequest(req)
+	if err != nil {
+		return control.ReservationResult{}, err
+	}
+	id, err := d.findDevice(req.Device)
+	if err != nil {
+		return control.ReservationResult{}, err
+	}
+	notes, err := d.changeReservations(ctx, id, r)
+	if err != nil {
+		return control.ReservationResult{}, reservationFailure(req, err)
+	}
+	if r.action != control.ActionShow {
+		d.log.Info(text.Clean(strings.TrimSpace(fmt.Sprint("done: reservation ", r.action, " ", req.Victim))), zap.String("disk", string(id)))
+	}
+	result := control.ReservationResult{Device: d.deviceResult(id, "").Device, Reservation: control.Reservation{Keys: []string{}}, Notes: notes}
+	if result.Device.Reservation != nil {
+		result.Reservation = *result.Device.Reservation
+	}
+	return result, nil
+}
+
+func (p *parts) changeReservations(ctx context.Context, id initiator.DiskID, r reservationRequest) (notes []string, err error) {
+	own := p.engine.DiskStatus(id).Reservation
+	var pending *engine.PendingCall
+	switch {
+	case r.action == control.ActionRegister:
+		if pending, err = p.register(ctx, id, cmp.Or(r.key, own.Key)); err != nil {
+			return nil, err
+		}
+	case r.key != 0 && own.Key != 0 && r.key != own.Key:
+		return nil, fmt.Errorf("%w: this host's key is %v, not %v", initiator.ErrConflict, own.Key, r.key)
+	case r.action == control.ActionUnregister:
+		// Afterwards the target may refuse a flush. One that fails is recorded as a loss.
+		flushing, cancel := context.WithTimeout(ctx, settleTimeout)
+		_ = p.engine.Flush(flushing, id)
+		cancel()
+		fallthrough
+	default:
+		pending = p.engine.Begin(id, r.call())
+	}
+	seen, err := pending.Wait(ctx)
+	notes = []string{}
+	if r.action == control.ActionRegister || r.action == control.ActionUnregister || r.action == control.ActionClear {
+		if _, saveErr := p.onDevice(ctx, string(id), func(initiator.DiskID) error { return p.save() }); saveErr != nil {
+			notes = append(notes, text.Clean(fmt.Sprintf("a restart may find the device preempted until this is mended: %v", saveErr)))
+		}
+	}
+	if n := seen.Count(own.Key); r.action == control.ActionUnregister && n > 0 {
+		notes = append(notes, fmt.Sprintf("the LUN still lists key %v for %d of its ports; repeat this when every path is up", own.Key, n))
+	}
+	return notes, err
+}
+
+// register stores the key before it is sent. Otherwise a daemon that died in between would not know
+// that it had been registered, and so not that it had been preempted.
+func (p *parts) register(ctx context.Context, id initiator.DiskID, key initiator.Key) (pending *engine.PendingCall, err error) {
+	if key == 0 {
+		return nil, fmt.Errorf("%w: the device has no key yet, so give one", initiator.ErrBadRequest)
+	}
+	if _, err := p.engine.Begin(id, engine.ReadReservations).Wait(ctx); err != nil {
+		return nil, err
+	}
+	_, err = p.onDevice(ctx, string(id), func(initiator.DiskID) error {
+		if err := p.saveClaiming(map[initiator.DiskID]initiator.Key{id: key}); err != nil {
+			return err
+		}
+		pending = p.engine.Begin(id, engine.Register(key))
+		return nil
+	})
+	return pending, err
+}
+
+// registerConfigured gives the config's key to each disk that has none. It belongs inside the gate.
+func (r *reconciler) registerConfigured(v view) {
+	maps.DeleteFunc(r.keysTried, func(id initiator.DiskID, _ initiator.Key) bool {
+		return v.snapshot.Disk(id).State == initiator.DiskClosed
+	})
+	claims := map[initiator.DiskID]initiator.Key{}
+	for _, st := range v.snapshot.Disks {
+		key, own := v.configuredKey(st), st.Reservation
+		if key != 0 && key != r.keysTried[st.ID] && st.State == initiator.DiskServing &&
+			(own.Key == 0 || own.State == initiator.KeyWithdrawn && own.Key != key) {
+			claims[st.ID] = key
+		}
+	}
+	if len(claims) == 0 || r.saveClaiming(claims) != nil { // The caller's own save reports that.
+		return
+	}
+	pending := map[initiator.DiskID]*engine.PendingCall{}
+	for id, key := range claims {
+		pending[id] = r.engine.Begin(id, engine.Register(key))
+	}
+	ctx, cancel := context.WithTimeout(r.gate.life, settleTimeout)
+	defer cancel()
+	for id, call := range pending {
+		_, err := call.Wait(ctx)
+		if err != nil && ctx.Err() == nil {
+			r.keysTried[id] = claims[id]
+			r.log.Error("cannot register the config's reservation_key", zap.String("disk", string(id)), zap.Error(err))
+		}
+	}
+}
+
+// configuredKey is the lowest, if the disk's targets disagree.
+func (v view) configuredKey(st engine.DiskStatus) (key initiator.Key) {
+	for _, lun := range st.Paths {
+		if p := v.bySession[lun.Session]; p != nil && p.stage == accepted {
+			if k := p.target.options.ReservationKey; k != 0 && (key == 0 || k < key) {
+				key = k
+			}
+		}
+	}
+	return key
+}
+
+// registrations adds the keys that are about to be registered to those that are.
+func (p *parts) registrations(claims map[initiator.DiskID]initiator.Key) map[initiator.DiskID]initiator.Registration {
+	all := p.engine.Registrations()
+	for id, key := range claims {
+		if all[id].State != initiator.KeyRegistered {
+			all[id] = initiator.Registration{Key: key, State: initiator.KeyRegistered}
+		}
+	}
+	return all
+}
+
+// findDevice is for a caller outside the gate.
+func (p *parts) findDevice(name string) (id initiator.DiskID, err error) {
+	if p.gate.life.Err() != nil {
+		return "", errStopping
+	}
+	p.model.inspect(func(v view) { id, err = v.resolveDevice(name) })
+	return id, err
+}
+
+func reservationFailure(req control.ReservationRequest, err error) error {
+	code, advice := control.CodeFailed, ""
+	switch {
+	case errors.Is(err, initiator.ErrBadRequest):
+		code = control.CodeInvalid
+	case errors.Is(err, initiator.ErrNoReservations):
+		code = control.CodeUnsupported
+	case errors.Is(err, initiator.ErrConflict), errors.Is(err, initiator.ErrPreempted):
+		code = control.CodeConflict
+	case errors.Is(err, initiator.ErrNoKey):
+		code, advice = control.CodeConflict, "; see 'srpd reservation register'"
+	case errors.Is(err, context.Canceled):
+		return errStopping
+	}
+	return failure(code, "%s %.200s: %v%s", req.Action, req.Device, err, advice)
+}
+
+// showReservation adds nothing to a device that has no key and knows of none.
+func showReservation(out *control.Device, st initiator.ReservationStatus) {
+	if st.Key == 0 && len(st.Keys) == 0 && st.Type == 0 {
+		return
+	}
+	r := &control.Reservation{State: string(st.State), Keys: []string{}, KeptOut: st.KeptOut}
+	if st.Key != 0 {
+		r.Key = st.Key.String()
+	}
+	for _, key := range st.Keys {
+		r.Keys = append(r.Keys, key.String())
+	}
+	if st.Type != 0 {
+		r.Type = st.Type.String()
+	}
+	if st.Holder != 0 {
+		r.Holder = st.Holder.String()
+	}
+	if out.Reservation = r; st.State == initiator.KeyPreempted {
+		out.State, out.Reason = control.DevicePreempted, fmt.Sprintf("key %v is no longer registered, so writes fail", st.Key)
+	}
+}

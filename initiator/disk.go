@@ -79,13 +79,13 @@ func (d *Disk) refreshPolicy() {
 	if len(paths) == 0 {
 		paths = d.paths
 	}
-	d.policy = paths[0].s.settings.policy()
+	d.policy = paths[0].settings().policy()
 	for _, p := range paths[1:] {
-		d.policy = d.policy.safer(p.s.settings.policy())
+		d.policy = d.policy.safer(p.settings().policy())
 	}
 	var overruled []string
 	for _, p := range paths {
-		overruled = append(overruled, d.policy.overruled(p.s.settings.policy())...)
+		overruled = append(overruled, d.policy.overruled(p.settings().policy())...)
 	}
 	slices.Sort(overruled)
 	if conflicts := strings.Join(slices.Compact(overruled), ", "); conflicts != d.conflicts {
@@ -110,7 +110,7 @@ func (d *Disk) refreshInfo() {
 		protected = protected || p.info.Mode.ReadOnly
 		cached = cached || p.mayCache()
 		trims = trims || p.trimForm() != formNone
-		info.Rotational = p.info.Rotational
+		info.Rotational, info.Geometry = p.info.Rotational, geometryOf(&p.info)
 	}
 	if size > 0 {
 		d.protected, info.WriteCache, info.CanTrim = protected, cached, trims
@@ -202,6 +202,7 @@ func (d *Disk) Status() DiskStatus {
 		Lost: d.loss.stands(), Loss: d.loss.status(), AtRisk: d.atRisk(),
 		UnflushedBytes: d.cache.kept.Bytes() + d.cache.missing.Bytes(), MissingBytes: d.cache.missing.Bytes(),
 		BufferBytes: d.memory.Bytes(), Reservation: d.reservationStatus(),
+		Queued: d.admission.reads.Len() + d.admission.writes.Len() + d.queues.len() + d.flush.waiting.Len(),
 	}
 	for _, p := range d.paths {
 		st.Paths = append(st.Paths, p.status())

@@ -228,7 +228,7 @@ func (p *lunPath) judge() {
 			p.inspectLater()
 		}
 	case d == nil: // The session admits it when the other new LUNs are known.
-	case d.info.Fingerprint == "" && !p.inSight && !p.s.settings.ResumeUnidentified:
+	case d.info.Fingerprint == "" && !p.inSight && !p.settings().ResumeUnidentified:
 		p.setState(PathRefused, "it has no serial or WWID to prove that it is the same disk; "+
 			"if it is, run 'srpd accept' on its device; to spare that, give it one and log in afresh, or set resume_unidentified")
 	case d.disagreement(p.info.Capacity) != "":

@@ -79,7 +79,9 @@ func (s *Session) dial() {
 			}
 			return r.OverIP()
 		},
-	}, channel.Config{Sched: s.in.sched, Session: channelEvents{s}, LastTag: &s.in.lastTag, Request: request, QueueSize: target.QueueSize})
+	}, channel.Config{
+		Sched: s.in.sched, Session: channelEvents{s}, LastTag: &s.in.lastTag, Trace: &s.trace.ring, Request: request, QueueSize: target.QueueSize,
+	})
 }
 
 // loginFailed asks for less if that may help, and otherwise records the failure in words.

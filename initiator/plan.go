@@ -70,6 +70,25 @@ func (p *lunPath) trimForm() form {
 	return formNone
 }
 
+// zeroesByUnmapping asks what Linux does. UNMAP would not do, since it is only a hint.
+func (p *lunPath) zeroesByUnmapping() bool {
+	return p.info.Capacity.UnmappedIsZero && p.info.Provisioning.WriteSame && !p.quirks.noUnmapBit
+}
+
+// unmapRound gives as much of a range as one command may take. If more follows it ends with a granule,
+// since one that two commands share is unmapped by neither.
+func (p *lunPath) unmapRound(offset, left, mostBytes int64) int64 {
+	block := int64(p.info.Capacity.BlockBytes)
+	granule, first := int64(p.info.Limits.UnmapGranule)*block, int64(p.info.Limits.UnmapAlignment)*block
+	if left <= mostBytes || granule == 0 {
+		return min(left, mostBytes)
+	}
+	if over := ((offset+mostBytes-first)%granule + granule) % granule; over < mostBytes {
+		return mostBytes - over
+	}
+	return mostBytes
+}
+
 // plan chooses the next round's form and length, and returns its CDB and data.
 func (c *command) plan(p *lunPath) (cdb scsi.CDB, data buffers.Buffer) {
 	d, block := c.disk, int64(c.disk.info.BlockBytes)
@@ -85,13 +104,15 @@ func (c *command) plan(p *lunPath) (cdb scsi.CDB, data buffers.Buffer) {
 		c.form, c.round = formRead, min(left, p.transferBytes())
 		return scsi.Read(lba, uint32(c.round/block)), c.buf.Slice(c.done, c.round)
 	case c.op == OpTrim && p.trimForm() == formUnmap:
-		c.form, c.round = formUnmap, min(left, p.blocks(p.info.Limits.Unmap, maxUnmapBytes))
+		c.form, c.round = formUnmap, p.unmapRound(c.offset+c.done, left, p.blocks(p.info.Limits.Unmap, maxUnmapBytes))
 		data = c.buf.Slice(0, scsi.UnmapBytes)
 		cdb = scsi.Unmap(data.Bytes(), lba, uint32(c.round/block))
-	case c.op == OpTrim:
-		c.form, c.round = formUnmapBit, min(left, sameBytes)
+	case c.op == OpTrim, c.op == OpZero && c.request != nil && c.request.mayUnmap && p.zeroesByUnmapping():
+		c.form, c.round = formUnmapBit, p.unmapRound(c.offset+c.done, left, sameBytes)
 		cdb, data = scsi.WriteSame(lba, uint32(c.round/block), true), c.buf.Slice(0, block)
-		clear(data.Bytes()) // A target may write it instead, and an earlier round may have used it.
+		if c.op == OpTrim {
+			clear(data.Bytes()) // A target may write it instead, and an earlier round may have used it.
+		}
 	case c.op == OpZero && !p.quirks.noWriteSame:
 		c.form, c.round = formWriteSame, min(left, sameBytes)
 		cdb, data = scsi.WriteSame(lba, uint32(c.round/block), false), c.buf.Slice(0, block)

@@ -68,6 +68,7 @@ type Request struct {
 	op             Op
 	offset, length int64
 	durable        bool // It may not be answered from a cache.
+	mayUnmap       bool
 	began          time.Duration
 	losses         uint64 // The disk's count when the request began, or first had a part kept.
 	cached         bool   // Part of it is only in the target's cache.
@@ -99,7 +100,7 @@ func (r *Request) Begin(op Op, offset, length int64, fua bool) (ready bool, err 
 		return false, err
 	}
 	r.op, r.offset, r.length, r.began, r.losses = op, offset, length, d.in.now(), d.loss.dropped
-	r.durable = op != OpRead && fua
+	r.durable, r.mayUnmap = op != OpRead && fua, false
 	r.needsFlush, r.cached, r.delayed, r.err = op == OpFlush, false, false, nil
 	r.stage, r.awaiter = awaitingBuffers, 0
 	if op == OpFlush || d.admit(r) {
@@ -107,6 +108,9 @@ func (r *Request) Begin(op Op, offset, length int64, fua bool) (ready bool, err 
 	}
 	return r.stage == lent, nil
 }
+
+// AllowHole lets an OpZero unmap its blocks, if the LUN reads zeroes afterwards. It comes between Begin and Start.
+func (r *Request) AllowHole() { r.mayUnmap = true }
 
 func (d *Disk) check(op Op, offset, length int64) error {
 	switch {

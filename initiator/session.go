@@ -66,7 +66,9 @@ type Session struct {
 	upAt      time.Duration
 
 	local    transport.Endpoint
+	trace    trace
 	err      error
+	errAt    time.Duration
 	loggedAt time.Duration
 }
 
@@ -219,8 +221,9 @@ func (s *Session) lost(age time.Duration, err error) {
 	if err == nil {
 		return
 	}
-	s.err = err
+	s.err, s.errAt = err, s.in.now()
 	s.in.logf(LevelWarn, s, nil, "connection lost: %v", err)
+	s.logTrace()
 	if s.flaps++; age >= stableAge {
 		s.flaps = 1
 	}
@@ -238,7 +241,7 @@ func (s *Session) attemptFailed(err error) {
 		s.loggedAt = now
 		s.in.logf(LevelWarn, s, nil, "cannot log in: %v", err)
 	}
-	s.err = err
+	s.err, s.errAt = err, now
 	s.failures, s.evictions = s.failures+1, 0
 	s.backOff()
 	s.reportLogin()
@@ -275,7 +278,7 @@ func (s *Session) finish() {
 // Status returns a snapshot.
 func (s *Session) Status() SessionStatus {
 	st := SessionStatus{
-		Local: s.local, Err: s.err, Scanned: s.scan.stage == scanDone,
+		Local: s.local, Err: s.err, ErrAge: s.in.now() - s.errAt, Scanned: s.scan.stage == scanDone,
 		Reconnects: max(s.logins, 1) - 1, Failures: s.failures,
 	}
 	switch {

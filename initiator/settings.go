@@ -116,6 +116,18 @@ type Settings struct {
 	Sharing Sharing
 	// ReplayAtOnce says that UnflushedReplay was chosen, and is not just the zero value.
 	ReplayAtOnce bool
+
+	// ForLUN, if set, gives the settings of one LUN, whose WWID may be empty. It cannot change LUNs or the
+	// timeouts, which are the session's.
+	ForLUN func(lun LUN, wwid string) Settings
+}
+
+// settings is for a path that has a disk.
+func (p *lunPath) settings() Settings {
+	if forLUN := p.s.settings.ForLUN; forLUN != nil {
+		return forLUN(p.lun, p.disk.info.WWID).withDefaults()
+	}
+	return p.s.settings
 }
 
 // CacheRule lets a chosen Unflushed outrank Sharing.

@@ -24,7 +24,8 @@ type SessionStatus struct {
 	// Local is the port of the latest attempt that found a route.
 	Local transport.Endpoint
 	// Err is the latest failure. It stays after the session has recovered.
-	Err error
+	Err    error
+	ErrAge time.Duration
 	// Scanned says that every LUN on this connection has been examined.
 	Scanned bool
 	// Paths has one entry for each LUN that is, or should be, there, in LUN order.
@@ -115,6 +116,9 @@ type DiskStatus struct {
 	UnflushedBytes, BufferBytes int64
 	Replays                     uint64
 
+	// Queued counts what waits for buffers or a path.
+	Queued int
+
 	Policy Policy
 	// Conflicts lists the settings in force that some of its sessions ask to be otherwise.
 	Conflicts string
@@ -136,6 +140,7 @@ type Info struct {
 	WriteCache bool
 	Rotational bool
 	CanTrim    bool
+	Geometry   Geometry
 }
 
 // A DiskID names a disk on every path and in every run. It is safe in a file name.

@@ -167,6 +167,11 @@ func (c *Conn) begin(h *[requestBytes]byte) {
 		s.Done(errno)
 		return
 	}
+	if op == OpZero && flags&commandNoHole == 0 {
+		if p, ok := s.request.(Puncher); ok {
+			p.AllowHole()
+		}
+	}
 	s.begun = true
 	c.held += int64(s.payload)
 	if ready {

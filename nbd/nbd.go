@@ -52,6 +52,12 @@ type Request interface {
 	Release()
 }
 
+// A Puncher is a Request that can zero blocks by unmapping them.
+type Puncher interface {
+	// AllowHole follows the Begin of an OpZero whose client does not need the blocks to stay allocated.
+	AllowHole()
+}
+
 // A Waiter hears about one Request, never from inside a call on it.
 type Waiter interface {
 	Ready()

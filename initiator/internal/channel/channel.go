@@ -66,6 +66,7 @@ type Config struct {
 	Session Session
 	// LastTag is shared by all channels, so that no tag is ever used twice.
 	LastTag   *descriptors.Tag
+	Trace     *Trace // It outlives the channel.
 	Request   srp.LoginRequest
 	QueueSize int // The most commands in flight; 0 means as many as the target allows.
 }
@@ -234,6 +235,9 @@ func (ch *Channel) postBatch() {
 		return
 	}
 	n, err := ch.sent.Post(ch.queues, ch.batch...)
+	for _, s := range ch.batch[:n] {
+		ch.config.Trace.sent(ch.now(), s.IU)
+	}
 	ch.batch = append(ch.batch[:0], ch.batch[n:]...)
 	if err != nil {
 		ch.Fail(err)
@@ -272,6 +276,7 @@ func (ch *Channel) receive(iu []byte) {
 		ch.Fail(err)
 		return
 	}
+	ch.config.Trace.received(ch.now(), m)
 	ch.addCredits(m.Credits)
 	switch m.Kind {
 	case srp.Response:

@@ -171,6 +171,11 @@ type Capacity struct {
 	Bytes      int64
 	BlockBytes int
 	Thin       bool
+	// UnmappedIsZero says that a block reads as zeroes once it is unmapped.
+	UnmappedIsZero bool
+	// A physical block is 2^PhysicalShift blocks, and the first whole one begins at FirstAligned.
+	PhysicalShift uint8
+	FirstAligned  LBA
 }
 
 // ParseCapacity16 decodes READ CAPACITY(16).
@@ -178,7 +183,11 @@ func ParseCapacity16(b []byte) (Capacity, error) {
 	if len(b) < 16 {
 		return Capacity{}, malformed("READ CAPACITY")
 	}
-	return capacity(be.Uint64(b), be.Uint32(b[8:]), b[14]&0x80 != 0)
+	c, err := capacity(be.Uint64(b), be.Uint32(b[8:]), b[14]&0x80 != 0)
+	if err == nil {
+		c.UnmappedIsZero, c.PhysicalShift, c.FirstAligned = b[14]&0xc0 == 0xc0, b[13]&0xf, LBA(be.Uint16(b[14:])&0x3fff)
+	}
+	return c, err
 }
 
 // ParseCapacity10 decodes READ CAPACITY(10).
@@ -225,6 +234,10 @@ func ParseMode(b []byte) Mode {
 // Limits are in blocks. Zero means that the LUN states none.
 type Limits struct {
 	Transfer, Unmap, WriteSame uint32
+	// Transfers should be multiples of TransferGranule, and are fastest at OptimalTransfer.
+	TransferGranule, OptimalTransfer uint32
+	// Only whole granules are unmapped. The first begins at UnmapAlignment.
+	UnmapGranule, UnmapAlignment uint32
 }
 
 // ParseLimits decodes as much of PageLimits as there is.
@@ -234,7 +247,13 @@ func ParseLimits(b []byte) Limits {
 	if len(data) >= 8 {
 		l.Transfer = be.Uint32(data[4:])
 	}
+	if len(data) >= 12 {
+		l.TransferGranule, l.OptimalTransfer = uint32(be.Uint16(data[2:])), be.Uint32(data[8:])
+	}
 	if len(data) >= 60 {
+		if l.UnmapGranule = be.Uint32(data[24:]); data[28]&0x80 != 0 {
+			l.UnmapAlignment = be.Uint32(data[28:]) &^ (1 << 31)
+		}
 		if be.Uint32(data[20:]) > 0 {
 			l.Unmap = be.Uint32(data[16:])
 		}

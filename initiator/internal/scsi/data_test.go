@@ -111,7 +111,7 @@ func TestParseKeys(t *testing.T) {
 }
 
 func TestParseCapacity(t *testing.T) {
-	want(t, good(ParseCapacity16(unhex(capacity16))), Capacity{Bytes: 24 << 40, BlockBytes: 4096, Thin: true})
+	want(t, good(ParseCapacity16(unhex(capacity16))), Capacity{Bytes: 24 << 40, BlockBytes: 4096, Thin: true, UnmappedIsZero: true})
 	want(t, good(ParseCapacity10(unhex("000007ff 00000200"))), Capacity{Bytes: 1 << 20, BlockBytes: 512})
 	want(t, refused(ParseCapacity16(unhex(capacity16)[:15])), true)
 	want(t, refused(ParseCapacity16(unhex("ffffffffffffffff 00000200 00000000"))), true)
@@ -139,8 +139,9 @@ func TestParseMode(t *testing.T) {
 }
 
 func TestParseLimitsAndCharacteristics(t *testing.T) {
-	want(t, ParseLimits(padded(limitsPage, 64)), Limits{Transfer: 16384, Unmap: 8192, WriteSame: 4096})
-	want(t, ParseLimits(unhex("00 b0 0010 00 00 0001 00004000 00000800 00000000")), Limits{Transfer: 16384})
+	want(t, ParseLimits(padded(limitsPage, 64)),
+		Limits{Transfer: 16384, Unmap: 8192, WriteSame: 4096, TransferGranule: 1, OptimalTransfer: 2048, UnmapGranule: 1})
+	want(t, ParseLimits(unhex("00 b0 0010 00 00 0001 00004000 00000800 00000000")), Limits{Transfer: 16384, TransferGranule: 1, OptimalTransfer: 2048})
 	want(t, ParseLimits(padded("00 b0 003c 00000000 00000000 00000000 00000000 00002000 00000000 0000000000000000 0000000100000000", 64)),
 		Limits{WriteSame: 1<<32 - 1})
 	want(t, ParseLimits(unhex(serialPage)), Limits{})

@@ -31,6 +31,11 @@ type LUNConfig struct {
 	// reported only by a thin LUN.
 	MaxTransfer, MaxUnmap, MaxWriteSame int
 
+	// UnmapGranule, in blocks, is only reported. Zero means 1.
+	UnmapGranule int
+	// KeepsUnmapped makes a thin LUN promise nothing of what unmapped blocks read as.
+	KeepsUnmapped bool
+
 	// Unsupported operations are refused as unknown, whatever the LUN has advertised.
 	Unsupported []Op
 }

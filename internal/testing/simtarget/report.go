@@ -134,7 +134,7 @@ func (l *LUN) vitalData(code byte, p *Port) []byte {
 			page = page[:64]
 			be.PutUint32(page[20:], uint32(c.MaxUnmap))
 			be.PutUint32(page[24:], 1)
-			be.PutUint32(page[28:], 1)
+			be.PutUint32(page[28:], uint32(max(c.UnmapGranule, 1)))
 			be.PutUint64(page[36:], uint64(c.MaxWriteSame))
 		}
 	case 0xb1:
@@ -196,6 +196,9 @@ func (l *LUN) capacity() []byte {
 	be.PutUint32(data[8:], uint32(l.config.BlockBytes))
 	if l.config.Thin {
 		data[14] = 0xc0
+	}
+	if l.config.KeepsUnmapped {
+		data[14] &^= 0x40
 	}
 	return data
 }

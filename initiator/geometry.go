@@ -1,0 +1,26 @@
+package initiator
+
+import "srpd/initiator/internal/inspect"
+
+// Geometry is what a LUN says about the I/O that suits it. Zero means that it does not say.
+type Geometry struct {
+	PhysicalBlockBytes int64
+	// AlignmentBytes is where the first whole physical block begins.
+	AlignmentBytes int64
+	// On RAID, these are a chunk and a stripe.
+	MinimumIOBytes, OptimalIOBytes int64
+	TrimGranuleBytes               int64
+}
+
+// geometryOf leaves out an optimal size that makes no sense, as Linux does.
+func geometryOf(f *inspect.Info) Geometry {
+	block := int64(f.Capacity.BlockBytes)
+	g := Geometry{PhysicalBlockBytes: block << f.Capacity.PhysicalShift, TrimGranuleBytes: int64(f.Limits.UnmapGranule) * block}
+	g.AlignmentBytes = int64(f.Capacity.FirstAligned) * block % g.PhysicalBlockBytes
+	g.MinimumIOBytes = max(int64(f.Limits.TransferGranule)*block, g.PhysicalBlockBytes)
+	optimal := int64(f.Limits.OptimalTransfer) * block
+	if optimal >= 4096 && optimal%g.MinimumIOBytes == 0 && (f.Limits.Transfer == 0 || f.Limits.OptimalTransfer <= f.Limits.Transfer) {
+		g.OptimalIOBytes = optimal
+	}
+	return g
+}

@@ -72,6 +72,7 @@ type Discovery struct {
 type Config struct {
 	Defaults  Options
 	Targets   []Target
+	LUNs      map[LUNName]LUN
 	Discovery Discovery
 
 	MetricsListen string // Empty means no metrics.
@@ -82,7 +83,12 @@ type Config struct {
 
 	// Notes name what was accepted but has no effect.
 	Notes []string
+	// Lines says where each option is set.
+	Lines map[OptionName]int
 }
+
+// An OptionName is a key of a [[target]], or of [defaults] if Target is empty.
+type OptionName struct{ Target, Key string }
 
 // Default is the configuration of an empty file.
 func Default() *Config {

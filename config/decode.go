@@ -16,7 +16,7 @@ import (
 
 // The keys of each table.
 var (
-	topKeys       = []string{"metrics_listen", "socket_group", "buffer_bytes", "io_threads", "log_level", "defaults", "discovery", "target"}
+	topKeys       = []string{"metrics_listen", "socket_group", "buffer_bytes", "io_threads", "log_level", "defaults", "discovery", "target", "lun"}
 	discoveryKeys = []string{"auto_login", "rules", "rules_file", "interval"}
 	optionKeys    = []string{
 		"sharing", "hold", "command_timeout", "path_timeout", "fence", "unflushed_writes", "path_policy",
@@ -93,6 +93,8 @@ func (d *decoder) unknown(n *node, valid []string) {
 		advice = "belongs under [defaults] or [[target]]"
 	case slices.Contains(targetTableKeys, key):
 		advice = "belongs under [[target]]"
+	case slices.Contains(lunKeys, key):
+		advice = "belongs under [[lun]]"
 	case slices.Contains(discoveryKeys, key):
 		advice = "belongs under [discovery]"
 	case slices.Contains(targetKeys, key):
@@ -136,9 +138,10 @@ func (d *decoder) top(root *node) {
 				d.option(&c.Defaults, e, optionKeys)
 			}
 			d.settleSharing(&c.Defaults, n)
+			d.recordLines("", n)
 		case "discovery":
 			d.discovery(n)
-		case "target": // Below, since [defaults] may come after it.
+		case "target", "lun": // Below, since [defaults] may come after them.
 		default:
 			d.unknown(n, topKeys)
 		}
@@ -146,6 +149,9 @@ func (d *decoder) top(root *node) {
 	}
 	if n := root.entry("target"); n != nil {
 		d.targets(n)
+	}
+	if n := root.entry("lun"); n != nil {
+		d.lunTables(n)
 	}
 }
 
@@ -191,6 +197,18 @@ func (d *decoder) option(o *Options, n *node, valid []string) {
 	d.check(n, err)
 }
 
+func (d *decoder) recordLines(target string, table *node) {
+	for _, n := range table.items {
+		if !slices.Contains(optionKeys, n.key) {
+			continue
+		}
+		if d.config.Lines == nil {
+			d.config.Lines = map[OptionName]int{}
+		}
+		d.config.Lines[OptionName{target, n.key}] = n.line
+	}
+}
+
 func (d *decoder) targets(n *node) {
 	switch {
 	case n.kind != unstable.Array:
@@ -219,6 +237,7 @@ func (d *decoder) target(table *node) {
 		}
 	}
 	d.settleSharing(&t.Options, table)
+	d.recordLines(t.Name, table)
 	switch {
 	case len(d.mistakes) > before: // What seems missing is most likely misspelt.
 	case t.Name == "":

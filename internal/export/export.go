@@ -43,6 +43,8 @@ type Request struct {
 type Settings struct {
 	// SocketGroup may connect, besides root. It is -1 for none.
 	SocketGroup int
+	// Alias is a second name for the device or the socket, or is empty. It is safe in a file name.
+	Alias string
 }
 
 // An Export serves one disk.
@@ -90,6 +92,9 @@ const NamePrefix = "srpd1-"
 
 // URIScheme begins the Path of an export that has no device node.
 const URIScheme = "nbd+unix:"
+
+// AliasDir is where udev puts the link that an alias names.
+const AliasDir = "/dev/srpd/"
 
 // Link is the path that udev gives a disk's device.
 func Link(id initiator.DiskID) string { return "/dev/disk/by-id/" + NamePrefix + string(id) }

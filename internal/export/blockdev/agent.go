@@ -39,6 +39,7 @@ type job struct {
 	Kind     jobKind
 	Device   Device
 	Tuning   []Attribute
+	Fresh    bool
 	ReadOnly *bool // Nil leaves it alone.
 }
 
@@ -251,7 +252,11 @@ func (j job) run() (claim *os.File, err error) {
 	if *j.ReadOnly {
 		flag = 1
 	}
-	return nil, errors.Join(unix.IoctlSetPointerInt(int(file.Fd()), unix.BLKROSET, flag), file.Close())
+	if err = errors.Join(unix.IoctlSetPointerInt(int(file.Fd()), unix.BLKROSET, flag), file.Close()); err == nil && j.Fresh {
+		// The kernel announces a connected device as a change, but LVM looks only at those that are added.
+		err = os.WriteFile(j.Device.file("uevent"), []byte("add"), 0)
+	}
+	return nil, err
 }
 
 func (j job) tune() error {

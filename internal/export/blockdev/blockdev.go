@@ -61,7 +61,7 @@ type Setup struct {
 func (a *Agent) Prepare(ctx context.Context, d Device, s Setup) error {
 	j := job{Kind: jobPrepare, Device: d, Tuning: s.Tuning}
 	if s.Fresh {
-		j.ReadOnly = &s.ReadOnly
+		j.ReadOnly, j.Fresh = &s.ReadOnly, true
 	}
 	return a.do(ctx, j)
 }
@@ -93,7 +93,7 @@ func (a *Agent) Claim(ctx context.Context, d Device) (release func(), err error)
 	}
 	release, err = a.hold(ctx, job{Kind: jobClaim, Device: d})
 	if errors.Is(err, errClaimed) {
-		err = &export.BusyError{Path: d.Path(), Use: "in use: mounted in another namespace, or held by swap, LVM, RAID or the like"}
+		err = &export.BusyError{Path: d.Path(), Use: "in use: mounted in another namespace, or held by swap, ZFS or the like"}
 	}
 	return release, err
 }

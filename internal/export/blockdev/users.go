@@ -66,6 +66,9 @@ func (d Device) awaitUnused(ctx context.Context) error {
 	if at := Mounts(d.Sysfs)[d.Path()]; len(at) > 0 {
 		return &export.BusyError{Path: d.Path(), Use: "mounted on " + strings.Join(at, ", ")}
 	}
+	if holders := d.holders(); len(holders) > 0 {
+		return &export.BusyError{Path: d.Path(), Use: "held by " + strings.Join(holders, ", ")}
+	}
 	for deadline := time.Now().Add(udevTimeout); ; {
 		user := d.opener()
 		if user == "" {

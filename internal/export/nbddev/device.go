@@ -20,6 +20,7 @@ import (
 
 // A device is a disk on /dev/nbdX. It implements export.Export and engine.Frontend.
 type device struct {
+	identity   initiator.Identity
 	driver     *Driver
 	loop       *reactor.Loop
 	disk       *engine.Disk
@@ -48,7 +49,13 @@ type diskView struct {
 
 func (d *device) Path() string { return d.kernel.Load().Path() }
 
-func (d *device) Configure(export.Settings) error { return nil }
+func (d *device) Configure(s export.Settings) error {
+	changed, err := d.driver.Names.Write(d.identity, s.Alias)
+	if changed {
+		err = block(*d.kernel.Load()).Announce()
+	}
+	return err
+}
 
 func (d *device) Health() export.Health {
 	if h := d.supervisor.health.Load(); h != nil {
@@ -150,7 +157,7 @@ func (d *device) Remove() error {
 	}
 	err := d.driver.Resizes.Netlink(kernel.Disconnect)
 	d.loop.Call(d.Abort)
-	if err != nil {
+	if d.driver.Names.Remove(d.identity.ID); err != nil {
 		return fmt.Errorf("disconnect %s: %w", d.Path(), err)
 	}
 	return nil

@@ -34,6 +34,7 @@ type Driver struct {
 	Log   *zap.Logger
 	// Resizes is where resizes meet the daemon. Every netlink call goes through it.
 	Resizes resize.Dir
+	Names   blockdev.NamesDir
 
 	agent    blockdev.Agent
 	resizing sync.Mutex // Held while a helper of ours has a resize to make.
@@ -62,18 +63,26 @@ func (dr *Driver) Attach(disk *engine.Disk, r export.Request) (export.Export, er
 	for _, o := range r.Orphans {
 		orphans = append(orphans, nbd.Device{Index: o.Index, Backend: backendID(info), Sysfs: dr.Sysfs})
 	}
+	// Before the device is made, so that udev's first look finds them. I/O does not wait for names.
+	renamed, namesErr := dr.Names.Write(info.Identity, r.Alias)
 	l, err := dr.open(info, orphans)
 	if err != nil {
 		return nil, err
 	}
+	if renamed && !l.fresh {
+		namesErr = block(l.kernel).Announce()
+	}
+	if namesErr != nil {
+		dr.Log.Warn("the device may lack some of its links", zap.String("device", l.kernel.Path()), zap.Error(namesErr))
+	}
 	life, halt := context.WithCancel(context.Background())
 	d := &device{
 		driver: dr, loop: disk.Loop(), disk: disk, log: dr.Log.With(zap.String("device", l.kernel.Path())),
-		halt: halt, seen: diskView{info: info},
+		halt: halt, seen: diskView{info: info}, identity: info.Identity,
 	}
 	d.kernel.Store(&l.kernel)
 	d.supervisor = newSupervisor(d, kernelState{sizeBytes: l.sizeBytes})
-	want := wish{device: block(l.kernel), readOnly: info.ReadOnly}
+	want := wish{device: block(l.kernel), readOnly: info.ReadOnly, optimalBytes: info.Geometry.OptimalIOBytes}
 	if l.fresh {
 		want.connects = 1
 	}

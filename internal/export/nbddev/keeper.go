@@ -2,6 +2,7 @@ package nbddev
 
 import (
 	"context"
+	"strconv"
 	"sync"
 	"time"
 
@@ -49,9 +50,17 @@ type keeper struct {
 
 // A wish is what a device should be like.
 type wish struct {
-	device   blockdev.Device
-	connects int // How many devices this daemon has made for the disk.
-	readOnly bool
+	device       blockdev.Device
+	connects     int // How many devices this daemon has made for the disk.
+	readOnly     bool
+	optimalBytes int64
+}
+
+// freshTuning adds what an administrator may change later: read-ahead of two optimal transfers, as Linux gives a SCSI disk.
+func (w wish) freshTuning() []blockdev.Attribute {
+	const defaultKiB, mostKiB = 128, 32 << 10
+	readAhead := strconv.FormatInt(min(max(2*w.optimalBytes>>10, defaultKiB), mostKiB), 10)
+	return append([]blockdev.Attribute{{File: "queue/read_ahead_kb", Value: readAhead}}, tuning...)
 }
 
 func newKeeper(agent blockAgent, log *zap.Logger, want wish, protected bool) *keeper {
@@ -94,7 +103,7 @@ func (k *keeper) run(ctx context.Context) {
 func (k *keeper) mend(ctx context.Context, want, have wish) (err error) {
 	if fresh := want.connects != have.connects; fresh {
 		k.protected = want.readOnly
-		err = k.agent.Prepare(ctx, want.device, blockdev.Setup{Tuning: tuning, Fresh: true, ReadOnly: want.readOnly})
+		err = k.agent.Prepare(ctx, want.device, blockdev.Setup{Tuning: want.freshTuning(), Fresh: true, ReadOnly: want.readOnly})
 	} else if want.device != have.device && !want.device.Tuned(tuning) {
 		err = k.agent.Prepare(ctx, want.device, blockdev.Setup{Tuning: tuning})
 	}

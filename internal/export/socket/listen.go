@@ -8,10 +8,14 @@ import (
 	"path/filepath"
 	"syscall"
 
+	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
 	"srpd/internal/export"
 )
+
+// aliasDir, among the sockets, has a link for each alias.
+const aliasDir = "by-alias"
 
 // makeDir lets everyone through the folder, whatever the umask. Each socket's own mode guards it.
 func (d Driver) makeDir() error {
@@ -52,9 +56,38 @@ func (s *server) listen(settings export.Settings) error {
 	return nil
 }
 
-// Configure changes who may connect from now on.
+// Configure changes who may connect from now on, and by what other name.
 func (s *server) Configure(settings export.Settings) error {
-	group := settings.SocketGroup
+	if err := s.setAlias(settings.Alias); err != nil {
+		s.log.Warn("cannot give the socket its alias", zap.Error(err))
+	}
+	return s.setGroup(settings.SocketGroup)
+}
+
+// setAlias also takes away a link that an earlier daemon made, since that name may now mean another disk.
+func (s *server) setAlias(alias string) error {
+	dir, target := filepath.Join(filepath.Dir(s.path), aliasDir), filepath.Join("..", filepath.Base(s.path))
+	links, _ := os.ReadDir(dir)
+	have := false
+	for _, link := range links {
+		name := filepath.Join(dir, link.Name())
+		to, _ := os.Readlink(name)
+		if wanted := link.Name() == alias; wanted && to == target {
+			have = true
+		} else if wanted || to == target {
+			_ = os.Remove(name)
+		}
+	}
+	if alias == "" || have {
+		return nil
+	}
+	if err := (Driver{Dir: dir}).makeDir(); err != nil {
+		return err
+	}
+	return os.Symlink(target, filepath.Join(dir, alias))
+}
+
+func (s *server) setGroup(group int) error {
 	s.group.Store(int64(group))
 	if group < 0 {
 		return os.Chmod(s.path, 0o600)

@@ -273,6 +273,7 @@ func (s *server) Claim(ctx context.Context) (release func(), err error) {
 
 func (s *server) Remove() error {
 	s.loop.Call(s.Abort)
+	_ = s.setAlias("")
 	if err := os.Remove(s.path); !errors.Is(err, os.ErrNotExist) {
 		return err
 	}

@@ -21,7 +21,9 @@ contents:
   - { src: deploy/59-srpd.rules, dst: /usr/lib/udev/rules.d/59-srpd.rules }
   - { src: deploy/srpd.toml, dst: /etc/srpd/srpd.toml, type: config|noreplace }
   - { src: deploy/alerts.yml, dst: /usr/share/srpd/alerts.yml }
-  - { src: docs/*.md, dst: /usr/share/doc/srpd/ }
+  - { src: docs/*, dst: /usr/share/doc/srpd/ }
+  - { src: NOTICES, dst: /usr/share/doc/srpd/NOTICES }
+  - { src: man/*.5.gz, dst: /usr/share/man/man5/ }
   - { src: man/*.8.gz, dst: /usr/share/man/man8/ }
   - { src: srpd.bash, dst: /usr/share/bash-completion/completions/srpd }
   - { src: srpd.fish, dst: /usr/share/fish/vendor_completions.d/srpd.fish }

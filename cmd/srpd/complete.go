@@ -63,7 +63,9 @@ func pathNames(s control.Status) (names []string) {
 
 func deviceNames(s control.Status) (names []string) {
 	for _, d := range s.Devices {
-		names = append(names, deviceLabel(d))
+		if names = append(names, deviceLabel(d)); d.Alias != "" {
+			names = append(names, d.Alias)
+		}
 	}
 	return names
 }

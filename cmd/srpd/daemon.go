@@ -21,6 +21,7 @@ import (
 	"srpd/config"
 	"srpd/internal/control"
 	"srpd/internal/daemon"
+	"srpd/internal/events"
 	"srpd/internal/export/blockdev"
 	"srpd/internal/export/nbddev/resize"
 	"srpd/internal/metrics"
@@ -76,7 +77,7 @@ func runDaemon(g *globals, metricsListen string, load func() (*config.Config, er
 
 	level := zap.NewAtomicLevel()
 	toJournal, _ := journal.StderrIsJournalStream()
-	log := process.NewLogger(os.Stderr, toJournal, level)
+	log := process.AlsoLogTo(process.NewLogger(os.Stderr, toJournal, level), events.History(g.stateDir), events.Encoder())
 	defer func() { _ = log.Sync() }()
 	socket, err := filepath.Abs(g.socket)
 	if err != nil {
@@ -84,7 +85,8 @@ func runDaemon(g *globals, metricsListen string, load func() (*config.Config, er
 	}
 	d, err := daemon.Open(daemon.Options{
 		Version: buildVersion(), StateDir: g.stateDir, SocketDir: filepath.Join(filepath.Dir(socket), "exports"),
-		ResizeDir: filepath.Join(filepath.Dir(socket), "resize"), Sysfs: g.sysfs, LoadConfig: load, Log: log, LogLevel: level,
+		ResizeDir: filepath.Join(filepath.Dir(socket), "resize"), NamesDir: filepath.Join(filepath.Dir(socket), "names"),
+		Sysfs: g.sysfs, LoadConfig: load, Log: log, LogLevel: level,
 	})
 	if err != nil {
 		return err

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -14,16 +15,21 @@ import (
 
 func newListCommand(g *globals) *cobra.Command {
 	return &cobra.Command{
-		Use:     "list",
+		Use:     "list [TARGET|DEVICE]",
 		Aliases: []string{"ls", "status"},
 		Short:   "Show devices, targets and paths with their state",
 		Long: `Show devices, targets and paths with their state, and the targets seen on the subnet.
+Given a name, show that one in full, with its settings and where each came from.
 It exits 0 whenever the daemon answers; "srpd doctor" exits 1 on a fault.`,
 		Example: `  srpd list
+  srpd list /dev/nbd0
   srpd list --json | jq -r '.devices[] | select(.state != "up") | .path'`,
-		Args:              cobra.NoArgs,
-		ValidArgsFunction: cobra.NoFileCompletions,
-		RunE: func(cmd *cobra.Command, _ []string) error {
+		Args:              takesArgs(0, 1, "at most one target or device"),
+		ValidArgsFunction: completeFromStatus(g, targetNames, deviceNames),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if len(args) == 1 {
+				return showOne(cmd, g, args[0])
+			}
 			status, err := g.status(cmd.Context())
 			if err != nil {
 				return err
@@ -88,12 +94,13 @@ func renderDevices(p *page, devices []control.Device) {
 }
 
 func deviceRemarks(d control.Device) (remarks []string) {
-	remark := func(when bool, format string, args ...any) {
-		if when {
+	remark := func(needed bool, format string, args ...any) {
+		if needed {
 			remarks = append(remarks, fmt.Sprintf(format, args...))
 		}
 	}
-	remark(d.Reason != "", "%s", d.Reason)
+	remark(d.Alias != "", "alias %s", d.Alias)
+	remark(d.Reason != "", "%s%s", d.Reason, when(" (since %s)", d.HeldSince))
 	remark(d.Lost, `WRITES LOST: %s; flushes fail until "srpd acknowledge %s"`, d.LossReason, d.ID)
 	remark(d.MissingBytes > 0, "%d unflushed bytes are not on the LUN as this host wrote them; its next write or flush replays them", d.MissingBytes)
 	if d.Reservation != nil {
@@ -112,6 +119,14 @@ func renderUnserved(p *page, devices []control.UnservedDevice) {
 	for _, d := range devices {
 		p.linef("%s (%s) is not served by this daemon; log in to its target to take it over", d.Path, d.ID)
 	}
+}
+
+// when gives nothing for a time that is not known.
+func when(format string, t time.Time) string {
+	if t.IsZero() {
+		return ""
+	}
+	return fmt.Sprintf(format, t.Local().Format(time.DateTime))
 }
 
 func describeLUN(l control.PathLUN) string {
@@ -160,7 +175,7 @@ func renderTargets(p *page, targets []control.Target) {
 func pathRow(t control.Target, path control.Path) pageRow {
 	row := pageRow{cells: []string{path.Name, t.Name, path.Address, path.Port, path.State, strconv.FormatUint(path.Reconnects, 10)}}
 	if path.LastError != "" {
-		row.remarks = append(row.remarks, "last error: "+path.LastError)
+		row.remarks = append(row.remarks, "last error: "+path.LastError+when(" (at %s)", path.LastErrorAt))
 	}
 	for _, l := range path.LUNs {
 		if l.Device == "" { // The rest are shown under their devices.

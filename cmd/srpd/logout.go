@@ -14,7 +14,8 @@ func newLogoutCommand(g *globals) *cobra.Command {
 		Use:   "logout TARGET|PATH|DEVICE",
 		Short: "Flush, detach and forget a target",
 		Long: `Flush, detach and forget a target, or one of its paths. Given a device, log out of
-every target that serves it. It refuses while a device is mounted or open.
+every target that serves it; to remove that device alone, use "srpd detach".
+It refuses while a device is mounted or open.
 A target from the config file comes back at the next reload or restart.`,
 		Example: `  srpd logout array1
   srpd logout /dev/nbd0`,

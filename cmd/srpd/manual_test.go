@@ -1,10 +1,14 @@
 package main
 
 import (
+	"cmp"
+	"errors"
 	"io/fs"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -64,5 +68,43 @@ func TestTroubleshootingQuotesRealMessages(t *testing.T) {
 				t.Errorf("no message says %q", words)
 			}
 		}
+	}
+}
+
+var linkTarget = regexp.MustCompile(`]\(([^):#]*)(?:#([^)]*))?\)`)
+
+func TestManualHasNoDeadLinks(t *testing.T) {
+	pages, _ := filepath.Glob("../../docs/*.md")
+	for _, page := range append(pages, "../../README.md", "../../CONTRIBUTING.md") {
+		for _, link := range linkTarget.FindAllStringSubmatch(readSource(t, page), -1) {
+			to := filepath.Join(filepath.Dir(page), cmp.Or(link[1], filepath.Base(page)))
+			if _, err := os.Stat(to); err != nil || link[2] != "" && !slices.Contains(anchors(readSource(t, to)), link[2]) {
+				t.Errorf("%s: %s leads nowhere", page, link[0])
+			}
+		}
+	}
+}
+
+func anchors(page string) (all []string) {
+	for _, heading := range regexp.MustCompile(`(?m)^#+ (.*)`).FindAllStringSubmatch(page, -1) {
+		words := regexp.MustCompile(`[^\w -]`).ReplaceAllString(strings.ToLower(heading[1]), "")
+		all = append(all, strings.ReplaceAll(words, " ", "-"))
+	}
+	return all
+}
+
+func TestLibraryBuildsOutsideTheCheckoutAsTheManualSays(t *testing.T) {
+	checkout, err := filepath.Abs("../..")
+	dir := t.TempDir()
+	program := strings.NewReplacer("package initiator_test", "package main", "func Example()", "func main()").
+		Replace(readSource(t, "../../initiator/example_test.go"))
+	if err = errors.Join(err, os.WriteFile(filepath.Join(dir, "main.go"), []byte(program), 0o600)); err != nil {
+		t.Fatal(err)
+	}
+	steps := regexp.MustCompile("(?s)```sh\n(go mod init .*?)```").FindStringSubmatch(readSource(t, "../../docs/architecture.md"))
+	cmd := exec.Command("sh", "-ec", steps[1])
+	cmd.Dir, cmd.Env = dir, append(os.Environ(), "CHECKOUT="+checkout)
+	if out, err := cmd.CombinedOutput(); err != nil {
+		t.Fatalf("%v\n%s", err, out)
 	}
 }

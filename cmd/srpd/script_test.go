@@ -182,6 +182,22 @@ func (s *scriptedService) SetPath(_ context.Context, r control.PathRequest) (con
 	return scriptedAnswer[control.Status](s, "path", r)
 }
 
+func (s *scriptedService) Detach(_ context.Context, r control.DetachRequest) (control.DetachResult, error) {
+	return scriptedAnswer[control.DetachResult](s, "detach", r)
+}
+
+func (s *scriptedService) Attach(_ context.Context, r control.NameRequest) (control.AttachResult, error) {
+	return scriptedAnswer[control.AttachResult](s, "attach", r)
+}
+
+func (s *scriptedService) Show(_ context.Context, r control.NameRequest) (control.ShowResult, error) {
+	return scriptedAnswer[control.ShowResult](s, "show", r)
+}
+
+func (s *scriptedService) Trace(_ context.Context, r control.NameRequest) (control.TraceResult, error) {
+	return scriptedAnswer[control.TraceResult](s, "trace", r)
+}
+
 func (s *scriptedService) Acknowledge(_ context.Context, r control.DeviceRequest) (control.DeviceResult, error) {
 	return scriptedAnswer[control.DeviceResult](s, "acknowledge", r)
 }

@@ -24,13 +24,15 @@ type topFrame struct {
 }
 
 type topDevice struct {
-	ID              string    `json:"id"`
-	Device          string    `json:"device"`
-	State           string    `json:"state"`
-	Read            topRate   `json:"read"`
-	Write           topRate   `json:"write"`
-	ErrorsPerSecond float64   `json:"errors_per_second"`
-	Paths           []topPath `json:"paths"`
+	ID               string    `json:"id"`
+	Device           string    `json:"device"`
+	State            string    `json:"state"`
+	Read             topRate   `json:"read"`
+	Write            topRate   `json:"write"`
+	ErrorsPerSecond  float64   `json:"errors_per_second"`
+	RetriesPerSecond float64   `json:"retries_per_second"`
+	Queued           int       `json:"queued"`
+	Paths            []topPath `json:"paths"`
 }
 
 type topPath struct {
@@ -110,11 +112,13 @@ func topDevices(before, after control.Status, seconds float64) []topDevice {
 	for _, d := range after.Devices {
 		old := earlier[d.ID]
 		row := topDevice{
-			ID: d.ID, Device: deviceLabel(d), State: string(d.State), Paths: []topPath{},
+			ID: d.ID, Device: deviceLabel(d), State: string(d.State), Queued: d.Queued, Paths: []topPath{},
 			Read: rateBetween(old.IO["read"], d.IO["read"], seconds), Write: rateBetween(old.IO["write"], d.IO["write"], seconds),
 		}
 		for op, now := range d.IO {
-			row.ErrorsPerSecond += float64(ioSince(old.IO[op], now).Errors) / seconds
+			since := ioSince(old.IO[op], now)
+			row.ErrorsPerSecond += float64(since.Errors) / seconds
+			row.RetriesPerSecond += float64(since.Retries) / seconds
 		}
 		for _, l := range d.Paths {
 			var was control.PathLUN
@@ -136,12 +140,12 @@ func pathIO(l control.PathLUN) control.IO {
 }
 
 func ioSince(old, now control.IO) control.IO {
-	if now.Requests < old.Requests || now.Bytes < old.Bytes || now.Errors < old.Errors || now.Seconds < old.Seconds {
+	if now.Requests < old.Requests || now.Bytes < old.Bytes || now.Errors < old.Errors || now.Retries < old.Retries || now.Seconds < old.Seconds {
 		return now // The daemon has restarted, and counts from zero.
 	}
 	return control.IO{
 		Requests: now.Requests - old.Requests, Bytes: now.Bytes - old.Bytes,
-		Errors: now.Errors - old.Errors, Seconds: now.Seconds - old.Seconds,
+		Errors: now.Errors - old.Errors, Retries: now.Retries - old.Retries, Seconds: now.Seconds - old.Seconds,
 	}
 }
 
@@ -167,7 +171,8 @@ func drawTop(w io.Writer, frame topFrame) error {
 	var devices, paths []pageRow
 	for _, d := range frame.Devices {
 		devices = append(devices, pageRow{cells: slices.Concat(
-			[]string{d.Device, d.State}, d.Read.cells(), d.Write.cells(), []string{fmt.Sprintf("%.1f", d.ErrorsPerSecond)})})
+			[]string{d.Device, d.State}, d.Read.cells(), d.Write.cells(),
+			[]string{fmt.Sprintf("%.1f", d.ErrorsPerSecond), fmt.Sprintf("%.1f", d.RetriesPerSecond), strconv.Itoa(d.Queued)})})
 		for _, l := range d.Paths {
 			paths = append(paths, pageRow{cells: slices.Concat(
 				[]string{l.Path, strconv.FormatUint(l.LUN, 10), l.State}, l.IO.cells(), []string{strconv.Itoa(l.InFlight), d.Device})})
@@ -181,7 +186,7 @@ func drawTop(w io.Writer, frame topFrame) error {
 		paths = paths[:min(len(paths), room-len(devices))]
 	}
 	p.gap()
-	p.table([]string{"DEVICE", "STATE", "READS/S", "READ", "LATENCY", "WRITES/S", "WRITTEN", "LATENCY", "ERRORS/S"}, devices)
+	p.table([]string{"DEVICE", "STATE", "READS/S", "READ", "LATENCY", "WRITES/S", "WRITTEN", "LATENCY", "ERRORS/S", "RETRIES/S", "QUEUED"}, devices)
 	p.gap()
 	p.table([]string{"PATH", "LUN", "STATE", "IOPS", "DATA", "LATENCY", "IN FLIGHT", "DEVICE"}, paths)
 	screen := append(p.buf.Bytes(), '\n')

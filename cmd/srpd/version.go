@@ -1,9 +1,14 @@
 package main
 
 import (
+	"fmt"
 	"os"
+	"path/filepath"
+	"regexp"
 	"runtime"
+	"strings"
 
+	"github.com/cpuguy83/go-md2man/v2/md2man"
 	"github.com/spf13/cobra"
 	"github.com/spf13/cobra/doc"
 )
@@ -27,16 +32,31 @@ func newVersionCommand(g *globals) *cobra.Command {
 
 func newManualCommand() *cobra.Command {
 	return &cobra.Command{
-		Use:    "manual DIR",
+		Use:    "manual DIR [CONFIG.md]",
 		Short:  "Write the man pages into a folder",
 		Hidden: true,
-		Args:   takesArgs(1, 1, "one folder"),
+		Args:   takesArgs(1, 2, "a folder, and optionally the config file's page"),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if err := os.MkdirAll(args[0], 0o755); err != nil {
 				return err
 			}
 			header := &doc.GenManHeader{Section: "8", Source: "srpd " + buildVersion(), Manual: "System Administration"}
-			return doc.GenManTree(cmd.Root(), header, args[0])
+			if err := doc.GenManTree(cmd.Root(), header, args[0]); err != nil || len(args) == 1 {
+				return err
+			}
+			return writeConfigPage(args[1], filepath.Join(args[0], "srpd.toml.5"))
 		},
 	}
+}
+
+var markdownLink = regexp.MustCompile(`\[([^]]+)]\([^)]+\)`)
+
+func writeConfigPage(from, to string) error {
+	page, err := os.ReadFile(from)
+	if err != nil {
+		return err
+	}
+	_, body, _ := strings.Cut(markdownLink.ReplaceAllString(string(page), "$1"), "\n")
+	head := fmt.Sprintf("%% SRPD.TOML 5 \"\" \"srpd %s\" \"File Formats\"\n# NAME\nsrpd.toml - the config file of srpd(8)\n\n# DESCRIPTION\n", buildVersion())
+	return os.WriteFile(to, md2man.Render([]byte(head+body)), 0o644)
 }

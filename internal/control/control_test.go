@@ -21,6 +21,7 @@ import (
 
 // echo answers each call with a description of it.
 type echo struct {
+	Service  // Transcripts cover the calls that it lacks.
 	err      error
 	entered  chan struct{} // If set, a login waits for its caller to leave.
 	released chan struct{}

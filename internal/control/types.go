@@ -1,7 +1,10 @@
 // Package control is the daemon's API: versioned JSON over HTTP on a unix socket.
 package control
 
-import "context"
+import (
+	"context"
+	"time"
+)
 
 // Service is what the daemon does for its callers. It is safe for concurrent use.
 type Service interface {
@@ -14,6 +17,12 @@ type Service interface {
 	SetPath(ctx context.Context, req PathRequest) (Status, error)
 	// Acknowledge clears a device's loss, so that its flushes succeed again.
 	Acknowledge(ctx context.Context, req DeviceRequest) (DeviceResult, error)
+	// Detach removes one device and leaves its neighbours. Attach brings back what a name stands for.
+	Detach(ctx context.Context, req DetachRequest) (DetachResult, error)
+	Attach(ctx context.Context, req NameRequest) (AttachResult, error)
+	// Show describes one target or device in full, and Trace gives the latest messages of its paths.
+	Show(ctx context.Context, req NameRequest) (ShowResult, error)
+	Trace(ctx context.Context, req NameRequest) (TraceResult, error)
 	// Accept takes the LUNs that a device has refused for the same disk.
 	Accept(ctx context.Context, req DeviceRequest) (DeviceResult, error)
 	// Reservation reads or changes the persistent reservations of a device's LUN.
@@ -117,6 +126,7 @@ type Path struct {
 	Port        string    `json:"port,omitempty"`
 	State       string    `json:"state"` // An initiator.SessionState.
 	LastError   string    `json:"last_error,omitempty"`
+	LastErrorAt time.Time `json:"last_error_at,omitzero"`
 	TargetID    string    `json:"target_id"`
 	InitiatorID string    `json:"initiator_id,omitempty"`
 	Credits     int       `json:"credits"`
@@ -132,7 +142,7 @@ type PathLUN struct {
 	Path        string  `json:"path"`
 	LUN         uint64  `json:"lun"`
 	Device      string  `json:"device,omitempty"` // A Device.ID.
-	State       string  `json:"state"`            // An initiator.PathState.
+	State       string  `json:"state"`            // An initiator.PathState, or LUNDetached.
 	ALUA        string  `json:"alua,omitempty"`   // An initiator.Access.
 	Reason      string  `json:"reason,omitempty"`
 	InFlight    int     `json:"in_flight"`
@@ -181,6 +191,13 @@ type Device struct {
 	Replays        uint64      `json:"replays"`
 	// IO has the keys "read", "write", "flush", "trim" and "zero".
 	IO map[string]IO `json:"io"`
+
+	Alias string `json:"alias,omitempty"`
+	// HeldSince is when a device that is holding or failing ceased to serve.
+	HeldSince time.Time `json:"held_since,omitzero"`
+	// Queued counts what waits for buffers or a path.
+	Queued   int      `json:"queued"`
+	Geometry Geometry `json:"geometry"`
 
 	// The settings in force: "exclusive", "shared" or "unset"; an initiator.CacheRule; an initiator.Fence.
 	Sharing         string `json:"sharing"`

@@ -19,6 +19,7 @@ import (
 	"srpd/initiator"
 	"srpd/internal/discovery"
 	"srpd/internal/engine"
+	"srpd/internal/export/blockdev"
 	"srpd/internal/export/nbddev"
 	"srpd/internal/export/nbddev/resize"
 	"srpd/internal/export/socket"
@@ -42,6 +43,7 @@ type Options struct {
 	Version    string
 	StateDir   string
 	SocketDir  string // For socket exports.
+	NamesDir   string // For udev.
 	ResizeDir  string // For the helpers that resize devices.
 	Sysfs      ports.Sysfs
 	LoadConfig func() (*config.Config, error)
@@ -85,7 +87,7 @@ func Open(opts Options) (*Daemon, error) {
 	d := &Daemon{parts: &parts{opts: opts, log: opts.Log, gate: newGate()}}
 	d.reconciler, d.ledger = newReconciler(d.parts), newLedger(d.parts)
 	d.drivers = drivers{
-		config.ExportDevice: &nbddev.Driver{Sysfs: blockSysfs, Log: d.log, Resizes: resize.Dir(opts.ResizeDir)},
+		config.ExportDevice: &nbddev.Driver{Sysfs: blockSysfs, Log: d.log, Resizes: resize.Dir(opts.ResizeDir), Names: blockdev.NamesDir(opts.NamesDir)},
 		config.ExportSocket: socket.Driver{Dir: opts.SocketDir, Log: d.log},
 	}
 	if d.store, err = openStore(opts.StateDir); err != nil {

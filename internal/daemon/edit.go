@@ -48,7 +48,7 @@ func (e *edit) connect(t *target, spec initiator.Target, stage pathStage) *path 
 	p := &path{session: e.lastSession, name: t.freePathName(), target: t, spec: spec, stage: stage, ruled: e.ruledSharing(spec)}
 	t.paths, e.bySession[p.session] = append(t.paths, p), p
 	e.byFarEnd[farEndOf(spec)] = append(e.byFarEnd[farEndOf(spec)], p)
-	e.send(engine.Connect(p.session, p.name, spec, p.settings()))
+	e.send(engine.Connect(p.session, p.name, spec, e.settingsOf(p)))
 	return p
 }
 
@@ -90,7 +90,7 @@ func (e *edit) leaveTrial(p *path, succeeded bool) (decided bool) {
 	if succeeded {
 		p.stage = accepted
 	}
-	e.send(engine.Configure(p.session, p.settings()))
+	e.send(engine.Configure(p.session, e.settingsOf(p)))
 	return true
 }
 
@@ -104,7 +104,7 @@ func (e *edit) keepAsLogin(t *target) {
 func (e *edit) setSharing(t *target, s initiator.Sharing) {
 	t.sharing = s
 	for _, p := range t.paths {
-		e.send(engine.Configure(p.session, p.settings()))
+		e.send(engine.Configure(p.session, e.settingsOf(p)))
 	}
 }
 
@@ -172,7 +172,7 @@ func (e *edit) applyConfig() (change configChange) {
 		}
 		for _, p := range t.paths {
 			p.ruled = e.ruledSharing(p.spec)
-			e.send(engine.Configure(p.session, p.settings()))
+			e.send(engine.Configure(p.session, e.settingsOf(p)))
 			if p.session > before {
 				change.connected = append(change.connected, p)
 			}
@@ -243,6 +243,10 @@ func (e *edit) setAttachment(id initiator.DiskID, a attachment) {
 	dev.attachment = a
 	e.devices[id] = dev
 }
+
+func (e *edit) choose(id initiator.DiskID, attached bool) { e.attached[id] = attached }
+
+func (e *edit) forgetChoice(id initiator.DiskID) { delete(e.attached, id) }
 
 // forgetGone forgets those of the disks that are known to be gone.
 func (e *edit) forgetGone(ids []initiator.DiskID) { e.forgetDisks(e.engine.CloseGone(ids)) }

@@ -18,6 +18,10 @@ func (l *login) result() (r control.LoginResult) {
 		r.Target = v.describeTarget(l.paths[0].target)
 		for _, id := range v.disksOf(l.paths) {
 			st := v.snapshot.Disk(id)
+			if v.isDetached(st.Info) {
+				l.notes = append(l.notes, fmt.Sprintf("%s %s is detached; 'srpd attach %s' gives it a device", st.Vendor, st.Model, id))
+				continue
+			}
 			dev := v.describeDevice(st, mounts)
 			if dev.State == control.DeviceHolding || dev.State == control.DeviceFailing || dev.State == control.DevicePreempted {
 				l.notes = append(l.notes, fmt.Sprintf("%s is %s: %s", cmp.Or(dev.Path, dev.ID), dev.State, dev.Reason))

@@ -30,6 +30,8 @@ type model struct {
 	byFarEnd       map[farEnd][]*path
 	lastSession    engine.SessionID
 	devices        map[initiator.DiskID]device
+	// attached holds the operator's choices, for disks that are not simply exported.
+	attached map[initiator.DiskID]bool
 	// autoLoginBlocked holds the names of targets that were logged out.
 	autoLoginBlocked map[string]bool
 	// For disks that are not open, until they next are.
@@ -41,7 +43,7 @@ func newModel(e *engine.Engine, c *config.Config, settings export.Settings) *mod
 	return &model{
 		engine: e, config: c, index: indexOf(c), exportSettings: settings,
 		bySession: map[engine.SessionID]*path{}, byFarEnd: map[farEnd][]*path{}, devices: map[initiator.DiskID]device{},
-		autoLoginBlocked: map[string]bool{}, lossPending: map[initiator.DiskID]string{},
+		autoLoginBlocked: map[string]bool{}, attached: map[initiator.DiskID]bool{}, lossPending: map[initiator.DiskID]string{},
 	}
 }
 
@@ -103,17 +105,6 @@ type path struct {
 	ruled    initiator.Sharing // What the discovery rules say of it.
 }
 
-// settings keeps a path on trial from making a disk read-only that others are writing.
-func (p *path) settings() initiator.Settings {
-	o := p.target.effective()
-	if p.target.origin != control.OriginConfig {
-		o = o.WithSharing(p.ruled).WithSharing(p.target.sharing)
-	}
-	s := o.Settings
-	s.ReadOnly = s.ReadOnly && p.stage != onTrial
-	return s
-}
-
 func sessionsOf(paths []*path) (ids []engine.SessionID) {
 	for _, p := range paths {
 		ids = append(ids, p.session)
@@ -138,6 +129,7 @@ type attachment struct {
 	kind   config.Export
 	export export.Export
 	err    error // Why export is nil.
+	alias  string
 }
 
 func (m *model) remembers(id initiator.DiskID) bool {

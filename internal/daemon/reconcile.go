@@ -59,22 +59,20 @@ func (r *reconciler) run() {
 type unexported struct {
 	info    initiator.Info
 	serving bool
+	alias   string
 	options config.Options // Zero if it has no path that is past its trial.
 }
 
 // unexported lists the disks with no export that are remembered, or have a path past its trial.
 func (v view) unexported() (all []unexported) {
+	aliases := v.aliases()
 	for _, st := range v.snapshot.Disks {
 		if v.devices[st.ID].export != nil {
 			continue
 		}
-		u := unexported{info: st.Info, serving: st.State == initiator.DiskServing}
-		paths := slices.DeleteFunc(v.pathsOf(st.ID), func(p *path) bool { return p.stage != accepted })
-		if len(paths) > 0 {
-			// If its targets disagree, it stays the kind that it was, whichever logs in first.
-			same := slices.IndexFunc(paths, func(p *path) bool { return p.target.effective().Export == v.devices[st.ID].kind })
-			u.options = paths[max(same, 0)].target.effective()
-		} else if !v.remembers(st.ID) {
+		u := unexported{info: st.Info, serving: st.State == initiator.DiskServing, alias: aliases[st.ID]}
+		var found bool
+		if u.options, found = v.optionsOf(st.ID); !v.remembers(st.ID) && (!found || v.isDetached(st.Info)) {
 			continue
 		}
 		all = append(all, u)
@@ -84,6 +82,8 @@ func (v view) unexported() (all []unexported) {
 
 // reconcile saves the state and makes the exports that are due.
 func (r *reconciler) reconcile() error {
+	r.closeRetired()
+	r.followAliases()
 	v := r.model.view()
 	due := v.unexported()
 	r.model.update(func(e *edit) {
@@ -105,7 +105,7 @@ func (r *reconciler) reconcile() error {
 	var attempts []*attempt
 	for _, u := range due {
 		id := u.info.ID
-		a := &attempt{u, inKernel[id], attachment{kind: cmp.Or(u.options.Export, r.model.devices[id].kind), err: saveErr}}
+		a := &attempt{u, inKernel[id], attachment{kind: cmp.Or(u.options.Export, r.model.devices[id].kind), err: saveErr, alias: u.alias}}
 		// A device that is already there must be served, whatever else has gone wrong.
 		if a.left.exist() {
 			a.kind = a.left.kind
@@ -141,7 +141,7 @@ func (r *reconciler) attach(u unexported, kind config.Export, left orphans) (exp
 		return nil, err
 	}
 	request := export.Request{
-		Settings: r.model.exportSettings, Orphans: left.devices, FenceOnTakeover: unexpected,
+		Settings: r.model.exportSettingsWith(u.alias), Orphans: left.devices, FenceOnTakeover: unexpected,
 		WasReadOnly: r.model.devices[id].wasReadOnly,
 	}
 	e, err := r.drivers[cmp.Or(kind, config.ExportDevice)].Attach(disk, request)
@@ -150,6 +150,34 @@ func (r *reconciler) attach(u unexported, kind config.Export, left orphans) (exp
 	}
 	r.log.Info("serving "+e.Path(), zap.String("disk", string(id)), zap.Bool("takeover", left.exist()))
 	return e, nil
+}
+
+func (m *model) exportSettingsWith(alias string) export.Settings {
+	s := m.exportSettings
+	s.Alias = alias
+	return s
+}
+
+// followAliases takes aliases away before it gives any, so that no name means two disks.
+func (r *reconciler) followAliases() {
+	var want map[initiator.DiskID]string
+	if len(r.model.config.LUNs) > 0 {
+		want = r.model.view().aliases()
+	}
+	for _, give := range []bool{false, true} {
+		for id, dev := range r.model.devices {
+			if dev.export == nil || dev.alias == want[id] {
+				continue
+			}
+			if dev.alias = ""; give {
+				dev.alias = want[id]
+			}
+			if err := dev.export.Configure(r.model.exportSettingsWith(dev.alias)); err != nil {
+				r.log.Warn("cannot change an alias", zap.String("disk", string(id)), zap.Error(err))
+			}
+			r.model.update(func(e *edit) { e.setAttachment(id, dev.attachment) })
+		}
+	}
 }
 
 func (r *reconciler) logInToDiscovered() {

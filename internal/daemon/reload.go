@@ -60,6 +60,8 @@ func (r *reload) run(ctx context.Context, next *config.Config, settings export.S
 	for _, t := range change.outdated {
 		r.drop(ctx, t)
 	}
+	r.dropUnlisted(ctx)
+	r.reconciler.followAliases()
 	r.configureExports()
 	if next.MetricsListen != previous.MetricsListen || next.BufferBytes != previous.BufferBytes {
 		r.note("a new metrics address or buffer size takes effect when the daemon restarts")
@@ -102,17 +104,35 @@ func (r *reload) drop(ctx context.Context, t *target) {
 	r.result.Removed = append(r.result.Removed, gone.Targets...)
 }
 
+// dropUnlisted removes the disks that luns has come to leave out on every path, if they are unused.
+func (r *reload) dropUnlisted(ctx context.Context) {
+	v := r.model.view()
+	for _, st := range v.snapshot.Disks {
+		homes := v.homesOf(st.ID)
+		if len(homes) == 0 || slices.ContainsFunc(homes, func(h home) bool {
+			return len(h.target.options.LUNs) == 0 || slices.Contains(h.target.options.LUNs, h.lun)
+		}) {
+			continue
+		}
+		if gone, err := r.remove(ctx, selection{disk: st.ID}, careful); err != nil {
+			r.note("LUN %v of %s stays, though luns leaves it out, until the next reload or 'srpd detach': %v", homes[0].lun, homes[0].target.name, err)
+		} else if len(gone.Devices) > 0 {
+			r.note("detached %s, which luns leaves out", gone.Devices[0])
+		}
+	}
+}
+
 func (r *reload) configureExports() {
 	v := r.model.view()
 	for _, st := range v.snapshot.Disks {
-		dev, paths := v.devices[st.ID], v.pathsOf(st.ID)
+		dev := v.devices[st.ID]
 		if dev.export == nil {
 			continue
 		}
-		if len(paths) > 0 && paths[0].target.effective().Export != dev.kind {
+		if o, found := v.optionsOf(st.ID); found && o.Export != dev.kind {
 			r.note("%s stays a %s until it is logged out", dev.export.Path(), dev.kind)
 		}
-		if err := dev.export.Configure(v.exportSettings); err != nil {
+		if err := dev.export.Configure(v.exportSettingsWith(dev.alias)); err != nil {
 			r.note("%v", err)
 		}
 	}

@@ -45,6 +45,9 @@ func (r *restore) run() (err error) {
 		for _, id := range r.stored.Unfenced {
 			e.fenceWhenOpened(id)
 		}
+		for id, attached := range r.stored.Attached {
+			e.choose(id, attached)
+		}
 		r.restoreTargets(e)
 		e.applyConfig()
 		for _, record := range r.stored.Disks {

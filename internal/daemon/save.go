@@ -14,7 +14,7 @@ func (p *parts) save() error { return p.saveClaiming(nil) }
 func (p *parts) saveClaiming(claims map[initiator.DiskID]initiator.Key) error {
 	v := p.model.view()
 	evidence, twins := p.engine.Evidence()
-	s := state.State{Targets: v.targetRecords(), Disks: v.diskRecords(evidence), Unfenced: v.fencePending}
+	s := state.State{Targets: v.targetRecords(), Disks: v.diskRecords(evidence), Unfenced: v.fencePending, Attached: v.attached}
 	s.Registrations = state.NewRegistrations(p.registrations(claims))
 	for _, t := range twins {
 		s.Twins = append(s.Twins, state.Twin(t))

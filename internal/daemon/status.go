@@ -1,12 +1,12 @@
 package daemon
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	"srpd/config"
 	"srpd/initiator"
@@ -78,7 +78,7 @@ func (v view) describeTarget(t *target) control.Target {
 			Evictions: st.Evictions, LUNs: []control.PathLUN{},
 		}
 		if st.Err != nil {
-			described.LastError = text.Clean(st.Err.Error())
+			described.LastError, described.LastErrorAt = text.Clean(st.Err.Error()), ago(st.ErrAge)
 		}
 		if st.Local != (transport.Endpoint{}) {
 			described.Port, described.InitiatorID = st.Local.Port.String(), p.spec.InitiatorID(st.Local).String()
@@ -138,8 +138,13 @@ func (v view) describeLUN(st engine.LUNStatus) control.PathLUN {
 	if p := v.bySession[st.Session]; p != nil {
 		lun.Target, lun.Path = p.target.name, p.name
 	}
+	if st.Disk != "" && v.isDetached(v.snapshot.Disk(st.Disk).Info) {
+		lun.Device, lun.State, lun.Reason, lun.Unproven = "", control.LUNDetached, "srpd attach "+string(st.Disk), false
+	}
 	return lun
 }
+
+func ago(age time.Duration) time.Time { return time.Now().Add(-age).Round(time.Second) }
 
 func (v view) describeDevice(st engine.DiskStatus, mounts map[string][]string) control.Device {
 	out := control.Device{
@@ -147,8 +152,12 @@ func (v view) describeDevice(st engine.DiskStatus, mounts map[string][]string) c
 		ReadOnly: st.ReadOnly, WriteCache: st.WriteCache, WWID: st.WWID, Vendor: st.Vendor, Model: st.Model, Serial: st.Serial,
 		UnflushedBytes: st.UnflushedBytes, BufferBytes: st.BufferBytes, Replays: st.Replays,
 		Mounts: []string{}, Paths: []control.PathLUN{}, IO: map[string]control.IO{}, State: control.DeviceUp,
-		Sharing: cmp.Or(string(st.Policy.Sharing), "unset"), UnflushedWrites: st.Policy.Cache.String(), Fence: st.Policy.Fence.String(),
+		Sharing: sharingWord(st.Policy.Sharing), UnflushedWrites: st.Policy.Cache.String(), Fence: st.Policy.Fence.String(),
 		Conflicts: st.Conflicts, Lost: st.Lost, LossReason: st.Loss.Reason, MissingBytes: st.MissingBytes,
+	}
+	out.Alias, out.Queued, out.Geometry = v.devices[st.ID].alias, st.Queued, control.Geometry(st.Geometry)
+	if st.State == initiator.DiskHolding || st.State == initiator.DiskFailing {
+		out.HeldSince = ago(st.HeldFor)
 	}
 	if st.Twin {
 		out.Twin = "another disk has the same serial and designators, but other data; " + initiator.TwinCure

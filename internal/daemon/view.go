@@ -55,8 +55,8 @@ type selection struct {
 	disk  initiator.DiskID // If a device was named.
 }
 
-// resolve takes a target's name, a path's name or add_target string, or a device's path or ID. A
-// device stands for every path of every target that serves it.
+// resolve takes a target's name, a path's name or add_target string, or a device's path, ID or alias.
+// A device stands for every path of every target that serves it.
 func (v view) resolve(name string) (selection, error) {
 	if strings.Contains(name, "=") && !strings.HasPrefix(name, export.URIScheme) {
 		spec, _, err := config.ParseTarget(name)
@@ -69,13 +69,18 @@ func (v view) resolve(name string) (selection, error) {
 		return selection{}, notFound("srpd is not logged in to %s; see 'srpd list'", config.FormatTarget(spec))
 	}
 	if t := v.targetNamed(name); t != nil {
+		for id, dev := range v.devices {
+			if dev.alias == name {
+				return selection{}, invalid("%s is both a target and the alias of %s; name a path of the one, or the ID of the other", name, id)
+			}
+		}
 		return selection{paths: t.paths}, nil
 	}
 	if p := v.findPath(func(p *path) bool { return p.name == name }); p != nil {
 		return selection{paths: []*path{p}}, nil
 	}
 	for id, dev := range v.devices {
-		if name == string(id) || name == export.Link(id) ||
+		if name == string(id) || name == export.Link(id) || dev.alias != "" && (name == dev.alias || name == export.AliasDir+dev.alias) ||
 			dev.export != nil && (name == dev.export.Path() || "/dev/"+name == dev.export.Path()) {
 			s := selection{disk: id}
 			for _, p := range v.pathsOf(id) {

@@ -103,7 +103,7 @@ func (e *exam) luns(p control.Path) {
 		detail := strings.TrimSuffix(fmt.Sprintf("LUN %d on %s is %s: %s", l.LUN, p.Name, l.State, l.Reason), ": ")
 		switch initiator.PathState(l.State) {
 		case initiator.PathRefused, initiator.PathMissing:
-			e.add(Fail, "path", detail, `restore the target's LUN mapping; if the change is meant, "srpd rescan"`)
+			e.add(Fail, "path", detail, `restore the target's LUN mapping; if the change is meant, "srpd detach" the old device and "srpd rescan"`)
 		case initiator.PathResting:
 			e.add(Warn, "path", detail, "check that controller's backend; srpd uses the path again when it works")
 		default:

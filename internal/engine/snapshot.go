@@ -145,6 +145,16 @@ func (e *Engine) SessionStatus(id SessionID) SessionStatus {
 	return st
 }
 
+// Trace gives a session's latest messages.
+func (e *Engine) Trace(id SessionID) (messages []initiator.Message) {
+	e.loop.Call(func() {
+		if s := e.sessions[id]; s != nil {
+			messages = s.Trace()
+		}
+	})
+	return messages
+}
+
 // DiskStatus describes one disk, without the cost of a whole snapshot.
 func (e *Engine) DiskStatus(id initiator.DiskID) DiskStatus {
 	st := closedDisk(id)

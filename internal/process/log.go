@@ -24,14 +24,28 @@ func NewLogger(w io.Writer, journal bool, level zap.AtomicLevel) *zap.Logger {
 		EncodeLevel: zapcore.CapitalLevelEncoder, EncodeTime: zapcore.ISO8601TimeEncoder,
 		EncodeDuration: zapcore.StringDurationEncoder,
 	}
-	q := &lineQueue{lines: make(chan []byte, queuedLines), synced: make(chan struct{}, 1)}
 	if journal {
-		format.TimeKey, format.EncodeLevel, q.journal = "", priority, true
+		format.TimeKey, format.EncodeLevel = "", priority
 	}
+	return zap.New(sparing(zapcore.NewCore(zapcore.NewConsoleEncoder(format), newLineQueue(w, journal), level)))
+}
+
+// AlsoLogTo has a logger write to w as well, in its own format and just as sparingly.
+func AlsoLogTo(log *zap.Logger, w io.Writer, format zapcore.Encoder) *zap.Logger {
+	q := newLineQueue(w, false)
+	core := sparing(zapcore.NewCore(format, q, zap.InfoLevel))
+	return log.WithOptions(zap.WrapCore(func(first zapcore.Core) zapcore.Core { return zapcore.NewTee(first, core) }))
+}
+
+// sparing lets no fault say the same thing more than a few times a second.
+func sparing(core zapcore.Core) zapcore.Core {
+	return zapcore.NewSamplerWithOptions(core, 10*time.Second, 20, 0)
+}
+
+func newLineQueue(w io.Writer, journal bool) *lineQueue {
+	q := &lineQueue{journal: journal, lines: make(chan []byte, queuedLines), synced: make(chan struct{}, 1)}
 	go q.drain(w)
-	core := zapcore.NewCore(zapcore.NewConsoleEncoder(format), q, level)
-	// No fault may say the same thing more than a few times a second.
-	return zap.New(zapcore.NewSamplerWithOptions(core, 10*time.Second, 20, 0))
+	return q
 }
 
 func priority(l zapcore.Level, to zapcore.PrimitiveArrayEncoder) {

@@ -34,6 +34,8 @@ type State struct {
 	// Unfenced lists disks that were given up while a write of ours could still land on them.
 	Unfenced []initiator.DiskID `json:"unfenced,omitempty"`
 	Twins    []Twin             `json:"twins,omitempty"`
+	// Attached holds the operator's choices. A disk that is not in it is attached, unless it is a management LUN.
+	Attached map[initiator.DiskID]bool `json:"attached,omitempty"`
 
 	Registrations []Registration `json:"registrations,omitempty"`
 }

@@ -56,7 +56,7 @@ func TestSystemd(t *testing.T) {
 	step("installed", `dpkg -i $1
 		systemctl is-active srpd; systemctl is-enabled srpd
 		/usr/sbin/fence_srpd -o metadata >/dev/null
-		test -s /usr/share/man/man8/srpd.8.gz -a -s /usr/share/bash-completion/completions/srpd`, older)
+		test -s /usr/share/man/man8/srpd.8.gz -a -s /usr/share/man/man5/srpd.toml.5.gz -a -s /usr/share/bash-completion/completions/srpd`, older)
 	// One filesystem by a partition's stable name, one by UUID, and one mounted by hand.
 	step("mounted from fstab", `set -- $(srpd login -q $1)
 		echo , | sfdisk -q $1

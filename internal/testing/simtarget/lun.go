@@ -10,6 +10,7 @@ type LUNConfig struct {
 	SizeBytes  int64
 	BlockBytes int    // 0 means 512.
 	Serial     string // Empty means one of its own.
+	Model      string // Empty means "simulated".
 	NoIdentity bool   // As LIO with no serial set.
 	DeviceType byte   // Byte 0 of INQUIRY.
 	ReadOnly   bool

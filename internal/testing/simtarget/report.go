@@ -83,6 +83,7 @@ func (k *task) inquiry() []byte {
 		data := append([]byte{0x3f, 0, 6, 2, 31, 0, 0, 2}, vendor+model+"4.0 "...)
 		if k.lun != nil {
 			data[0] = k.peripheral()
+			copy(data[16:32], k.lun.config.Model)
 		}
 		if k.Port.target.config.ALUA {
 			data[5] = 0x10

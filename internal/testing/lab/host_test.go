@@ -1,0 +1,65 @@
+//go:build lab
+
+package lab
+
+import (
+	"os"
+	"testing"
+)
+
+// startUdev has LVM's rule run its command directly, since this guest has no systemd.
+func (l *Lab) startUdev() {
+	l.Helper()
+	l.Sh(`modprobe dm_mod; mkdir -p /run/udev/rules.d; cp deploy/*.rules /run/udev/rules.d
+		mv /usr/bin/systemd-run /usr/bin/systemd-run.real
+		printf '#!/bin/bash\nwhile [[ $1 != */lvm ]]; do shift || exit; done; exec "$@"\n' >/usr/bin/systemd-run; chmod +x /usr/bin/systemd-run
+		/usr/lib/systemd/systemd-udevd --daemon &>/dev/null`)
+	l.Undo("udevadm settle; udevadm control --exit; mv /usr/bin/systemd-run.real /usr/bin/systemd-run; rm -rf /run/udev /dev/disk")
+}
+
+func TestNamesAndVolumesCarryOverFromTheKernelsInitiator(t *testing.T) {
+	l := Start(t, Local)
+	l.startUdev()
+	l.Target("target lun 0 32M")
+	const describe = `udevadm settle; udevadm info -q property $1 | grep -E '^ID_(WWN|WWN_WITH_EXTENSION|SERIAL|VENDOR|MODEL)=' | sort
+		for link in /dev/disk/by-id/{wwn,scsi}-*; do [[ ! $link -ef $1 ]] || echo $link; done`
+	scsiDisk := l.Sh("target kernel-login initiator_ext=5")
+	want := l.Sh(describe, scsiDisk)
+
+	l.Config = "[[lun]]\ntarget = \"a\"\nnumber = 0\nalias = \"db\"\n"
+	device := l.Login("--name", "a", Spec)[0]
+	if l.Sh("udevadm settle; test /dev/srpd/db -ef $1", device); l.Sh(describe, scsiDisk) != want {
+		t.Error("the SCSI disk lost a link")
+	}
+	l.Srpd("detach", "db")
+	l.Sh(`lvm vgcreate -q vg $1; lvm lvcreate -q -an -Zn -L 8M -n lv vg; udevadm settle; rm -f /run/lvm/{pvs,vgs}_online/*
+		for port in /sys/class/srp_remote_ports/*; do echo 1 >$port/delete; done; while [[ -b $1 ]]; do sleep 0.1; done`, scsiDisk)
+
+	l.Srpd("attach", "db")
+	l.Await("the volume", Patience, func() bool { _, err := os.Stat("/dev/mapper/vg-lv"); return err == nil })
+	if got := l.Sh(describe, l.Status().Devices[0].Path); got != want || Grep(want, "by-id/wwn-0x6001405") == "" {
+		t.Errorf("got\n%s\nwant\n%s", got, want)
+	}
+	l.Refused(Here, "srpd detach /dev/srpd/db", "held by the LVM volume vg-lv")
+	l.Sh("dmsetup remove vg-lv; udevadm settle")
+}
+
+func TestThinLUNStaysThinAndIsRetiredBesideAMount(t *testing.T) {
+	l := Start(t, Local)
+	l.Target("head -c 1M /dev/urandom >/dev/shm/lun1; target lun 0 16M; ZEROES=1 target lun 1 16M")
+	devices := l.Login(Spec)
+	l.Sh("fallocate -p -l 16M $1; cmp -n 16M /dev/zero /dev/shm/lun1", devices[1])
+	if used := l.Sh("stat -c %b /dev/shm/lun1"); used != "0" {
+		t.Errorf("%s sectors are allocated after a hole was punched", used)
+	}
+
+	l.Sh("mkfs.ext4 -q $1; mount --mkdir $1 /mnt/kept", devices[0])
+	l.Refused(Here, "srpd detach "+devices[0], "mounted on /mnt/kept")
+	l.Srpd("detach", devices[1])
+	l.Target("target unlun 1")
+	l.Await("the LUN to be forgotten", Patience, func() bool { return len(l.Status().Targets[0].Paths[0].LUNs) == 1 })
+	l.Sh("echo kept >/mnt/kept/file; umount /mnt/kept; srpd report /run/report.txt")
+	if report := l.Sh("cat /run/report.txt; rm /run/report.txt"); Grep(report, "removed "+devices[1]) == "" || Grep(report, "SYNCHRONIZE CACHE") == "" {
+		t.Errorf("the report lacks the events or the trace:\n%s", report)
+	}
+}

@@ -83,8 +83,15 @@ func TestEveryKey(t *testing.T) {
 		"saved on Windows": "\ufeff" + strings.ReplaceAll(wholeFile, "\n", "\r\n"),
 		"no last newline":  strings.TrimSpace(wholeFile),
 	} {
-		if got, err := decode("f", []byte(file)); err != nil || !reflect.DeepEqual(got, want) {
-			t.Errorf("%s:\ngot  %+v, %v\nwant %+v", name, got, err, want)
+		got, err := decode("f", []byte(file))
+		if err != nil {
+			t.Fatal(err)
+		}
+		if line := got.Lines[OptionName{Key: "read_only"}]; line == 0 || !strings.Contains(strings.Split(file, "\n")[line-1], "read_only") {
+			t.Errorf("%s: read_only is not on line %d", name, line)
+		}
+		if got.Lines = nil; !reflect.DeepEqual(got, want) {
+			t.Errorf("%s:\ngot  %+v\nwant %+v", name, got, want)
 		}
 	}
 }

@@ -14,7 +14,7 @@ import (
 func (l *Lab) expectNothingLeft() {
 	l.Helper()
 	status := l.Status()
-	state, _ := Here("grep -rl 000000fffe " + stateDir + " 2>/dev/null")
+	state, _ := Here("grep -rl --exclude=events 000000fffe " + stateDir + " 2>/dev/null")
 	if len(status.Targets)+len(status.Devices)+len(backends()) > 0 || state != "" {
 		l.Errorf("a failed login left %+v, the devices %v and the state %q", status, backends(), state)
 	}

@@ -170,11 +170,12 @@ func (r *reconciler) registerConfigured(v view) {
 
 // configuredKey is the lowest, if the disk's targets disagree.
 func (v view) configuredKey(st engine.DiskStatus) (key initiator.Key) {
-	for _, lun := range st.Paths {
-		if p := v.bySession[lun.Session]; p != nil && p.stage == accepted {
-			if k := p.target.options.ReservationKey; k != 0 && (key == 0 || k < key) {
-				key = k
-			}
+	if v.isDetached(st.Info) {
+		return 0
+	}
+	for _, h := range v.homesOf(st.ID) {
+		if k := v.lunOptions(h.path)(h.lun, st.WWID).ReservationKey; k != 0 && (key == 0 || k < key) {
+			key = k
 		}
 	}
 	return key

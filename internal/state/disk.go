@@ -41,8 +41,9 @@ type Name struct {
 
 // A Witness is an initiator.Witness that is never sure, since writes go on after it is saved.
 type Witness struct {
-	Offset int64  `json:"offset"`
-	Sum    uint32 `json:"crc32c"`
+	Offset  int64  `json:"offset"`
+	Sum     uint32 `json:"crc32c"`
+	Written bool   `json:"written,omitempty"`
 }
 
 // A Twin is an initiator.Twin.
@@ -59,7 +60,7 @@ func NewDisk(i initiator.Info, e initiator.Evidence, kind config.Export, homes [
 		d.Aliases = append(d.Aliases, Name(n))
 	}
 	for _, w := range e.Witnesses {
-		d.Witnesses = append(d.Witnesses, Witness{w.Offset, w.Sum})
+		d.Witnesses = append(d.Witnesses, Witness{w.Offset, w.Sum, w.Written})
 	}
 	return d
 }
@@ -81,7 +82,7 @@ func (d Disk) Evidence() (e initiator.Evidence) {
 		e.Aliases = append(e.Aliases, initiator.Name(n))
 	}
 	for _, w := range d.Witnesses {
-		e.Witnesses = append(e.Witnesses, initiator.Witness{Offset: w.Offset, Sum: w.Sum})
+		e.Witnesses = append(e.Witnesses, initiator.Witness{Offset: w.Offset, Sum: w.Sum, Written: w.Written})
 	}
 	return e
 }

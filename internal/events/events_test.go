@@ -28,11 +28,12 @@ func TestHistoryIsBoundedAndFollowedAcrossItsFiles(t *testing.T) {
 		if last++; n != last {
 			t.Fatalf("event %d follows %d", n, last-1)
 		}
-		if n == 300 {
+		switch n {
+		case 300:
 			for range 40 {
 				write()
 			}
-		} else if n == 340 {
+		case 340:
 			return enough
 		}
 		return nil

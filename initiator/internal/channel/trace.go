@@ -53,14 +53,14 @@ func (t *Trace) Latest(n uint64) (all []Traced) {
 
 // String begins with > for a message to the target, and < for one from it.
 func (e Traced) String() string {
-	switch m := e.message; {
-	case m.Kind == 0:
+	switch m := e.message; m.Kind {
+	case 0:
 		return fmt.Sprintf("> tag %d, LUN %d: %s", e.header.Tag(), scsi.SwapLUN(uint64(e.header.LUN())), describeRequest(&e.header))
-	case m.Kind == srp.Logout:
+	case srp.Logout:
 		return "< logout: " + srp.LogoutReason(m.Reason)
-	case m.Kind == srp.CreditRequest:
+	case srp.CreditRequest:
 		return fmt.Sprintf("< credits %+d", m.Credits)
-	case m.Kind == srp.AsyncEvent:
+	case srp.AsyncEvent:
 		return fmt.Sprintf("< event, LUN %d: %v; credits %+d", scsi.SwapLUN(uint64(m.LUN)), e.sense, m.Credits)
 	default:
 		return fmt.Sprintf("< tag %d: %s; credits %+d", m.Tag, e.outcome(), m.Credits)

@@ -37,6 +37,7 @@ const (
 type job struct {
 	ID       int
 	Kind     jobKind
+	Claim    int // The ID of the one that a release ends.
 	Device   Device
 	Tuning   []Attribute
 	Fresh    bool
@@ -65,18 +66,18 @@ type child struct {
 }
 
 func (a *Agent) do(ctx context.Context, j job) error {
-	_, leave, err := a.run(ctx, nil, j)
+	_, leave, err := a.run(ctx, nil, &j)
 	leave()
 	return err
 }
 
 // hold runs a job whose effect lasts until release.
 func (a *Agent) hold(ctx context.Context, j job) (release func(), err error) {
-	c, leave, err := a.run(ctx, nil, j)
+	c, leave, err := a.run(ctx, nil, &j)
 	release = func() {
 		defer leave()
 		if c != nil {
-			_, leave, _ := a.run(context.WithoutCancel(ctx), c, job{Kind: jobRelease, Device: j.Device})
+			_, leave, _ := a.run(context.WithoutCancel(ctx), c, &job{Kind: jobRelease, Claim: j.ID, Device: j.Device})
 			leave()
 		}
 	}
@@ -87,8 +88,8 @@ func (a *Agent) hold(ctx context.Context, j job) (release func(), err error) {
 	return release, nil
 }
 
-// run sends a job to c, or if that is nil to the current child, which stays until leave.
-func (a *Agent) run(ctx context.Context, c *child, j job) (_ *child, leave func(), err error) {
+// run numbers a job and sends it to c, or if that is nil to the current child, which stays until leave.
+func (a *Agent) run(ctx context.Context, c *child, j *job) (_ *child, leave func(), err error) {
 	result := make(chan error, 1)
 	a.mu.Lock()
 	if c == nil && a.child == nil {
@@ -193,22 +194,29 @@ func RunAgent(in io.Reader, out io.Writer) {
 	var mu sync.Mutex
 	var jobs sync.WaitGroup
 	defer jobs.Wait()
-	claims := map[string]*os.File{}
+	claims := map[int]chan *os.File{}
 	for decoder := json.NewDecoder(in); ; {
 		var j job
 		if decoder.Decode(&j) != nil {
 			return
 		}
+		// A release may come while its claim is still being made, and must then wait for it.
+		claim := claims[j.Claim]
+		if delete(claims, j.Claim); j.Kind == jobClaim {
+			claim = make(chan *os.File, 1)
+			claims[j.ID] = claim
+		}
 		jobs.Go(func() {
-			claim, err := j.run()
+			file, err := j.run()
+			if j.Kind == jobClaim {
+				claim <- file
+			} else if claim != nil {
+				if held := <-claim; held != nil {
+					err = held.Close()
+				}
+			}
 			mu.Lock()
 			defer mu.Unlock()
-			if claim != nil {
-				claims[j.Device.Name] = claim
-			} else if held := claims[j.Device.Name]; j.Kind == jobRelease && held != nil {
-				err = held.Close()
-				delete(claims, j.Device.Name)
-			}
 			o := outcome{ID: j.ID, Claimed: (j.Kind == jobClaim || j.Kind == jobProbe) && errors.Is(err, unix.EBUSY)}
 			if err != nil {
 				o.Error = err.Error()
@@ -223,8 +231,6 @@ func (j job) run() (claim *os.File, err error) {
 		return nil, nil
 	}
 	switch j.Kind {
-	case jobRelease:
-		return nil, nil
 	case jobClaim:
 		// This fails if the device or any of its partitions is mounted or otherwise held.
 		return os.OpenFile(j.Device.Path(), os.O_RDONLY|os.O_EXCL, 0)
@@ -238,7 +244,7 @@ func (j job) run() (claim *os.File, err error) {
 		if err := j.tune(); err != nil {
 			return nil, err
 		}
-	case jobProtect:
+	case jobProtect, jobRelease:
 	}
 	if j.ReadOnly == nil {
 		return nil, nil

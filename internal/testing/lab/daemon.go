@@ -173,7 +173,10 @@ func (l *Lab) Device(path string) control.Device {
 // AwaitState waits until a device is in a state.
 func (l *Lab) AwaitState(path string, state control.DeviceState) {
 	l.Helper()
-	l.Await(path+" to be "+string(state), Patience, func() bool { return l.Device(path).State == state })
+	l.Await(path+" to be "+string(state), Patience, func() bool {
+		// A new daemon answers before it has taken its devices over.
+		return slices.ContainsFunc(l.Status().Devices, func(d control.Device) bool { return d.Path == path && d.State == state })
+	})
 }
 
 // LogOutAndStop logs out of everything, checks that no device is left, and stops the daemon.

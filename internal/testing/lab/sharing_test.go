@@ -30,6 +30,7 @@ func TestHostThatWasCutOffSparesItsPeer(t *testing.T) {
 	l.Stop(syscall.SIGTERM)
 	l.Must(front.Close())
 	l.StartDaemon()
+	l.AwaitState(device, control.DeviceUp)
 	l.Await("the write to be given up", Patience, func() bool { return l.Device(device).Lost })
 	l.wantLoss(device)
 	l.expect(peer, theirs, 0)

@@ -11,6 +11,7 @@ import (
 	"srpd/internal/engine"
 	"srpd/internal/export"
 	"srpd/internal/state"
+	"srpd/internal/wake"
 )
 
 const (
@@ -26,7 +27,7 @@ const (
 // loss that has reached every user. It works outside the gate, where a logout could keep it waiting.
 type ledger struct {
 	*parts
-	wake chan struct{}
+	wake wake.Signal
 
 	// mu is held from a snapshot until its marks are stored, so that an older one cannot undo a newer.
 	// It is taken before the model's.
@@ -39,7 +40,7 @@ type ledger struct {
 }
 
 func newLedger(p *parts) *ledger {
-	return &ledger{parts: p, wake: make(chan struct{}, 1), inherited: map[initiator.DiskID]bool{}, cutOff: map[initiator.DiskID]bool{}}
+	return &ledger{parts: p, wake: wake.New(), inherited: map[initiator.DiskID]bool{}, cutOff: map[initiator.DiskID]bool{}}
 }
 
 // inherit is for a disk with writes from the last daemon. The caller holds mu.
@@ -66,7 +67,7 @@ func (l *ledger) endGrace() (pending bool) {
 }
 
 // poke asks for a round, and never blocks.
-func (l *ledger) poke() { signal(l.wake) }
+func (l *ledger) poke() { l.wake.Raise() }
 
 func (l *ledger) run() {
 	l.work(l.wake, usersEvery, func() (again bool, err error) {

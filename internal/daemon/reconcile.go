@@ -16,6 +16,7 @@ import (
 	"srpd/internal/discovery"
 	"srpd/internal/engine"
 	"srpd/internal/export"
+	"srpd/internal/wake"
 )
 
 // saveWitnessesEvery bounds how old a kill can leave them, since writes change them with no event.
@@ -26,7 +27,7 @@ const saveWitnessesEvery = time.Minute
 // therefore always in the state file. All its methods but poke and run belong inside the gate.
 type reconciler struct {
 	*parts
-	wake chan struct{}
+	wake wake.Signal
 	// clashing holds the paths whose clash with the kernel's initiator has been logged.
 	clashing map[engine.SessionID]bool
 	// keysTried holds the config's keys that could not be registered.
@@ -34,11 +35,11 @@ type reconciler struct {
 }
 
 func newReconciler(p *parts) *reconciler {
-	return &reconciler{parts: p, wake: make(chan struct{}, 1), keysTried: map[initiator.DiskID]initiator.Key{}}
+	return &reconciler{parts: p, wake: wake.New(), keysTried: map[initiator.DiskID]initiator.Key{}}
 }
 
 // poke asks for a round, and never blocks.
-func (r *reconciler) poke() { signal(r.wake) }
+func (r *reconciler) poke() { r.wake.Raise() }
 
 func (r *reconciler) run() {
 	r.work(r.wake, saveWitnessesEvery, func() (again bool, err error) {

@@ -3,6 +3,8 @@ package daemon
 import (
 	"time"
 
+	"srpd/internal/wake"
+
 	"go.uber.org/zap"
 )
 
@@ -14,23 +16,16 @@ const (
 	checkFolderEvery = 5 * time.Second
 )
 
-func signal(wake chan<- struct{}) {
-	select {
-	case wake <- struct{}{}:
-	default:
-	}
-}
-
 // work makes rounds until the daemon stops: when woken, after a round that failed, a period after one
 // that asks for it, and when something has been deleted from the state folder.
-func (p *parts) work(wake <-chan struct{}, period time.Duration, round func() (again bool, err error)) {
+func (p *parts) work(woken wake.Signal, period time.Duration, round func() (again bool, err error)) {
 	checkFolder := time.NewTicker(checkFolderEvery)
 	defer checkFolder.Stop()
 	var next <-chan time.Time
 	lastErr := ""
 	for {
 		select {
-		case <-wake:
+		case <-woken:
 		case <-next:
 		case <-checkFolder.C:
 			if !p.store.Intact() {

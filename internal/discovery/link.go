@@ -14,6 +14,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"srpd/internal/wake"
 	"srpd/transport/subnet"
 )
 
@@ -33,8 +34,8 @@ type link struct {
 
 	notices   chan subnet.Notice
 	following atomic.Int32
-	suspect   signal     // A trap could not be followed up, so a scan is due.
-	settled   chan error // The scan is over, but for late ports.
+	suspect   wake.Signal // A trap could not be followed up, so a scan is due.
+	settled   chan error  // The scan is over, but for late ports.
 
 	subscribing sync.Mutex // Guards the rest, and keeps Subscribe to one caller.
 	trapError   string
@@ -45,7 +46,7 @@ type link struct {
 func newLink(pw *portWatcher, client *subnet.Client) *link {
 	return &link{
 		portWatcher: pw, client: client,
-		notices: make(chan subnet.Notice, maxNotices), suspect: newSignal(), settled: make(chan error, 1),
+		notices: make(chan subnet.Notice, maxNotices), suspect: wake.New(), settled: make(chan error, 1),
 	}
 }
 
@@ -149,7 +150,7 @@ func (l *link) scan(ctx context.Context, waiters []chan struct{}) {
 			}
 		})
 		if err != nil {
-			l.suspect.raise()
+			l.suspect.Raise()
 		}
 	}
 	if ctx.Err() != nil {
@@ -180,7 +181,7 @@ func (l *link) subscribe(ctx context.Context) {
 		select {
 		case l.notices <- n:
 		default:
-			l.suspect.raise()
+			l.suspect.Raise()
 		}
 	})
 	l.setTraps(err == nil)
@@ -210,7 +211,7 @@ func (l *link) takeNotice(ctx context.Context, n subnet.Notice) {
 		return
 	}
 	if l.following.Load() >= maxNotices {
-		l.suspect.raise()
+		l.suspect.Raise()
 		return
 	}
 	l.following.Add(1)
@@ -236,7 +237,7 @@ func (l *link) follow(ctx context.Context, n subnet.Notice, heard time.Time) boo
 			isIO, err = l.client.IsIOPort(ctx, lid)
 		}
 		if err != nil && !errors.Is(err, subnet.ErrNoRecord) {
-			l.suspect.raise()
+			l.suspect.Raise()
 		}
 		if !isIO {
 			return false
@@ -250,7 +251,7 @@ func (l *link) follow(ctx context.Context, n subnet.Notice, heard time.Time) boo
 			l.log.Info("a target port has joined the subnet", zap.Stringer("remote", r))
 		}
 	}) != nil {
-		l.suspect.raise()
+		l.suspect.Raise()
 	}
 	return found
 }

@@ -12,6 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"srpd/internal/control"
+	"srpd/internal/wake"
 	"srpd/transport"
 	"srpd/transport/ports"
 	"srpd/transport/subnet"
@@ -32,8 +33,8 @@ type portWatcher struct {
 	ctx    context.Context
 	stop   context.CancelFunc
 	table  table
-	relink signal // The port is no longer as the link knows it.
-	wake   signal // A rescan is wanted, or the interval is new.
+	relink wake.Signal // The port is no longer as the link knows it.
+	wake   wake.Signal // A rescan is wanted, or the interval is new.
 
 	mu      sync.Mutex
 	local   ports.Port
@@ -44,7 +45,7 @@ type portWatcher struct {
 
 func newPortWatcher(parent *Watcher, local ports.Port) *portWatcher {
 	pw := &portWatcher{
-		parent: parent, name: local.Port, local: local, relink: newSignal(), wake: newSignal(),
+		parent: parent, name: local.Port, local: local, relink: wake.New(), wake: wake.New(),
 		log:   parent.log.With(zap.Stringer("port", local.Port)),
 		stats: control.DiscoveryPort{Port: local.Port.String()},
 	}
@@ -111,8 +112,8 @@ func (pw *portWatcher) serve(waiters []chan struct{}) error {
 func (pw *portWatcher) watchEvents() {
 	for {
 		err := subnet.WatchPort(pw.ctx, pw.name, func() {
-			pw.relink.raise()
-			pw.parent.pollNow.raise()
+			pw.relink.Raise()
+			pw.parent.pollNow.Raise()
 		})
 		if pw.ctx.Err() == nil {
 			pw.log.Debug("no port events; relying on sysfs", zap.Error(err))
@@ -129,7 +130,7 @@ func (pw *portWatcher) update(local ports.Port) {
 	defer pw.mu.Unlock()
 	if local != pw.local {
 		pw.local = local
-		pw.relink.raise()
+		pw.relink.Raise()
 	}
 }
 
@@ -137,7 +138,7 @@ func (pw *portWatcher) update(local ports.Port) {
 func (pw *portWatcher) rescan() <-chan struct{} {
 	done := make(chan struct{})
 	pw.putBack([]chan struct{}{done})
-	pw.wake.raise()
+	pw.wake.Raise()
 	return done
 }
 
@@ -167,7 +168,7 @@ func release(waiters []chan struct{}) {
 
 func (pw *portWatcher) announce(changed bool) {
 	if changed {
-		pw.parent.changed.raise()
+		pw.parent.changed.Raise()
 	}
 }
 

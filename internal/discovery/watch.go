@@ -17,6 +17,7 @@ import (
 	"go.uber.org/zap/zapcore"
 
 	"srpd/internal/control"
+	"srpd/internal/wake"
 	"srpd/transport"
 	"srpd/transport/ports"
 )
@@ -52,26 +53,14 @@ type Watcher struct {
 	ctx      context.Context
 	stop     context.CancelFunc
 	running  sync.WaitGroup
-	changed  signal
-	pollNow  signal
+	changed  wake.Signal
+	pollNow  wake.Signal
 
 	pollMu sync.Mutex // Makes polls take turns, and guards seen.
 	seen   []ports.Port
 
 	mu       sync.Mutex
 	watchers map[transport.PortName]*portWatcher
-}
-
-// A signal wakes one goroutine, and merges the calls made while it is busy.
-type signal chan struct{}
-
-func newSignal() signal { return make(signal, 1) }
-
-func (s signal) raise() {
-	select {
-	case s <- struct{}{}:
-	default:
-	}
 }
 
 // sleep reports whether the whole time passed before ctx ended.
@@ -89,7 +78,7 @@ func sleep(ctx context.Context, d time.Duration) bool {
 // Watch starts to follow every InfiniBand port, present or future.
 func Watch(opts Options) *Watcher {
 	w := &Watcher{
-		sysfs: opts.Sysfs, changed: newSignal(), pollNow: newSignal(),
+		sysfs: opts.Sysfs, changed: wake.New(), pollNow: wake.New(),
 		watchers: map[transport.PortName]*portWatcher{},
 		log: cmp.Or(opts.Log, zap.NewNop()).WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core {
 			return zapcore.NewSamplerWithOptions(core, time.Minute, logBurst, 0)
@@ -141,7 +130,7 @@ func (w *Watcher) poll() {
 	}
 	now := w.sysfs.List()
 	if !slices.Equal(now, w.seen) {
-		defer w.changed.raise()
+		defer w.changed.Raise()
 	}
 	w.seen = now
 
@@ -220,7 +209,7 @@ func (w *Watcher) SetInterval(d time.Duration) {
 	}
 	w.interval.Store(int64(d))
 	for _, pw := range w.portWatchers() {
-		pw.wake.raise()
+		pw.wake.Raise()
 	}
 }
 

@@ -65,7 +65,7 @@ func (d *device) Health() export.Health {
 }
 
 func (d *device) Ready(ctx context.Context) error {
-	d.keeper.wake.raise()
+	d.keeper.wake.Raise()
 	for pause := time.Millisecond; ; pause = min(2*pause, reconnectGap) {
 		var now diskView
 		d.loop.Call(func() { d.Changed(); now = d.seen })
@@ -109,7 +109,7 @@ func (d *device) connEnded(e nbd.Ending) {
 		close(idle)
 	}
 	d.whenIdle = nil
-	d.supervisor.wake.raise()
+	d.supervisor.wake.Raise()
 }
 
 func (d *device) Changed() {
@@ -119,7 +119,7 @@ func (d *device) Changed() {
 			d.keeper.change(func(w *wish) { w.readOnly = now.info.ReadOnly })
 		}
 		d.seen = now
-		d.supervisor.wake.raise()
+		d.supervisor.wake.Raise()
 	}
 }
 

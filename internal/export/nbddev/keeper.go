@@ -9,6 +9,7 @@ import (
 	"go.uber.org/zap"
 
 	"srpd/internal/export/blockdev"
+	"srpd/internal/wake"
 )
 
 const (
@@ -34,7 +35,7 @@ type blockAgent interface {
 type keeper struct {
 	agent blockAgent
 	log   *zap.Logger
-	wake  signal
+	wake  wake.Signal
 	done  chan struct{}
 
 	mu       sync.Mutex
@@ -64,7 +65,7 @@ func (w wish) freshTuning() []blockdev.Attribute {
 }
 
 func newKeeper(agent blockAgent, log *zap.Logger, want wish, protected bool) *keeper {
-	return &keeper{agent: agent, log: log, wake: newSignal(), done: make(chan struct{}), want: want, protected: protected}
+	return &keeper{agent: agent, log: log, wake: wake.New(), done: make(chan struct{}), want: want, protected: protected}
 }
 
 // change never waits for a job, so the loop may call it.
@@ -72,7 +73,7 @@ func (k *keeper) change(edit func(*wish)) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	edit(&k.want)
-	k.wake.raise()
+	k.wake.Raise()
 }
 
 func (k *keeper) run(ctx context.Context) {

@@ -9,6 +9,7 @@ import (
 
 	"srpd/initiator"
 	"srpd/internal/export"
+	"srpd/internal/wake"
 	"srpd/nbd"
 )
 
@@ -23,7 +24,7 @@ const (
 // resized.
 type supervisor struct {
 	device *device
-	wake   signal
+	wake   wake.Signal
 	done   chan struct{}
 	health atomic.Pointer[export.Health] // Nil while nothing has failed.
 
@@ -36,7 +37,7 @@ type supervisor struct {
 }
 
 func newSupervisor(d *device, kernel kernelState) *supervisor {
-	return &supervisor{device: d, kernel: kernel, wake: newSignal(), done: make(chan struct{})}
+	return &supervisor{device: d, kernel: kernel, wake: wake.New(), done: make(chan struct{})}
 }
 
 func (s *supervisor) run(ctx context.Context) {

@@ -26,10 +26,6 @@ func (m *model) isDetached(info initiator.Info) bool {
 
 // Detach implements control.Service.
 func (d *Daemon) Detach(ctx context.Context, req control.DetachRequest) (result control.DetachResult, err error) {
-	m := careful
-	if req.Force {
-		m = forced
-	}
 	ctx, cancel := d.gate.untilShut(ctx)
 	defer cancel()
 	_, err = d.onDevice(ctx, req.Device, func(id initiator.DiskID) error {
@@ -37,7 +33,7 @@ func (d *Daemon) Detach(ctx context.Context, req control.DetachRequest) (result 
 			return invalid("the daemon has its limit of %d detached disks; 'srpd attach' forgets one that is gone", initiator.MaxLUNs)
 		}
 		d.model.update(func(e *edit) { e.choose(id, false) })
-		gone, err := d.remove(ctx, selection{disk: id}, m)
+		gone, err := d.remove(ctx, selection{disk: id}, mannerOf(req.Force))
 		if d.model.remembers(id) {
 			d.model.update(func(e *edit) { e.forgetChoice(id) })
 		}
@@ -47,9 +43,9 @@ func (d *Daemon) Detach(ctx context.Context, req control.DetachRequest) (result 
 	return result, err
 }
 
-// closeRetired lets go of detached disks whose LUNs have gone, so that nothing waits for them.
-func (r *reconciler) closeRetired() {
-	v := r.model.view()
+// closeRetired lets go of detached disks whose LUNs have gone, so that nothing waits for them. It
+// reports whether v may now be out of date.
+func (r *reconciler) closeRetired(v view) bool {
 	var ids []initiator.DiskID
 	for _, st := range v.snapshot.Disks {
 		if v.isDetached(st.Info) && st.State != initiator.DiskServing {
@@ -59,6 +55,7 @@ func (r *reconciler) closeRetired() {
 	if len(ids) > 0 {
 		r.model.update(func(e *edit) { e.forgetGone(ids) })
 	}
+	return len(ids) > 0
 }
 
 // Attach implements control.Service.

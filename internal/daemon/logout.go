@@ -34,11 +34,7 @@ func (d *Daemon) Logout(ctx context.Context, req control.LogoutRequest) (control
 	if err != nil {
 		return control.LogoutResult{}, err
 	}
-	m := careful
-	if req.Force {
-		m = forced
-	}
-	result, err := d.remove(ctx, s, m)
+	result, err := d.remove(ctx, s, mannerOf(req.Force))
 	if err != nil {
 		return result, err
 	}
@@ -65,6 +61,13 @@ const (
 	undoing
 	forced
 )
+
+func mannerOf(force bool) manner {
+	if force {
+		return forced
+	}
+	return careful
+}
 
 // remove ends paths, and the devices that no other path serves. The caller is inside the gate.
 func (p *parts) remove(ctx context.Context, s selection, m manner) (control.LogoutResult, error) {
@@ -134,9 +137,8 @@ func (r *removal) chooseDisks() error {
 		if d.export != nil {
 			d.name = d.export.Path()
 		}
-		stays := slices.ContainsFunc(v.pathsOf(id), func(p *path) bool { return !slices.Contains(s.paths, p) })
 		switch {
-		case !stays || id == s.disk:
+		case v.goesWith(id, s.paths) || id == s.disk:
 			r.disks = append(r.disks, d)
 		case r.manner == careful && d.export != nil && v.needs(id, s.paths):
 			return failure(control.CodeBusy, "%s would be left with no working path; use --force to go on", d.name)

@@ -36,9 +36,7 @@ func (v view) stillMoving(t *target) bool {
 		arrived = arrived || st.Up && st.Scanned
 		undecided = undecided || !p.disabled && !st.Scanned && st.Failures == 0
 	}
-	return (!arrived || undecided) && slices.ContainsFunc(v.disksOf(dropped), func(id initiator.DiskID) bool {
-		return !slices.ContainsFunc(v.pathsOf(id), func(p *path) bool { return !slices.Contains(dropped, p) })
-	})
+	return (!arrived || undecided) && slices.ContainsFunc(v.disksOf(dropped), func(id initiator.DiskID) bool { return v.goesWith(id, dropped) })
 }
 
 // dropOutdated logs out of the paths that the config has ceased to list.

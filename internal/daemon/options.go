@@ -20,7 +20,7 @@ func (p *path) options() config.Options {
 	return o
 }
 
-// lunOptions gives a function that is safe on any goroutine. What a login has asked for still holds.
+// lunOptions gives a function that is safe on any goroutine. A login for reading only still holds.
 func (m *model) lunOptions(p *path) func(initiator.LUN, string) config.Options {
 	cfg, base, t := m.config, p.options(), *p.target
 	return func(lun initiator.LUN, wwid string) config.Options {

@@ -83,9 +83,11 @@ func (v view) unexported() (all []unexported) {
 
 // reconcile saves the state and makes the exports that are due.
 func (r *reconciler) reconcile() error {
-	r.closeRetired()
-	r.followAliases()
 	v := r.model.view()
+	if r.closeRetired(v) {
+		v = r.model.view()
+	}
+	r.followAliases(v)
 	due := v.unexported()
 	r.model.update(func(e *edit) {
 		for _, u := range due {
@@ -160,11 +162,8 @@ func (m *model) exportSettingsWith(alias string) export.Settings {
 }
 
 // followAliases takes aliases away before it gives any, so that no name means two disks.
-func (r *reconciler) followAliases() {
-	var want map[initiator.DiskID]string
-	if len(r.model.config.LUNs) > 0 {
-		want = r.model.view().aliases()
-	}
+func (r *reconciler) followAliases(v view) {
+	want := v.aliases()
 	for _, give := range []bool{false, true} {
 		for id, dev := range r.model.devices {
 			if dev.export == nil || dev.alias == want[id] {

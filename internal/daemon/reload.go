@@ -61,8 +61,9 @@ func (r *reload) run(ctx context.Context, next *config.Config, settings export.S
 		r.drop(ctx, t)
 	}
 	r.dropUnlisted(ctx)
-	r.reconciler.followAliases()
-	r.configureExports()
+	v := r.model.view()
+	r.reconciler.followAliases(v)
+	r.configureExports(v)
 	if next.MetricsListen != previous.MetricsListen || next.BufferBytes != previous.BufferBytes {
 		r.note("a new metrics address or buffer size takes effect when the daemon restarts")
 	}
@@ -122,8 +123,7 @@ func (r *reload) dropUnlisted(ctx context.Context) {
 	}
 }
 
-func (r *reload) configureExports() {
-	v := r.model.view()
+func (r *reload) configureExports(v view) {
 	for _, st := range v.snapshot.Disks {
 		dev := v.devices[st.ID]
 		if dev.export == nil {

@@ -36,6 +36,11 @@ func (v view) pathsOf(id initiator.DiskID) (paths []*path) {
 	return paths
 }
 
+// goesWith reports whether paths include all of a disk's.
+func (v view) goesWith(id initiator.DiskID, paths []*path) bool {
+	return !slices.ContainsFunc(v.pathsOf(id), func(p *path) bool { return !slices.Contains(paths, p) })
+}
+
 // needs reports whether paths include all of a disk's working ones.
 func (v view) needs(id initiator.DiskID, paths []*path) (needed bool) {
 	for _, lun := range v.snapshot.Disk(id).Paths {

@@ -139,7 +139,7 @@ func (d *Disk) Accept() error {
 	}
 	accepted := false
 	for _, p := range d.paths {
-		if p.status().State != PathRefused {
+		if p.status().State != PathRefused && !p.lacksKey() {
 			continue
 		}
 		if objection := d.objectionToAccepting(p); objection != "" {

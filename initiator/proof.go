@@ -179,6 +179,7 @@ func (d *Disk) prove() {
 		}
 		needed := alone || d.stranded(func(*command) bool { return true })
 		switch {
+		case p.proof.state == sampled && needed && !p.showsKey():
 		case p.proof.state == sampled && needed && d.needsStandIn(alone):
 			if alone || d.stranded(func(c *command) bool { return c.trouble.blame == blamePath }) {
 				d.standIn(p)

@@ -315,6 +315,22 @@ func TestATwinIsNeitherRegisteredNorTakenForAPreemption(t *testing.T) {
 	equal(t, "ports on the twin", twin.Reservations.Count(uint64(ourKey)), 0)
 }
 
+func TestALUNThatLacksTheKeyStandsInOnlyOnTheOperatorsWord(t *testing.T) {
+	b := loggedIn(t, setup{})
+	b.register(nil)
+	other, twin := b.twinOf() // Blank, as the disk is.
+	b.join(other, 0)
+	b.target.Stop()
+	w := b.write(0, 4*kib, 1)
+	b.held(time.Minute, w)
+	equal(t, "the key's state", b.disk.Status().Reservation.State, initiator.KeyRegistered)
+	mentions(t, b.disk.Status().Paths[1].Reason, "srpd accept")
+
+	equal(t, "accepting", b.disk.Accept(), nil)
+	b.fail(10*time.Second, w, initiator.ErrPreempted)
+	equal(t, "the twin's writes and resets", twin.Writes+twin.Resets, 0)
+}
+
 func TestOnlyOtherHostsKeysForbidAReplay(t *testing.T) {
 	for _, others := range [][]uint64{nil, {uint64(theirKey)}} {
 		b := registered(t, setup{lun: cached})

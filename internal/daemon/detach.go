@@ -13,6 +13,7 @@ import (
 	"srpd/config"
 	"srpd/initiator"
 	"srpd/internal/control"
+	"srpd/internal/engine"
 	"srpd/internal/export/blockdev"
 )
 
@@ -60,6 +61,9 @@ func (r *reconciler) closeRetired(v view) bool {
 
 // Attach implements control.Service.
 func (d *Daemon) Attach(ctx context.Context, req control.NameRequest) (control.AttachResult, error) {
+	if err := d.findDetached(ctx); err != nil {
+		return control.AttachResult{}, err
+	}
 	ids, err := d.chooseAttached(ctx, req.Name)
 	if err != nil {
 		return control.AttachResult{}, err
@@ -88,6 +92,24 @@ func (d *Daemon) Attach(ctx context.Context, req control.NameRequest) (control.A
 		}
 	})
 	return result, nil
+}
+
+// findDetached scans if a detached disk is not open, as one is not from its detach until the next
+// scan. Only an open disk can be named by its target or its LUN's alias.
+func (d *Daemon) findDetached(ctx context.Context) error {
+	var sessions []engine.SessionID
+	d.model.inspect(func(v view) {
+		for id := range v.attached {
+			if v.snapshot.Disk(id).State == initiator.DiskClosed {
+				sessions = slices.Collect(maps.Keys(v.bySession))
+				return
+			}
+		}
+	})
+	limited, cancel := context.WithTimeout(ctx, settleTimeout)
+	defer cancel()
+	_ = awaitScans(limited, d.engine.Rescan(sessions)) // A slow target may not be the one that is meant.
+	return ctx.Err()
 }
 
 func (d *Daemon) chooseAttached(ctx context.Context, name string) ([]initiator.DiskID, error) {

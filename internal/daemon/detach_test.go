@@ -61,6 +61,16 @@ func TestDetachLeavesNeighboursAndOutlastsARestart(t *testing.T) {
 	}
 }
 
+func TestAttachAtOnceAfterDetach(t *testing.T) {
+	s := loggedIn(t, "[[lun]]\ntarget = 'a'\nnumber = 0\nalias = 'db'\n", 0)
+	for _, name := range []string{"db", "a"} {
+		s.must(s.detach("db"))
+		if r := s.attach(name); len(r.Devices) != 1 || r.Devices[0].Alias != "db" {
+			t.Fatalf("attach %s gave %+v", name, r)
+		}
+	}
+}
+
 func TestRetiredLUNLeavesNoTrace(t *testing.T) {
 	for _, detachFirst := range []bool{false, true} {
 		t.Run(fmt.Sprint("detached first: ", detachFirst), func(t *testing.T) {

@@ -36,12 +36,8 @@ func (r *rescan) run(ctx context.Context, name string) error {
 	if name == "" {
 		_ = r.watcher.Rescan(ctx) // A port's failure shows in the status.
 	}
-	for _, done := range scans {
-		select {
-		case <-done: // As does a session's.
-		case <-ctx.Done():
-			return ctx.Err()
-		}
+	if err := awaitScans(ctx, scans); err != nil {
+		return err
 	}
 	exports, err := r.conclude(ctx)
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), settleTimeout)
@@ -50,6 +46,18 @@ func (r *rescan) run(ctx context.Context, name string) error {
 		_ = e.Ready(ctx) // A device in an outage catches up later.
 	}
 	return err
+}
+
+// awaitScans takes no notice of a session's failure, which shows in the status.
+func awaitScans(ctx context.Context, scans []<-chan struct{}) error {
+	for _, done := range scans {
+		select {
+		case <-done:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	return nil
 }
 
 func (r *rescan) choose(name string) (err error) {

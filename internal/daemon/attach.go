@@ -16,9 +16,9 @@ type attempt struct {
 	attachment
 }
 
-// attachAll takes devices over all at once, since each has I/O waiting. New exports follow one by one,
-// so that their numbers are in LUN order.
-func (r *reconciler) attachAll(all []*attempt) {
+// attachAll takes devices over all at once, since each has I/O waiting. New exports wait for their
+// keys, and follow one by one, so that their numbers are in LUN order.
+func (r *reconciler) attachAll(all []*attempt, awaitKeys func()) {
 	try := func(a *attempt) { a.export, a.err = r.attach(a.unexported, a.kind, a.left) }
 	var takeovers sync.WaitGroup
 	for _, a := range all {
@@ -27,6 +27,7 @@ func (r *reconciler) attachAll(all []*attempt) {
 		}
 	}
 	takeovers.Wait()
+	awaitKeys()
 	for _, a := range all {
 		if !a.left.exist() {
 			try(a)

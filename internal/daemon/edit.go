@@ -244,6 +244,13 @@ func (e *edit) setAttachment(id initiator.DiskID, a attachment) {
 	e.devices[id] = dev
 }
 
+func (e *edit) setRefusal(id initiator.DiskID, r keyRefusal) {
+	if dev, ok := e.devices[id]; ok {
+		dev.refusal = r
+		e.devices[id] = dev
+	}
+}
+
 func (e *edit) choose(id initiator.DiskID, attached bool) { e.attached[id] = attached }
 
 func (e *edit) forgetChoice(id initiator.DiskID) { delete(e.attached, id) }

@@ -34,7 +34,10 @@ func (l *login) result() (r control.LoginResult) {
 			if dev.Twin != "" {
 				l.notes = append(l.notes, dev.Path+": "+dev.Twin)
 			}
-			if st.Fingerprint == "" && !l.paths[0].target.options.ResumeUnidentified {
+			if dev.Warning != "" {
+				l.notes = append(l.notes, dev.Path+": "+dev.Warning)
+			}
+			if o, _ := v.optionsOf(id); st.Fingerprint == "" && !o.ResumeUnidentified {
 				l.notes = append(l.notes, dev.Path+" has no serial or WWID, so it gets no second path, and will not resume after an outage or "+
 					"a restart of srpd; give the LUN a serial (LIO: wwn/vpd_unit_serial), or set resume_unidentified")
 			}

@@ -121,6 +121,7 @@ type device struct {
 	wasReadOnly bool
 	// wasInKernel says that it left a kernel device, whose users still have it open.
 	wasInKernel bool
+	refusal     keyRefusal
 	attachment
 }
 

@@ -30,12 +30,10 @@ type reconciler struct {
 	wake wake.Signal
 	// clashing holds the paths whose clash with the kernel's initiator has been logged.
 	clashing map[engine.SessionID]bool
-	// keysTried holds the config's keys that could not be registered.
-	keysTried map[initiator.DiskID]initiator.Key
 }
 
 func newReconciler(p *parts) *reconciler {
-	return &reconciler{parts: p, wake: wake.New(), keysTried: map[initiator.DiskID]initiator.Key{}}
+	return &reconciler{parts: p, wake: wake.New()}
 }
 
 // poke asks for a round, and never blocks.
@@ -96,9 +94,10 @@ func (r *reconciler) reconcile() error {
 			}
 		}
 	})
-	r.registerConfigured(v)
+	awaitKeys := r.registerConfigured(v)
 	saveErr := r.save()
 	if len(due) == 0 {
+		awaitKeys()
 		return saveErr
 	}
 	_, _ = r.ledger.record() // Marks are made while there is room. The ledger sees to a failure.
@@ -121,7 +120,7 @@ func (r *reconciler) reconcile() error {
 			r.model.update(func(e *edit) { e.setAttachment(id, a.attachment) })
 		}
 	}
-	r.attachAll(attempts)
+	r.attachAll(attempts, awaitKeys)
 	for _, a := range attempts {
 		if a.err != nil {
 			errs = append(errs, fmt.Errorf("export %s: %w", a.info.ID, a.err))

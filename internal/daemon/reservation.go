@@ -8,7 +8,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"strings"
 
 	"go.uber.org/zap"
@@ -137,35 +136,54 @@ func (p *parts) register(ctx context.Context, id initiator.DiskID, key initiator
 	return pending, err
 }
 
-// registerConfigured gives the config's key to each disk that has none. It belongs inside the gate.
-func (r *reconciler) registerConfigured(v view) {
-	maps.DeleteFunc(r.keysTried, func(id initiator.DiskID, _ initiator.Key) bool {
-		return v.snapshot.Disk(id).State == initiator.DiskClosed
-	})
+// A keyRefusal is why the config's key could not be registered. That key is not tried again.
+type keyRefusal struct {
+	key initiator.Key
+	err error
+}
+
+// registerConfigured begins to give the config's key to each disk that has none. It and wait belong
+// inside the gate.
+func (r *reconciler) registerConfigured(v view) (wait func()) {
 	claims := map[initiator.DiskID]initiator.Key{}
 	for _, st := range v.snapshot.Disks {
-		key, own := v.configuredKey(st), st.Reservation
-		if key != 0 && key != r.keysTried[st.ID] && st.State == initiator.DiskServing &&
-			(own.Key == 0 || own.State == initiator.KeyWithdrawn && own.Key != key) {
+		if key := v.missingKey(st); key != 0 && key != v.devices[st.ID].refusal.key && st.State == initiator.DiskServing {
 			claims[st.ID] = key
 		}
 	}
 	if len(claims) == 0 || r.saveClaiming(claims) != nil { // The caller's own save reports that.
-		return
+		return func() {}
 	}
 	pending := map[initiator.DiskID]*engine.PendingCall{}
 	for id, key := range claims {
 		pending[id] = r.engine.Begin(id, engine.Register(key))
 	}
-	ctx, cancel := context.WithTimeout(r.gate.life, settleTimeout)
-	defer cancel()
-	for id, call := range pending {
-		_, err := call.Wait(ctx)
-		if err != nil && ctx.Err() == nil {
-			r.keysTried[id] = claims[id]
-			r.log.Error("cannot register the config's reservation_key", zap.String("disk", string(id)), zap.Error(err))
+	return func() {
+		ctx, cancel := context.WithTimeout(r.gate.life, settleTimeout)
+		defer cancel()
+		for id, call := range pending {
+			if _, err := call.Wait(ctx); err != nil && ctx.Err() == nil {
+				r.model.update(func(e *edit) { e.setRefusal(id, keyRefusal{claims[id], err}) })
+				r.log.Error("cannot register the config's reservation_key", zap.String("disk", string(id)), zap.Error(err))
+			}
 		}
 	}
+}
+
+// missingKey is the config's, if the disk is to be given it.
+func (v view) missingKey(st engine.DiskStatus) initiator.Key {
+	if key, own := v.configuredKey(st), st.Reservation; own.Key == 0 || own.State == initiator.KeyWithdrawn && own.Key != key {
+		return key
+	}
+	return 0
+}
+
+// keyWarning is empty unless a refusal still stands.
+func (v view) keyWarning(st engine.DiskStatus) string {
+	if r := v.devices[st.ID].refusal; r.key != 0 && r.key == v.configuredKey(st) && st.Reservation.State != initiator.KeyRegistered {
+		return text.Clean(fmt.Sprintf("reservation_key %v is not registered: %v; 'srpd reservation register' tries again", r.key, r.err))
+	}
+	return ""
 }
 
 // configuredKey is the lowest, if the disk's targets disagree.

@@ -23,6 +23,20 @@ func (s *site) wantPorts(want int) {
 	}
 }
 
+func TestAConfiguredKeyThatIsRefusedShowsUntilItIsRegistered(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, "reservation_key = 'a1'\nluns = [0]")
+	s.loop.Call(func() { s.luns[0].Reservations.CannotStore = true })
+	if r := s.login(s.specs[0]); !mentions(r.Notes, "reservation_key 0xa1 is not registered") {
+		t.Fatalf("got %+v", r)
+	}
+	s.loop.Call(func() { s.luns[0].Reservations.CannotStore = false })
+	_, err := s.reservation(control.ReservationRequest{Action: control.ActionRegister, Key: "a1"})
+	if s.must(err); s.status().Devices[0].Warning != "" {
+		t.Errorf("the warning stays: %s", s.status().Devices[0].Warning)
+	}
+}
+
 func TestAConfiguredKeyIsRegisteredOnlyOnce(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, "reservation_key = 'a1'\nluns = [0]")

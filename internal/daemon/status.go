@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -196,5 +197,6 @@ func (v view) describeDevice(st engine.DiskStatus, mounts map[string][]string) c
 	case dev.err != nil:
 		out.State, out.Reason = control.DeviceFailing, text.Clean(dev.err.Error())
 	}
+	out.Warning = cmp.Or(out.Warning, v.keyWarning(st))
 	return out
 }

@@ -36,14 +36,15 @@ type Export string
 const (
 	ExportDevice Export = "device" // As /dev/nbdX.
 	ExportSocket Export = "socket" // As an NBD server on a unix socket.
+	ExportUblk   Export = "ublk"   // As /dev/ublkbN.
 )
 
-// ParseExport reads "device" or "socket".
+// ParseExport reads "device", "ublk" or "socket".
 func ParseExport(s string) (Export, error) {
-	if e := Export(s); e == ExportDevice || e == ExportSocket {
+	if e := Export(s); e == ExportDevice || e == ExportUblk || e == ExportSocket {
 		return e, nil
 	}
-	return "", fmt.Errorf(`%s is not a kind of export: write "device" or "socket"`, quote(s))
+	return "", fmt.Errorf(`%s is not a kind of export: write "device", "ublk" or "socket"`, quote(s))
 }
 
 // Options are what [defaults] sets and each target may override.

@@ -189,8 +189,8 @@ func (d *decoder) option(o *Options, n *node, valid []string) {
 	case "reservation_key":
 		o.ReservationKey, err = n.reservationKey()
 	case "export":
-		i, err = n.choice(string(ExportDevice), string(ExportSocket))
-		o.Export = []Export{ExportDevice, ExportSocket}[i]
+		i, err = n.choice(string(ExportDevice), string(ExportUblk), string(ExportSocket))
+		o.Export = []Export{ExportDevice, ExportUblk, ExportSocket}[i]
 	default:
 		d.unknown(n, valid)
 	}

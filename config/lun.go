@@ -22,7 +22,7 @@ var (
 	wwidPattern  = regexp.MustCompile(`^[23]([0-9a-f]{16}|[0-9a-f]{24}|[0-9a-f]{32})$`)
 	aliasPattern = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,47}$`)
 	// aliasClash matches the names that commands and udev already give a meaning.
-	aliasClash = regexp.MustCompile(`^nbd\d+$|-part\d+$`)
+	aliasClash = regexp.MustCompile(`^(nbd|ublkb)\d+$|-part\d+$`)
 )
 
 // A LUNName picks LUNs by WWID, or else one by its target's name and its number.

@@ -10,12 +10,15 @@ type Geometry struct {
 	// On RAID, these are a chunk and a stripe.
 	MinimumIOBytes, OptimalIOBytes int64
 	TrimGranuleBytes               int64
+	// TrimAlignmentBytes is where the first whole granule begins.
+	TrimAlignmentBytes int64
 }
 
 // geometryOf leaves out an optimal size that makes no sense, as Linux does.
 func geometryOf(f *inspect.Info) Geometry {
 	block := int64(f.Capacity.BlockBytes)
 	g := Geometry{PhysicalBlockBytes: block << f.Capacity.PhysicalShift, TrimGranuleBytes: int64(f.Limits.UnmapGranule) * block}
+	g.TrimAlignmentBytes = int64(f.Limits.UnmapAlignment) * block
 	g.AlignmentBytes = int64(f.Capacity.FirstAligned) * block % g.PhysicalBlockBytes
 	g.MinimumIOBytes = max(int64(f.Limits.TransferGranule)*block, g.PhysicalBlockBytes)
 	optimal := int64(f.Limits.OptimalTransfer) * block

@@ -85,7 +85,7 @@ func runDaemon(g *globals, metricsListen string, load func() (*config.Config, er
 	}
 	d, err := daemon.Open(daemon.Options{
 		Version: buildVersion(), StateDir: g.stateDir, SocketDir: filepath.Join(filepath.Dir(socket), "exports"),
-		ResizeDir: filepath.Join(filepath.Dir(socket), "resize"), NamesDir: filepath.Join(filepath.Dir(socket), "names"),
+		ResizeDir: filepath.Join(filepath.Dir(socket), "resize"), NamesDir: namesDir(socket),
 		Sysfs: g.sysfs, LoadConfig: load, Log: log, LogLevel: level,
 	})
 	if err != nil {
@@ -127,6 +127,8 @@ func runDaemon(g *globals, metricsListen string, load func() (*config.Config, er
 	awaitStop(d, signals, log)
 	return nil
 }
+
+func namesDir(socket string) string { return filepath.Join(filepath.Dir(socket), "names") }
 
 // awaitStop feeds systemd's watchdog for as long as the event loop turns.
 func awaitStop(d *daemon.Daemon, signals <-chan os.Signal, log *zap.Logger) {

@@ -57,13 +57,13 @@ that setting under a live device.`,
 	flags.BoolVarP(&quiet, "quiet", "q", false, "print only the device paths or URIs, in LUN order")
 	flags.StringVar(&req.Name, "name", "", "call the target `NAME`; an existing name gains a path")
 	flags.BoolVar(&req.ReadOnly, "read-only", false, "refuse writes to its disks")
-	flags.StringVar(&req.Export, "export", "", "`KIND` of export: device (/dev/nbdX) or socket (for qemu)")
+	flags.StringVar(&req.Export, "export", "", "`KIND` of export: device (/dev/nbdX), ublk (/dev/ublkbN) or socket (for qemu)")
 	flags.StringVar(&req.Sharing, "sharing", "", "`WHO` writes its disks: exclusive (this host alone) or shared (other hosts too)")
 	addTargetFlags(flags)
 	_ = cmd.RegisterFlagCompletionFunc("sharing", cobra.FixedCompletions(
 		[]string{string(initiator.SharingExclusive), string(initiator.SharingShared)}, cobra.ShellCompDirectiveNoFileComp))
 	_ = cmd.RegisterFlagCompletionFunc("export", cobra.FixedCompletions(
-		[]string{string(config.ExportDevice), string(config.ExportSocket)}, cobra.ShellCompDirectiveNoFileComp))
+		[]string{string(config.ExportDevice), string(config.ExportUblk), string(config.ExportSocket)}, cobra.ShellCompDirectiveNoFileComp))
 	return cmd
 }
 

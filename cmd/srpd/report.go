@@ -19,7 +19,7 @@ import (
 // kernelLines is how many of those that concern RDMA and NBD go into a report.
 const kernelLines = 500
 
-var kernelTopics = regexp.MustCompile(`(?i)nbd|rdma|infiniband|\bib_|\bsrp|mlx|rxe|hfi1|bnxt_re|blocked for more|iommu|dmar`)
+var kernelTopics = regexp.MustCompile(`(?i)nbd|ublk|rdma|infiniband|\bib_|\bsrp|mlx|rxe|hfi1|bnxt_re|blocked for more|iommu|dmar`)
 
 func newReportCommand(g *globals) *cobra.Command {
 	var configFile string
@@ -115,7 +115,8 @@ func (r *report) gather(configFile string) {
 	const adapter, port = "class/infiniband/*/", "class/infiniband/*/ports/*/"
 	r.attributes("adapters", adapter+"fw_ver", adapter+"hca_type", adapter+"board_id", adapter+"device/uevent", port+"state", port+"phys_state",
 		port+"rate", port+"link_layer", port+"lid", port+"sm_lid", port+"pkeys/0", port+"counters/*", port+"hw_counters/*")
-	r.attributes("kernel devices", "module/nbd/parameters/*", "block/nbd*/backend", "block/nbd*/inflight")
+	r.attributes("kernel devices", "module/nbd/parameters/*", "block/nbd*/backend", "block/nbd*/inflight",
+		"module/ublk_drv/parameters/*", "block/ublkb*/inflight")
 	r.run("list")
 	r.run("list", "--json")
 	status, _ := r.g.status(r.cmd.Context()) // list has said why not.

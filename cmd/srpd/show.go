@@ -46,6 +46,7 @@ func renderDetails(p *page, d control.Device) {
 	size("minimum I/O", d.Geometry.MinimumIOBytes)
 	size("optimal I/O", d.Geometry.OptimalIOBytes)
 	size("trim granule", d.Geometry.TrimGranuleBytes)
+	size("trim alignment", d.Geometry.TrimAlignmentBytes)
 	if xfs, ext4 := mkfsOptions(d); xfs != "" {
 		add("mkfs.xfs", xfs)
 		add("mkfs.ext4", ext4)

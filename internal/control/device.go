@@ -15,6 +15,7 @@ type Geometry struct {
 	MinimumIOBytes     int64 `json:"minimum_io_bytes"`
 	OptimalIOBytes     int64 `json:"optimal_io_bytes"`
 	TrimGranuleBytes   int64 `json:"trim_granule_bytes"`
+	TrimAlignmentBytes int64 `json:"trim_alignment_bytes"`
 }
 
 // A DetachRequest names a device, by path, ID or alias.

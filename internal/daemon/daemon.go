@@ -23,6 +23,7 @@ import (
 	"srpd/internal/export/nbddev"
 	"srpd/internal/export/nbddev/resize"
 	"srpd/internal/export/socket"
+	"srpd/internal/export/ublkdev"
 	"srpd/internal/state"
 	"srpd/internal/text"
 	"srpd/reactor"
@@ -86,8 +87,10 @@ func Open(opts Options) (*Daemon, error) {
 	}
 	d := &Daemon{parts: &parts{opts: opts, log: opts.Log, gate: newGate()}}
 	d.reconciler, d.ledger = newReconciler(d.parts), newLedger(d.parts)
+	host := &blockdev.Host{Sysfs: blockSysfs, Log: d.log, Names: blockdev.NamesDir(opts.NamesDir)}
 	d.drivers = drivers{
-		config.ExportDevice: &nbddev.Driver{Sysfs: blockSysfs, Log: d.log, Resizes: resize.Dir(opts.ResizeDir), Names: blockdev.NamesDir(opts.NamesDir)},
+		config.ExportDevice: &nbddev.Driver{Host: host, Resizes: resize.Dir(opts.ResizeDir)},
+		config.ExportUblk:   ublkdev.NewDriver(host),
 		config.ExportSocket: socket.Driver{Dir: opts.SocketDir, Log: d.log},
 	}
 	if d.store, err = openStore(opts.StateDir); err != nil {

@@ -1,7 +1,9 @@
 package daemon
 
 import (
+	"maps"
 	"os/user"
+	"slices"
 	"strconv"
 
 	"srpd/config"
@@ -23,10 +25,15 @@ func (o orphans) exist() bool { return len(o.devices) > 0 }
 // path names them in a message.
 func (o orphans) path() string { return o.devices[0].Path }
 
-func (all drivers) orphans() map[initiator.DiskID]orphans {
+// orphans is for a caller inside the gate.
+func (p *parts) orphans() map[initiator.DiskID]orphans {
+	return p.drivers.orphans(slices.Collect(maps.Keys(p.model.devices)))
+}
+
+func (all drivers) orphans(known []initiator.DiskID) map[initiator.DiskID]orphans {
 	found := map[initiator.DiskID]orphans{}
 	for kind, driver := range all {
-		for id, devices := range driver.Orphans() {
+		for id, devices := range driver.Orphans(known) {
 			found[id] = orphans{kind, devices}
 		}
 	}

@@ -153,7 +153,7 @@ func (r *removal) claim(ctx context.Context) error {
 	defer cancel()
 	claims, ctx := errgroup.WithContext(ctx)
 	claims.SetLimit(claimsAtOnce)
-	inKernel := r.drivers.orphans()
+	inKernel := r.orphans()
 	for _, d := range r.disks {
 		claims.Go(func() error {
 			if d.export == nil {

@@ -103,7 +103,7 @@ func (r *reconciler) reconcile() error {
 	_, _ = r.ledger.record() // Marks are made while there is room. The ledger sees to a failure.
 	r.ledger.poke()
 	errs := []error{saveErr}
-	inKernel := r.drivers.orphans()
+	inKernel := r.orphans()
 	var attempts []*attempt
 	for _, u := range due {
 		id := u.info.ID
@@ -136,7 +136,7 @@ func (r *reconciler) attach(u unexported, kind config.Export, left orphans) (exp
 	unexpected := left.exist() && !r.model.devices[id].adopted
 	if unexpected && u.info.Fingerprint == "" && !u.options.ResumeUnidentified {
 		return nil, fmt.Errorf("%s is left from an earlier daemon, and the LUN has no serial or WWID to prove that it is "+
-			"the same disk; set resume_unidentified, or release the device with 'nbd-client -d'", left.path())
+			"the same disk; set resume_unidentified, or release the device with '%s'", left.path(), export.ReleaseCommand(left.path()))
 	}
 	disk, err := r.engine.Disk(id)
 	if err != nil {

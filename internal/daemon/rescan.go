@@ -83,7 +83,7 @@ func (r *rescan) conclude(ctx context.Context) (exports []export.Export, err err
 		return nil, err
 	}
 	defer leave()
-	inKernel := r.drivers.orphans()
+	inKernel := r.orphans()
 	var unused []initiator.DiskID
 	for id, dev := range r.model.devices {
 		// The ID of a LUN with no identity is its address, so a stranger there would get its socket.

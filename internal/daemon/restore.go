@@ -38,7 +38,11 @@ func (r *restore) run() (err error) {
 		r.log.Error("the unflushed writes of the last daemon cannot be read", zap.Error(err))
 		r.unreadable = true
 	}
-	r.inKernel = r.drivers.orphans()
+	var known []initiator.DiskID
+	for _, record := range r.stored.Disks {
+		known = append(known, record.ID)
+	}
+	r.inKernel = r.drivers.orphans(known)
 	r.ledger.mu.Lock()
 	// One edit, so that every disk is expected before any session logs in.
 	err = r.model.tryUpdate(func(e *edit) {

@@ -104,7 +104,7 @@ type withOrphan struct {
 	id initiator.DiskID
 }
 
-func (d withOrphan) Orphans() map[initiator.DiskID][]export.Orphan {
+func (d withOrphan) Orphans([]initiator.DiskID) map[initiator.DiskID][]export.Orphan {
 	return map[initiator.DiskID][]export.Orphan{d.id: {{Path: "/dev/left"}}}
 }
 

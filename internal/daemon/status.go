@@ -40,7 +40,9 @@ func (d *Daemon) Status(context.Context) (control.Status, error) {
 	}
 	mounts := blockdev.Mounts(blockSysfs)
 	specs := map[initiator.PortID][]initiator.Target{}
-	inKernel := d.drivers.orphans()
+	var known []initiator.DiskID
+	d.model.read(func() { known = slices.Collect(maps.Keys(d.model.devices)) })
+	inKernel := d.drivers.orphans(known)
 	d.model.inspect(func(v view) {
 		s.Unserved = v.unserved(inKernel)
 		s.AbsentLosses = []control.AbsentLoss{}

@@ -24,7 +24,7 @@ func (d *Daemon) Stop() {
 
 	s := &shutdown{parts: d.parts, unused: map[initiator.DiskID]bool{}}
 	var all sync.WaitGroup
-	inKernel := d.drivers.orphans()
+	inKernel := d.orphans()
 	for id, dev := range d.model.devices {
 		// The next daemon can see for itself who has a kernel device open.
 		s.unused[id] = !inKernel[id].exist() && !d.ledger.inUse(id)

@@ -10,6 +10,9 @@ import (
 
 	"srpd/config"
 	"srpd/internal/control"
+	"srpd/internal/export/blockdev"
+	"srpd/internal/export/ublkdev"
+	"srpd/internal/sysfs"
 	"srpd/transport/ports"
 )
 
@@ -40,13 +43,16 @@ type Report struct {
 // A Host is what the checks look at.
 type Host struct {
 	Sysfs  ports.Sysfs
-	Kernel string // Its release.
+	Kernel sysfs.Release
 
 	// The rights of this process, which a daemon started from the same shell would share.
 	SysAdmin, IPCLock bool
 	MemlockBytes      uint64
 
 	Providers int // The adapter drivers that libibverbs knows.
+
+	UblkErr     error    // Why no ublk device can be made.
+	UblkDevices []string // Those of srpd's.
 
 	Version    string
 	ConfigFile string
@@ -57,12 +63,13 @@ type Host struct {
 }
 
 // ThisHost fills in what the system can tell. The version, config and status are left to the caller.
-func ThisHost(sysfs ports.Sysfs) Host {
-	h := Host{Sysfs: sysfs}
-	var name unix.Utsname
-	if unix.Uname(&name) == nil {
-		h.Kernel = unix.ByteSliceToString(name.Release[:])
+func ThisHost(root ports.Sysfs) Host {
+	ublk := ublkdev.NewDriver(&blockdev.Host{Sysfs: string(root)})
+	h := Host{Sysfs: root, Kernel: sysfs.KernelRelease(), UblkErr: ublk.Available()}
+	for _, devices := range ublk.Orphans(nil) {
+		h.UblkDevices = append(h.UblkDevices, devices[0].Path)
 	}
+	slices.Sort(h.UblkDevices)
 	var caps [2]unix.CapUserData
 	if unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &caps[0]) == nil {
 		h.SysAdmin = caps[0].Effective&(1<<unix.CAP_SYS_ADMIN) != 0
@@ -91,6 +98,7 @@ func (h Host) Examine() Report {
 	e.memlock()
 	e.modules()
 	e.deviceDriver()
+	e.ublkDriver()
 	e.providers()
 	e.links()
 	e.subnetManagers()

@@ -17,11 +17,18 @@ import (
 const defaultPoolBytes = 1 << 30
 
 // needsDevices reports whether anything is, or by default would be, exported as /dev/nbdX.
-func (e *exam) needsDevices() bool {
-	if e.ConfigErr != nil || e.Config.Defaults.Export == config.ExportDevice {
-		return true
+func (e *exam) needsDevices() bool { return e.ConfigErr != nil || e.exportsAs(config.ExportDevice) }
+
+func (e *exam) exportsAs(kind config.Export) bool {
+	if e.ConfigErr != nil {
+		return false
 	}
-	return slices.ContainsFunc(e.Config.Targets, func(t config.Target) bool { return t.Options.Export == config.ExportDevice })
+	for _, l := range e.Config.LUNs {
+		if l.Apply(e.Config.Defaults).Export == kind {
+			return true
+		}
+	}
+	return e.Config.Defaults.Export == kind || slices.ContainsFunc(e.Config.Targets, func(t config.Target) bool { return t.Options.Export == kind })
 }
 
 func (e *exam) privileges() {
@@ -30,7 +37,7 @@ func (e *exam) privileges() {
 		return
 	}
 	// A daemon that is already running has rights of its own.
-	e.add(failIf(e.needsDevices() && e.StatusErr != nil), "privileges", "this process lacks CAP_SYS_ADMIN, which attaching /dev/nbdX needs",
+	e.add(failIf((e.needsDevices() || e.exportsAs(config.ExportUblk)) && e.StatusErr != nil), "privileges", "this process lacks CAP_SYS_ADMIN, which attaching /dev/nbdX needs",
 		"run srpd as root; in a container, add the capability or log in with --export socket")
 }
 

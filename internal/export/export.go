@@ -1,11 +1,13 @@
 // Package export says how a disk is put where programs can use it. Each way is a Driver in a package
-// below: nbddev for /dev/nbdX, and socket for a unix socket. blockdev has what any kernel device needs.
+// below: nbddev for /dev/nbdX, ublkdev for /dev/ublkbN, and socket for a unix socket. blockdev has what
+// any kernel device needs.
 //
 // Every method here may block, so none may be called on the loop. What runs there is engine.Frontend.
 package export
 
 import (
 	"context"
+	"strings"
 
 	"srpd/initiator"
 	"srpd/internal/engine"
@@ -16,8 +18,9 @@ type Driver interface {
 	// Available reports why this host can have no such export, or nil if it can.
 	Available() error
 	// Orphans finds, by disk, the devices that outlive a daemon, whether or not they are served now. A
-	// disk has several only if all but one were disconnected while something held them open.
-	Orphans() map[initiator.DiskID][]Orphan
+	// disk has several only if all but one were disconnected while something held them open. known
+	// is for a driver whose devices have no room for a disk's whole ID.
+	Orphans(known []initiator.DiskID) map[initiator.DiskID][]Orphan
 	// Attach serves a disk on one of its orphans, or else on something new.
 	Attach(disk *engine.Disk, r Request) (Export, error)
 }
@@ -98,3 +101,11 @@ const AliasDir = "/dev/srpd/"
 
 // Link is the path that udev gives a disk's device.
 func Link(id initiator.DiskID) string { return "/dev/disk/by-id/" + NamePrefix + string(id) }
+
+// ReleaseCommand is what frees a kernel device that no daemon will serve again.
+func ReleaseCommand(path string) string {
+	if strings.HasPrefix(path, "/dev/ublkb") {
+		return "srpd ublk release " + path
+	}
+	return "nbd-client -d " + path
+}

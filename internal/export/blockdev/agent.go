@@ -241,7 +241,10 @@ func (j job) run() (claim *os.File, err error) {
 		}
 		return nil, err
 	case jobPrepare:
-		if err := j.tune(); err != nil {
+		if j.Device.NoScan {
+			err = j.Device.UpdatePartitions()
+		}
+		if err := errors.Join(err, j.tune()); err != nil {
 			return nil, err
 		}
 	case jobProtect, jobRelease:

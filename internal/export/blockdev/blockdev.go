@@ -21,6 +21,14 @@ type Device struct {
 	Sysfs string
 	// Mark holds for as long as the device is ours. After that, its name may be a stranger's.
 	Mark Attribute
+	// NoScan says that the kernel never reads the device's partition table, so UpdatePartitions has to.
+	NoScan bool
+}
+
+// Marked takes the kernel's sequence number for the mark of a device that is ours now.
+func (d Device) Marked() Device {
+	d.Mark = Attribute{"diskseq", d.read("diskseq")}
+	return d
 }
 
 // Path is the device node.
@@ -57,7 +65,7 @@ type Setup struct {
 	ReadOnly bool
 }
 
-// Prepare tunes a device's queue, and has the kernel read a new device's partition table.
+// Prepare tunes a device's queue, and gives a new device its partitions.
 func (a *Agent) Prepare(ctx context.Context, d Device, s Setup) error {
 	j := job{Kind: jobPrepare, Device: d, Tuning: s.Tuning}
 	if s.Fresh {

@@ -75,6 +75,17 @@ func (dir NamesDir) Write(id initiator.Identity, alias string) (changed bool, er
 	return true, nil
 }
 
+// Disks lists those that have a file.
+func (dir NamesDir) Disks() (ids []initiator.DiskID) {
+	entries, _ := os.ReadDir(string(dir))
+	for _, e := range entries {
+		if id, ok := strings.CutPrefix(e.Name(), export.NamePrefix); ok {
+			ids = append(ids, initiator.DiskID(id))
+		}
+	}
+	return ids
+}
+
 // Remove is for a disk whose device has gone.
 func (dir NamesDir) Remove(id initiator.DiskID) { _ = os.Remove(dir.file(id)) }
 

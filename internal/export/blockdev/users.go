@@ -20,7 +20,7 @@ const udevTimeout = 2 * time.Second
 
 var (
 	// ourNode matches the nodes of the drivers that srpd uses.
-	ourNode     = regexp.MustCompile(`^(/dev/nbd\d+)(p\d+)?$`)
+	ourNode     = regexp.MustCompile(`^(/dev/(?:nbd|ublkb)\d+)(p\d+)?$`)
 	octalEscape = regexp.MustCompile(`\\[0-7]{3}`)
 )
 

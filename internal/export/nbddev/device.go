@@ -13,6 +13,7 @@ import (
 	"srpd/initiator"
 	"srpd/internal/engine"
 	"srpd/internal/export"
+	"srpd/internal/export/blockdev"
 	"srpd/internal/export/nbdbackend"
 	"srpd/nbd"
 	"srpd/reactor"
@@ -20,14 +21,13 @@ import (
 
 // A device is a disk on /dev/nbdX. It implements export.Export and engine.Frontend.
 type device struct {
-	identity   initiator.Identity
+	*blockdev.Keeper
 	driver     *Driver
 	loop       *reactor.Loop
 	disk       *engine.Disk
 	log        *zap.Logger
 	supervisor *supervisor
-	keeper     *keeper
-	// halt ends those two, so that they cannot revive what is being taken down.
+	// halt ends the supervisor and the keeper, so that they cannot revive what is being taken down.
 	halt context.CancelFunc
 	// The supervisor replaces kernel if somebody else disconnects it.
 	kernel atomic.Pointer[nbd.Device]
@@ -47,40 +47,15 @@ type diskView struct {
 	state initiator.DiskState
 }
 
-func (d *device) Path() string { return d.kernel.Load().Path() }
-
-func (d *device) Configure(s export.Settings) error {
-	changed, err := d.driver.Names.Write(d.identity, s.Alias)
-	if changed {
-		err = block(*d.kernel.Load()).Announce()
-	}
-	return err
-}
-
 func (d *device) Health() export.Health {
 	if h := d.supervisor.health.Load(); h != nil {
 		return *h
 	}
-	return export.Health{Warning: d.keeper.warning()}
+	return export.Health{Warning: d.Warning()}
 }
 
 func (d *device) Ready(ctx context.Context) error {
-	d.keeper.wake.Raise()
-	for pause := time.Millisecond; ; pause = min(2*pause, reconnectGap) {
-		var now diskView
-		d.loop.Call(func() { d.Changed(); now = d.seen })
-		if now.state != initiator.DiskServing {
-			return nil // Its state says why.
-		}
-		if settled, err := d.keeper.settled(); err != nil || settled && block(*d.kernel.Load()).SizeBytes() >= now.info.SizeBytes {
-			return err
-		}
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
-			return fmt.Errorf("%s is not ready yet: %w", d.Path(), ctx.Err())
-		}
-	}
+	return d.AwaitReady(ctx, d.disk, d.Changed, func(sizeBytes int64) bool { return d.Device().SizeBytes() >= sizeBytes })
 }
 
 func (d *device) serve(fd int) {
@@ -116,7 +91,7 @@ func (d *device) Changed() {
 	state, _ := d.disk.State()
 	if now := (diskView{d.disk.Info(), state}); now != d.seen {
 		if now.info.ReadOnly != d.seen.info.ReadOnly {
-			d.keeper.change(func(w *wish) { w.readOnly = now.info.ReadOnly })
+			d.Protect(now.info.ReadOnly)
 		}
 		d.seen = now
 		d.supervisor.wake.Raise()
@@ -134,30 +109,19 @@ func (d *device) observe(kernel kernelState) situation {
 	return s
 }
 
-func (d *device) InUse(ctx context.Context) (bool, error) {
-	return d.driver.agent.InUse(ctx, block(*d.kernel.Load()))
-}
-
-func (d *device) Claim(ctx context.Context) (release func(), err error) {
-	return d.driver.agent.Claim(ctx, block(*d.kernel.Load()))
-}
-
 func (d *device) Remove() error {
 	d.loop.Call(func() { d.stopped = true })
 	d.halt()
 	<-d.supervisor.done
-	<-d.keeper.done
 	kernel := *d.kernel.Load()
 	d.driver.Resizes.Abandon(kernel)
-	if d.keeper.protected {
-		// The flag would stay for the next user of the index. Opening the device may wait for I/O.
-		ctx, cancel := context.WithTimeout(context.Background(), parkAfter)
-		defer cancel()
-		_ = d.driver.agent.SetReadOnly(ctx, block(kernel), false)
-	}
+	// The flag would stay for the next user of the index. Opening the device may wait for I/O.
+	ctx, cancel := context.WithTimeout(context.Background(), parkAfter)
+	defer cancel()
+	d.Unprotect(ctx)
 	err := d.driver.Resizes.Netlink(kernel.Disconnect)
 	d.loop.Call(d.Abort)
-	if d.driver.Names.Remove(d.identity.ID); err != nil {
+	if d.Forget(); err != nil {
 		return fmt.Errorf("disconnect %s: %w", d.Path(), err)
 	}
 	return nil

@@ -2,13 +2,12 @@
 //
 // The driver makes or takes over a kernel device (driver.go), whose socket the loop then serves
 // (device.go). A supervisor goroutine makes the blocking calls that keep it alive (supervisor.go), as
-// a pure function decides (action.go). A keeper goroutine sees to its settings (keeper.go).
+// a pure function decides (action.go).
 package nbddev
 
 import (
 	"context"
 	"errors"
-	"fmt"
 	"strconv"
 	"strings"
 	"sync"
@@ -30,13 +29,10 @@ const reconnectGap = 50 * time.Millisecond
 
 // A Driver implements export.Driver.
 type Driver struct {
-	Sysfs string
-	Log   *zap.Logger
+	*blockdev.Host
 	// Resizes is where resizes meet the daemon. Every netlink call goes through it.
 	Resizes resize.Dir
-	Names   blockdev.NamesDir
 
-	agent    blockdev.Agent
 	resizing sync.Mutex // Held while a helper of ours has a resize to make.
 }
 
@@ -44,7 +40,7 @@ type Driver struct {
 func (dr *Driver) Available() error { return dr.Resizes.Netlink(nbd.Available) }
 
 // Orphans implements export.Driver.
-func (dr *Driver) Orphans() map[initiator.DiskID][]export.Orphan {
+func (dr *Driver) Orphans([]initiator.DiskID) map[initiator.DiskID][]export.Orphan {
 	found := map[initiator.DiskID][]export.Orphan{}
 	for _, kernel := range nbd.Devices(dr.Sysfs) {
 		if name, ok := strings.CutPrefix(kernel.Backend, export.NamePrefix); ok {
@@ -63,30 +59,22 @@ func (dr *Driver) Attach(disk *engine.Disk, r export.Request) (export.Export, er
 	for _, o := range r.Orphans {
 		orphans = append(orphans, nbd.Device{Index: o.Index, Backend: backendID(info), Sysfs: dr.Sysfs})
 	}
-	// Before the device is made, so that udev's first look finds them. I/O does not wait for names.
-	renamed, namesErr := dr.Names.Write(info.Identity, r.Alias)
-	l, err := dr.open(info, orphans)
+	life, halt := context.WithCancel(context.Background())
+	var l link
+	keeper, err := dr.Keep(life, info, r, func() (_ blockdev.Opened, err error) {
+		l, err = dr.open(info, orphans)
+		return blockdev.Opened{Device: block(l.kernel), Fresh: l.fresh}, err
+	})
 	if err != nil {
+		halt()
 		return nil, err
 	}
-	if renamed && !l.fresh {
-		namesErr = block(l.kernel).Announce()
-	}
-	if namesErr != nil {
-		dr.Log.Warn("the device may lack some of its links", zap.String("device", l.kernel.Path()), zap.Error(namesErr))
-	}
-	life, halt := context.WithCancel(context.Background())
 	d := &device{
-		driver: dr, loop: disk.Loop(), disk: disk, log: dr.Log.With(zap.String("device", l.kernel.Path())),
-		halt: halt, seen: diskView{info: info}, identity: info.Identity,
+		Keeper: keeper, driver: dr, loop: disk.Loop(), disk: disk, log: dr.Log.With(zap.String("device", l.kernel.Path())),
+		halt: halt, seen: diskView{info: info},
 	}
 	d.kernel.Store(&l.kernel)
 	d.supervisor = newSupervisor(d, kernelState{sizeBytes: l.sizeBytes})
-	want := wish{device: block(l.kernel), readOnly: info.ReadOnly, optimalBytes: info.Geometry.OptimalIOBytes}
-	if l.fresh {
-		want.connects = 1
-	}
-	d.keeper = newKeeper(&dr.agent, d.log, want, info.ReadOnly || r.WasReadOnly)
 	d.loop.Call(func() {
 		disk.Bind(d)
 		if r.FenceOnTakeover && !l.fresh {
@@ -95,7 +83,6 @@ func (dr *Driver) Attach(disk *engine.Disk, r export.Request) (export.Export, er
 	})
 	d.serve(l.fd)
 	go d.supervisor.run(life)
-	go d.keeper.run(life)
 	return d, nil
 }
 
@@ -138,10 +125,9 @@ func (dr *Driver) reconnect(kernel nbd.Device, info initiator.Info) (l link, err
 	}
 	err = dr.Resizes.Netlink(func() (err error) {
 		l.sizeBytes = block(kernel).SizeBytes()
-		blockBytes := kernel.Attribute("queue/logical_block_size")
-		if l.sizeBytes > info.SizeBytes || l.sizeBytes > 0 && blockBytes != strconv.Itoa(info.BlockBytes) {
-			return fmt.Errorf("%s has %d bytes in blocks of %s, but its LUN now has %d in blocks of %d",
-				kernel.Path(), l.sizeBytes, blockBytes, info.SizeBytes, info.BlockBytes)
+		blockBytes, _ := strconv.Atoi(kernel.Attribute("queue/logical_block_size"))
+		if err := blockdev.CheckFit(kernel.Path(), l.sizeBytes, blockBytes, info); err != nil {
+			return err
 		}
 		l.fd, err = kernel.ReconnectWithin(time.Second)
 		return err

@@ -105,8 +105,8 @@ func (s *supervisor) reconnect(kernel nbd.Device, info initiator.Info) error {
 	s.kernel.sizeBytes, s.kernel.parked = l.sizeBytes, false
 	d.serve(l.fd)
 	if l.fresh {
+		d.Replace(block(l.kernel))
 		d.log.Warn("the device was disconnected behind srpd's back; use 'srpd logout' to remove it", zap.String("now", d.Path()))
-		d.keeper.change(func(w *wish) { w.device, w.connects = block(l.kernel), w.connects+1 })
 	}
 	return nil
 }

@@ -50,7 +50,7 @@ type Driver struct {
 func (Driver) Available() error { return nil }
 
 // Orphans implements export.Driver. A socket ends with its daemon.
-func (Driver) Orphans() map[initiator.DiskID][]export.Orphan { return nil }
+func (Driver) Orphans([]initiator.DiskID) map[initiator.DiskID][]export.Orphan { return nil }
 
 // Attach implements export.Driver.
 func (d Driver) Attach(disk *engine.Disk, r export.Request) (export.Export, error) {

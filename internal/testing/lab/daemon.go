@@ -7,7 +7,6 @@ import (
 	"net"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -134,6 +133,9 @@ func (l *Lab) Login(args ...string) []string {
 	if l.daemon == nil {
 		l.StartDaemon()
 	}
+	if overUblk() && !slices.Contains(args, "--export") {
+		args = append([]string{"--export", "ublk"}, args...)
+	}
 	devices := strings.Fields(l.Srpd(append([]string{"login", "-q"}, args...)...))
 	if len(devices) == 0 {
 		l.Fatal("login printed no device")
@@ -191,16 +193,7 @@ func (l *Lab) LogOutAndStop() {
 	for _, target := range l.Status().Targets {
 		l.Srpd("logout", target.Name)
 	}
-	l.Await("the devices to go", Patience, func() bool { return len(backends()) == 0 })
+	l.Await("the devices to go", Patience, func() bool { return len(kernelDevices()) == 0 })
 	l.Stop(syscall.SIGTERM)
 	l.Must(os.RemoveAll(stateDir))
-}
-
-// backends has a sysfs path for each of srpd's kernel devices.
-func backends() []string {
-	paths, _ := filepath.Glob("/sys/block/nbd*/backend")
-	return slices.DeleteFunc(paths, func(path string) bool {
-		name, _ := os.ReadFile(path)
-		return !strings.HasPrefix(string(name), "srpd1-")
-	})
 }

@@ -129,6 +129,8 @@ func TestFilesystemsSurviveLogout(t *testing.T) {
 	}
 	devices := run(`head -c 1000000 /dev/urandom >/run/sample
 		for disk in $3 $4; do printf 'label: gpt\n,32M\n,\n' | sfdisk -q $disk; done
+		# With no udev to do it.
+		for disk in $3 $4; do [[ $disk != *ublk* ]] || srpd ublk partitions $disk; done
 		for device in ${ext4[@]}; do mkfs.ext4 -q $device; done
 		# The smallest log that mkfs.xfs otherwise allows takes long to zero.
 		for device in ${xfs[@]}; do TEST_DIR=1 TEST_DEV=1 QA_CHECK_FS=1 mkfs.xfs -q -l size=8m $device; done
@@ -143,7 +145,7 @@ func TestFilesystemsSurviveLogout(t *testing.T) {
 	l.Refused(Here, "srpd logout "+devices[0], "open|in use")
 	l.Must(open.Close())
 	l.Srpd("logout", Spec)
-	if left := backends(); len(left) > 0 {
+	if left := kernelDevices(); len(left) > 0 {
 		t.Fatalf("logout left %v", left)
 	}
 

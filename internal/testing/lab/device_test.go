@@ -13,16 +13,16 @@ import (
 )
 
 // A kernel before 5.14 makes the device, but has no sysfs file for its identifier.
-func TestKernelWithoutBackendIdentifiers(t *testing.T) {
+func TestNBDKernelWithoutBackendIdentifiers(t *testing.T) {
 	l := Start(t, Local)
 	_, _, err := nbd.Connect(t.TempDir(), nbd.Export{Name: "srpd1-old-kernel", SizeBytes: 1 << 20, BlockBytes: 512})
 	if !errors.Is(err, nbd.ErrOldKernel) {
 		t.Errorf("got %v", err)
 	}
-	l.Await("the device to go", Patience, func() bool { return len(backends()) == 0 })
+	l.Await("the device to go", Patience, func() bool { return len(kernelDevices()) == 0 })
 }
 
-func TestSocketHoldsTheWholeQueue(t *testing.T) {
+func TestNBDSocketHoldsTheWholeQueue(t *testing.T) {
 	l := Start(t, Local)
 	l.Target("target lun 0 16M")
 	device := l.Login(Spec)[0]

@@ -12,8 +12,8 @@ func TestSocketExport(t *testing.T) {
 	l := Start(t, Local)
 	l.Target("target lun 0 16M 4096")
 	uri := l.Login("--export", "socket", Spec)[0]
-	if !strings.HasPrefix(uri, "nbd+unix://") || len(backends()) > 0 {
-		t.Fatalf("login printed %q and made the devices %v", uri, backends())
+	if !strings.HasPrefix(uri, "nbd+unix://") || len(kernelDevices()) > 0 {
+		t.Fatalf("login printed %q and made the devices %v", uri, kernelDevices())
 	}
 	_, socket, _ := strings.Cut(uri, "socket=")
 	stat, err := os.Stat(socket)

@@ -75,7 +75,7 @@ func TestLongOutage(t *testing.T) {
 	logLines := func() (kernel, own int) {
 		log, err := os.ReadFile(daemonLog)
 		l.Must(err)
-		return strings.Count(Grep(KernelLog(), "nbd"), "\n"), bytes.Count(log, []byte("\n"))
+		return strings.Count(Grep(KernelLog(), "nbd", "ublk"), "\n"), bytes.Count(log, []byte("\n"))
 	}
 
 	outage := Pick(12*time.Second, 5*time.Minute)
@@ -86,7 +86,7 @@ func TestLongOutage(t *testing.T) {
 	l.AwaitState(device, control.DeviceHolding)
 	time.Sleep(outage / 2)
 	kernel, own := logLines()
-	t.Logf("%v outage: %d lines about nbd in the kernel's log, %d in srpd's", outage, kernel, own)
+	t.Logf("%v outage: %d lines about the device in the kernel's log, %d in srpd's", outage, kernel, own)
 	// Unparked, each of the load's requests would log a line a second.
 	if kernel-kernelBefore > loadWorkers || own-ownBefore > 10 {
 		t.Errorf("the second half logged %d kernel lines and %d of srpd's", kernel-kernelBefore, own-ownBefore)

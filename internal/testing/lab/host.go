@@ -22,7 +22,8 @@ import (
 
 var (
 	kernels   = flag.String("kernels", "6.12,6.1", "kernel series to test, in order")
-	soak      = flag.Bool("soak", false, "run the long counts, and every test on every kernel")
+	soak      = flag.Bool("soak", false, "run the long counts, and every test on every kernel and kind of device")
+	exports   = flag.String("exports", "device,ublk", "kinds of device to test, in order")
 	fronts    = flag.Bool("fronts", false, "keep every export moving between the engine's loop and two front loops")
 	useKernel = flag.Bool("kernel-initiator", false, "log in with ib_srp, to show that a test's fault is real")
 )
@@ -30,8 +31,6 @@ var (
 const (
 	roleVariable = "SRPD_LAB_ROLE"
 	workVariable = "SRPD_LAB_WORK"
-	// everyKernel names the tests of data and takeover, where kernels differ most.
-	everyKernel = "^Test(Bytes|Fio|Filesystems|Discard|Flush|LUNPast|ReadOnly|HoldTime|Kills)"
 )
 
 // Main plays the part that this process was started for, and returns its exit status.
@@ -62,8 +61,8 @@ func Main(m *testing.M) int {
 type host struct {
 	ctx              context.Context
 	repo, work, self string
-	kernel           string
-	peer             *guest
+	pass
+	peer *guest
 }
 
 // A guest is a running scripts/lab/vm.
@@ -103,16 +102,16 @@ func runHost() (err error) {
 	}
 	defer lock.Close()
 
-	var skip []string
-	if own := flag.Lookup("test.skip").Value.String(); own != "" {
-		skip = []string{own}
-	}
-	for i, kernel := range series {
-		if i > 0 && !*soak && flag.Lookup("test.run").Value.String() == "" {
-			err = errors.Join(err, flag.Set("test.run", everyKernel))
+	for i, p := range passesOf(series, strings.Split(*exports, ",")) {
+		h.pass = p
+		run, skip := flag.Lookup("test.run").Value.String(), []string{p.unfit()}
+		if own := flag.Lookup("test.skip").Value.String(); own != "" {
+			skip = append(skip, own)
 		}
-		h.kernel = kernel
-		err = errors.Join(err, h.runTests(skip))
+		if i > 0 && !*soak && run == "" {
+			run = p.repeated()
+		}
+		err = errors.Join(err, h.runTests(run, skip))
 	}
 	return err
 }
@@ -140,12 +139,12 @@ func (h *host) run(env []string, name string, args ...string) error {
 	return nil
 }
 
-// runTests runs the tests on one kernel. A failed test may leave its guest wedged, so the guest
+// runTests makes one pass. A failed test may leave its guest wedged, so the guest
 // stops there and a new one takes the tests that have not begun.
-func (h *host) runTests(skip []string) error {
+func (h *host) runTests(run string, skip []string) error {
 	var failed error
 	for h.ctx.Err() == nil {
-		fmt.Printf("lab: booting Linux %s\n", h.kernel)
+		fmt.Println("lab: booting", h.pass)
 		if err := os.RemoveAll(h.path("out")); err != nil {
 			return err
 		}
@@ -153,17 +152,17 @@ func (h *host) runTests(skip []string) error {
 		args = append(args, h.command("tests")...)
 		flag.Visit(func(f *flag.Flag) {
 			switch f.Name {
-			case "test.run", "test.v", "test.count", "test.failfast", "soak", "fronts", "kernel-initiator":
+			case "test.v", "test.count", "test.failfast", "soak", "fronts", "kernel-initiator":
 				args = append(args, "-"+f.Name+"="+f.Value.String())
 			}
 		})
-		tests := h.boot(os.Stdout, "3G", append(args, "-test.skip="+strings.Join(skip, "|")))
+		tests := h.boot(os.Stdout, "3G", append(args, "-exports="+string(h.export), "-test.run="+run, "-test.skip="+strings.Join(skip, "|")))
 		h.serve(tests)
 		h.killPeer()
 		if tests.err == nil {
 			return failed
 		}
-		failed = fmt.Errorf("tests failed on Linux %s", h.kernel)
+		failed = fmt.Errorf("tests failed on %v", h.pass)
 		begun, _ := os.ReadFile(h.path("out/begun"))
 		var exit *exec.ExitError
 		reachedEnd := errors.As(tests.err, &exit) && exit.ExitCode() == 1

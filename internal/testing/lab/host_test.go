@@ -4,6 +4,7 @@ package lab
 
 import (
 	"os"
+	"strings"
 	"testing"
 )
 
@@ -11,10 +12,11 @@ import (
 func (l *Lab) startUdev() {
 	l.Helper()
 	l.Sh(`modprobe dm_mod; mkdir -p /run/udev/rules.d; cp deploy/*.rules /run/udev/rules.d
+		ln -s $(command -v srpd) /usr/bin/srpd
 		mv /usr/bin/systemd-run /usr/bin/systemd-run.real
 		printf '#!/bin/bash\nwhile [[ $1 != */lvm ]]; do shift || exit; done; exec "$@"\n' >/usr/bin/systemd-run; chmod +x /usr/bin/systemd-run
 		/usr/lib/systemd/systemd-udevd --daemon &>/dev/null`)
-	l.Undo("udevadm settle; udevadm control --exit; mv /usr/bin/systemd-run.real /usr/bin/systemd-run; rm -rf /run/udev /dev/disk")
+	l.Undo("udevadm settle; udevadm control --exit; mv /usr/bin/systemd-run.real /usr/bin/systemd-run; rm -rf /usr/bin/srpd /run/udev /dev/disk")
 }
 
 func TestNamesAndVolumesCarryOverFromTheKernelsInitiator(t *testing.T) {
@@ -44,22 +46,27 @@ func TestNamesAndVolumesCarryOverFromTheKernelsInitiator(t *testing.T) {
 	l.Sh("dmsetup remove vg-lv; udevadm settle")
 }
 
-func TestThinLUNStaysThinAndIsRetiredBesideAMount(t *testing.T) {
+func TestThinLUNStaysThinAndIsRetiredBesideMounts(t *testing.T) {
 	l := Start(t, Local)
-	l.Target("head -c 1M /dev/urandom >/dev/shm/lun1; target lun 0 16M; ZEROES=1 target lun 1 16M")
+	const luns = 22
+	l.Target(`cd /dev/shm; head -c 1M /dev/urandom >lun0; ZEROES=1 target lun 0 16M
+		mkfs.ext4 -q -O ^has_journal lun1 256k >/dev/null; tee $(seq -f lun%g 2 $(($1 - 1))) <lun1 >/dev/null; target luns 1 $1 256K`, luns)
 	devices := l.Login(Spec)
-	l.Sh("fallocate -p -l 16M $1; cmp -n 16M /dev/zero /dev/shm/lun1", devices[1])
-	if used := l.Sh("stat -c %b /dev/shm/lun1"); used != "0" {
+	retired, neighbours := devices[0], strings.Join(devices[1:], " ")
+	l.Sh("fallocate -p -l 16M $1; cmp -n 16M /dev/zero /dev/shm/lun0", retired)
+	if used := l.Sh("stat -c %b /dev/shm/lun0"); used != "0" {
 		t.Errorf("%s sectors are allocated after a hole was punched", used)
 	}
 
-	l.Sh("mkfs.ext4 -q $1; mount --mkdir $1 /mnt/kept", devices[0])
-	l.Refused(Here, "srpd detach "+devices[0], "mounted on /mnt/kept")
-	l.Srpd("detach", devices[1])
-	l.Target("target unlun 1")
-	l.Await("the LUN to be forgotten", Patience, func() bool { return len(l.Status().Targets[0].Paths[0].LUNs) == 1 })
-	l.Sh("echo kept >/mnt/kept/file; umount /mnt/kept; srpd report /run/report.txt")
-	if report := l.Sh("cat /run/report.txt; rm /run/report.txt"); Grep(report, "removed "+devices[1]) == "" || Grep(report, "SYNCHRONIZE CACHE") == "" {
+	l.Sh("modprobe -a crc32c_generic ext4; mkdir -p ${1//\\/dev/\\/mnt}; for d in $1; do /run/busybox mount -t ext4 $d /mnt/${d#/dev/}; done", neighbours)
+	l.Refused(Here, "srpd detach "+devices[1], "mounted on /mnt/")
+	l.Srpd("detach", retired)
+	l.Target("target unlun 0")
+	l.Await("the LUN to be forgotten", Patience, func() bool { return len(l.Status().Targets[0].Paths[0].LUNs) == luns-1 })
+	l.Srpd("doctor")
+	l.Sh(`points=${1//\/dev/\/mnt}; for point in $points; do echo written-afterwards >$point/file; done; umount $points
+		[[ $(grep -l written-afterwards /dev/shm/lun* | wc -l) == $2 ]]; srpd report /run/report.txt`, neighbours, luns-1)
+	if report := l.Sh("cat /run/report.txt; rm /run/report.txt"); Grep(report, "removed "+retired) == "" || Grep(report, "SYNCHRONIZE CACHE") == "" {
 		t.Errorf("the report lacks the events or the trace:\n%s", report)
 	}
 }

@@ -70,6 +70,9 @@ func TestKillsUnderMountedFilesystems(t *testing.T) {
 		load.Finish()
 	}
 	l.Sh("umount /run/fs0 /run/fs1; e2fsck -fn $1; xfs_repair -n -P $2", devices[0], devices[1])
+	if stuck := l.Sh("grep -ls '^State:.*D' /proc/[0-9]*/task/*/status | while read -r f; do sleep 1; grep -s '^State:.*D' $f -l || true; done || true"); stuck != "" {
+		t.Errorf("stuck processes: %s", stuck)
+	}
 	if errors := Grep(KernelLog(), "I/O error", "EXT4-fs error", "Corruption"); errors != "" {
 		t.Errorf("the kernel saw errors:\n%s", errors)
 	}

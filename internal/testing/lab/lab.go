@@ -88,7 +88,9 @@ func Start(t *testing.T, want Layout) *Lab {
 			l.finish()
 		}
 	})
-	l.arrange(want)
+	if l.arrange(want); overUblk() {
+		l.Sh("[[ -d /sys/module/ublk_drv ]] || modprobe ublk_drv")
+	}
 	_, _ = unix.Klogctl(unix.SYSLOG_ACTION_CLEAR, nil)
 	return l
 }
@@ -142,7 +144,7 @@ func (l *Lab) finish() {
 	if layout != Bare {
 		l.Target("target unlun '*'; rm -f /dev/shm/lun*")
 	}
-	complaints := []string{"BUG:", "Oops"}
+	complaints := []string{"BUG:", "Oops", "ublk_drv.c"} // The last is in any of its warnings.
 	if !l.HoldsLong {
 		complaints = append(complaints, "blocked for more than")
 	}
@@ -154,10 +156,12 @@ func (l *Lab) finish() {
 
 // releaseDevices fails whatever a failed test has left waiting on a device, so that it can exit.
 func releaseDevices() {
-	for _, backend := range backends() {
+	for _, name := range kernelDevices() {
 		var index uint32
-		if _, err := fmt.Sscanf(backend, "/sys/block/nbd%d/", &index); err == nil {
+		if _, err := fmt.Sscanf(name, "nbd%d", &index); err == nil {
 			go func() { _ = disconnectNBD(index) }()
+		} else {
+			go func() { _, _ = Here("srpd logout --force " + name + " || srpd ublk release " + name) }()
 		}
 	}
 	time.Sleep(time.Second)

@@ -3,20 +3,22 @@
 package lab
 
 import (
+	"fmt"
 	"os"
 	"strings"
 	"syscall"
 	"testing"
 
 	"srpd/internal/control"
+	"srpd/internal/export"
 )
 
 func (l *Lab) expectNothingLeft() {
 	l.Helper()
 	status := l.Status()
 	state, _ := Here("grep -rl --exclude=events 000000fffe " + stateDir + " 2>/dev/null")
-	if len(status.Targets)+len(status.Devices)+len(backends()) > 0 || state != "" {
-		l.Errorf("a failed login left %+v, the devices %v and the state %q", status, backends(), state)
+	if len(status.Targets)+len(status.Devices)+len(kernelDevices()) > 0 || state != "" {
+		l.Errorf("a failed login left %+v, the devices %v and the state %q", status, kernelDevices(), state)
 	}
 }
 
@@ -86,8 +88,8 @@ func TestRememberedLoginWaitsForAdapterAndTarget(t *testing.T) {
 	// As after a reboot: the state file and nothing else. This is also the manual's way to
 	// release a device without a daemon.
 	l.Stop(syscall.SIGTERM)
-	l.Sh("nbd-client -d $1", device)
-	l.Await("the device to go", Patience, func() bool { return len(backends()) == 0 })
+	l.Sh(export.ReleaseCommand(device))
+	l.Await("the device to go", Patience, func() bool { return len(kernelDevices()) == 0 })
 	l.arrange(Bare)
 	l.StartDaemon()
 	l.Await("a failed attempt", Patience, func() bool { return l.Status().Targets[0].Paths[0].LastError != "" })
@@ -109,13 +111,17 @@ func TestLUNChangesAreNoticed(t *testing.T) {
 	l.Sh("mkfs.ext4 -q $1; mount --mkdir $1 /run/fs0; truncate -s $2 /run/fs0/load", devices[0], LoadBytes)
 	load := l.StartLoad("/run/fs0/load")
 
+	// A kernel that cannot resize a ublk device leaves a warning.
+	follows := func(bytes int64) bool {
+		return l.number(sysBlock(devices[0], "size")) == bytes/512 || overUblk() && strings.Contains(l.Device(devices[0]).Warning, fmt.Sprint(bytes))
+	}
 	l.Target("target grow 0 64M; target protect 1 1; target unlun 2; target lun 3 16M")
 	took := l.Await("LUN 0 to grow, 1 to be read-only, 2 to go and 3 to come", 2*Patience, func() bool {
 		seen := map[string]control.Device{}
 		for _, device := range l.Status().Devices {
 			seen[device.Serial] = device
 		}
-		return l.number(sysBlock(devices[0], "size")) == 64<<20/512 && seen["lab-lun-1"].ReadOnly &&
+		return follows(64<<20) && seen["lab-lun-1"].ReadOnly &&
 			seen["lab-lun-2"].State != control.DeviceUp && seen["lab-lun-3"].Path != ""
 	})
 	t.Logf("noticed unaided after %v", took)
@@ -128,7 +134,7 @@ func TestLUNChangesAreNoticed(t *testing.T) {
 	if got := l.Device(devices[0]).SizeBytes; got != 96<<20 {
 		t.Errorf("after a rescan the disk has %d bytes, want 96 MiB", got)
 	}
-	l.Await("the device to grow again", Patience, func() bool { return l.number(sysBlock(devices[0], "size")) == 96<<20/512 })
+	l.Await("the device to grow again", Patience, func() bool { return follows(96 << 20) })
 	l.Sh("resize2fs $1", devices[0])
 	load.Finish()
 	l.Sh("umount /run/fs0; e2fsck -fn $1", backingFile(0))

@@ -67,7 +67,7 @@ func (l *Lab) outcome(of <-chan error) (err error) {
 	return err
 }
 
-func TestDaemonEndsDuringAResize(t *testing.T) {
+func TestNBDDaemonEndsDuringAResize(t *testing.T) {
 	l := Start(t, Local)
 	l.Target("target lun 1 16M")
 	backend := l.AddBackend(0)

@@ -162,6 +162,7 @@ func TestWritingFourTimesMemory(t *testing.T) {
 	sample := Stamp(make([]byte, 1<<20+Block), 0, 1)
 	l.Must(os.WriteFile(outDir+"/sample", sample, 0o644))
 	l.On(Peer, `modprobe -a crc32_generic rdma_rxe rdma_ucm nbd
+		[[ $3 != ublk ]] || modprobe ublk_drv
 		ip link set eth0 address 02:00:00:00:00:02 mtu 9000 up
 		ip address add 192.0.2.2/24 dev eth0
 		# Unlike an adapter, Soft-RoCE allocates each packet, and crawls once it has lost some.
@@ -170,12 +171,12 @@ func TestWritingFourTimesMemory(t *testing.T) {
 		rdma link add rxe0 type rxe netdev eth0
 		srpd daemon &>/dev/console &
 		until srpd list &>/dev/null; do kill -0 $!; sleep 0.2; done
-		device=$(srpd login -q $1)
+		device=$(srpd login -q --export $3 $1)
 		cp $SRPD_LAB_WORK/out/sample /run
 		cat $(yes /run/sample | head -$2) >$device
 		sync $device
 		srpd logout $device
-		if dmesg | grep -E 'Out of memory|I/O error|blocked for more than'; then exit 1; fi`, Spec, 4*memoryMiB)
+		if dmesg | grep -E 'Out of memory|I/O error|blocked for more than'; then exit 1; fi`, Spec, 4*memoryMiB, *exports)
 
 	back, err := os.Open(backingFile(0))
 	l.Must(err)

@@ -1,4 +1,4 @@
-package nbddev
+package blockdev
 
 import (
 	"context"
@@ -8,7 +8,6 @@ import (
 
 	"go.uber.org/zap"
 
-	"srpd/internal/export/blockdev"
 	"srpd/internal/wake"
 )
 
@@ -18,7 +17,7 @@ const (
 	recheckEvery = 5 * time.Second
 )
 
-var tuning = []blockdev.Attribute{
+var tuning = []Attribute{
 	{File: "queue/scheduler", Value: "none"},
 	{File: "queue/max_sectors_kb", Value: "1024"}, // A request then always fits the disk's reserve.
 	{File: "queue/io_timeout", Value: "1000"},     // How soon a request is resent to a new daemon. It fails nothing.
@@ -26,8 +25,8 @@ var tuning = []blockdev.Attribute{
 
 // A blockAgent does the jobs that open a device or change its queue.
 type blockAgent interface {
-	Prepare(context.Context, blockdev.Device, blockdev.Setup) error
-	SetReadOnly(context.Context, blockdev.Device, bool) error
+	Prepare(context.Context, Device, Setup) error
+	SetReadOnly(context.Context, Device, bool) error
 }
 
 // A keeper tunes a device's queue and makes its read-only flag follow the disk, and tries until it has.
@@ -51,17 +50,17 @@ type keeper struct {
 
 // A wish is what a device should be like.
 type wish struct {
-	device       blockdev.Device
+	device       Device
 	connects     int // How many devices this daemon has made for the disk.
 	readOnly     bool
 	optimalBytes int64
 }
 
 // freshTuning adds what an administrator may change later: read-ahead of two optimal transfers, as Linux gives a SCSI disk.
-func (w wish) freshTuning() []blockdev.Attribute {
+func (w wish) freshTuning() []Attribute {
 	const defaultKiB, mostKiB = 128, 32 << 10
 	readAhead := strconv.FormatInt(min(max(2*w.optimalBytes>>10, defaultKiB), mostKiB), 10)
-	return append([]blockdev.Attribute{{File: "queue/read_ahead_kb", Value: readAhead}}, tuning...)
+	return append([]Attribute{{File: "queue/read_ahead_kb", Value: readAhead}}, tuning...)
 }
 
 func newKeeper(agent blockAgent, log *zap.Logger, want wish, protected bool) *keeper {
@@ -104,9 +103,9 @@ func (k *keeper) run(ctx context.Context) {
 func (k *keeper) mend(ctx context.Context, want, have wish) (err error) {
 	if fresh := want.connects != have.connects; fresh {
 		k.protected = want.readOnly
-		err = k.agent.Prepare(ctx, want.device, blockdev.Setup{Tuning: want.freshTuning(), Fresh: true, ReadOnly: want.readOnly})
+		err = k.agent.Prepare(ctx, want.device, Setup{Tuning: want.freshTuning(), Fresh: true, ReadOnly: want.readOnly})
 	} else if want.device != have.device && !want.device.Tuned(tuning) {
-		err = k.agent.Prepare(ctx, want.device, blockdev.Setup{Tuning: tuning})
+		err = k.agent.Prepare(ctx, want.device, Setup{Tuning: tuning})
 	}
 	switch flag := want.device.ReadOnly(); {
 	case flag == want.readOnly:
@@ -146,8 +145,8 @@ func (k *keeper) settled() (bool, error) {
 	return want == have && failures == 0 && (!want.readOnly || want.device.ReadOnly()), nil
 }
 
-// warning says what is wrong that may stay so.
-func (k *keeper) warning() string {
+// Warning says what is wrong that may stay so.
+func (k *keeper) Warning() string {
 	k.mu.Lock()
 	want, have, err := k.want, k.have, k.err
 	k.mu.Unlock()

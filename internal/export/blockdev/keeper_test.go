@@ -1,4 +1,4 @@
-package nbddev
+package blockdev
 
 import (
 	"context"
@@ -11,18 +11,16 @@ import (
 	"time"
 
 	"go.uber.org/zap"
-
-	"srpd/internal/export/blockdev"
 )
 
 // A fakeAgent works on a sysfs of plain files.
 type fakeAgent struct {
-	device blockdev.Device
+	device Device
 	deaths atomic.Int32 // So many more jobs end with their helper.
 }
 
 func newFakeAgent(t *testing.T) *fakeAgent {
-	a := &fakeAgent{device: blockdev.Device{Name: "nbd0", Sysfs: t.TempDir()}}
+	a := &fakeAgent{device: Device{Name: "nbd0", Sysfs: t.TempDir()}}
 	if err := os.MkdirAll(filepath.Join(a.device.Sysfs, "block/nbd0/queue"), 0o755); err != nil {
 		t.Fatal(err)
 	}
@@ -39,7 +37,7 @@ func (a *fakeAgent) setFlag(on bool) error {
 
 var errDied = errors.New("the helper process ended early")
 
-func (a *fakeAgent) Prepare(_ context.Context, _ blockdev.Device, s blockdev.Setup) (err error) {
+func (a *fakeAgent) Prepare(_ context.Context, _ Device, s Setup) (err error) {
 	if a.deaths.Add(-1) >= 0 {
 		return errDied
 	}
@@ -52,7 +50,7 @@ func (a *fakeAgent) Prepare(_ context.Context, _ blockdev.Device, s blockdev.Set
 	return err
 }
 
-func (a *fakeAgent) SetReadOnly(_ context.Context, _ blockdev.Device, on bool) error {
+func (a *fakeAgent) SetReadOnly(_ context.Context, _ Device, on bool) error {
 	if a.deaths.Add(-1) >= 0 {
 		return errDied
 	}
@@ -106,7 +104,7 @@ func TestKeeperMendsWhatItFinds(t *testing.T) {
 				if a.device.ReadOnly() != c.wantRO || !a.device.Tuned(tuning) {
 					t.Errorf("read-only is %v and tuned is %v", a.device.ReadOnly(), a.device.Tuned(tuning))
 				}
-				if warning := k.warning(); strings.Contains(warning, "--setrw") != (c.wantRO && !c.readOnly) {
+				if warning := k.Warning(); strings.Contains(warning, "--setrw") != (c.wantRO && !c.readOnly) {
 					t.Errorf("the warning is %q", warning)
 				}
 			})
@@ -122,8 +120,8 @@ func TestKeeperFollowsTheDiskAndNamesALastingFailure(t *testing.T) {
 	a.deaths.Store(1 << 20)
 	k.change(func(w *wish) { w.readOnly = true })
 	await(t, "the failure", func() bool { _, err := k.settled(); return err != nil })
-	if !strings.Contains(k.warning(), errDied.Error()) {
-		t.Errorf("the warning is %q", k.warning())
+	if !strings.Contains(k.Warning(), errDied.Error()) {
+		t.Errorf("the warning is %q", k.Warning())
 	}
 	a.deaths.Store(0)
 	await(t, "the flag", k.isSettled)

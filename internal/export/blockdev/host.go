@@ -1,0 +1,146 @@
+package blockdev
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"go.uber.org/zap"
+
+	"srpd/initiator"
+	"srpd/internal/engine"
+	"srpd/internal/export"
+)
+
+// readyGap is the longest pause between two looks at a device that is not ready.
+const readyGap = 50 * time.Millisecond
+
+// A Host is what the drivers of kernel devices share.
+type Host struct {
+	Sysfs string
+	Log   *zap.Logger
+	Names NamesDir
+
+	agent Agent
+}
+
+// Opened is a device that is being served.
+type Opened struct {
+	Device Device
+	Fresh  bool // It has just been made, and not taken over.
+}
+
+// Keep names a disk for udev, has open make or take over its device, and looks after that until ctx ends.
+func (h *Host) Keep(ctx context.Context, info initiator.Info, r export.Request, open func() (Opened, error)) (*Keeper, error) {
+	// Before the device is made, so that udev's first look finds them. I/O does not wait for names.
+	renamed, namesErr := h.Names.Write(info.Identity, r.Alias)
+	o, err := open()
+	if err != nil {
+		return nil, err
+	}
+	log := h.Log.With(zap.String("device", o.Device.Path()))
+	if renamed && !o.Fresh {
+		namesErr = o.Device.Announce()
+	}
+	if namesErr != nil {
+		log.Warn("the device may lack some of its links", zap.Error(namesErr))
+	}
+	want := wish{device: o.Device, readOnly: info.ReadOnly, optimalBytes: info.Geometry.OptimalIOBytes}
+	if o.Fresh {
+		want.connects = 1
+	}
+	k := &Keeper{newKeeper(&h.agent, log, want, info.ReadOnly || r.WasReadOnly), h, info.Identity}
+	go k.run(ctx)
+	return k, nil
+}
+
+// A Keeper is the part of an export.Export that is the same for every kernel device. Device, Path,
+// Protect and Replace never wait, so the loop may call them.
+type Keeper struct {
+	*keeper
+	host     *Host
+	identity initiator.Identity
+}
+
+// Device is the one that the disk has now.
+func (k *Keeper) Device() Device {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return k.want.device
+}
+
+// Path is its node.
+func (k *Keeper) Path() string { return k.Device().Path() }
+
+// Protect says whether the disk is read-only.
+func (k *Keeper) Protect(readOnly bool) { k.change(func(w *wish) { w.readOnly = readOnly }) }
+
+// Replace says that the disk has a new device.
+func (k *Keeper) Replace(d Device) {
+	k.change(func(w *wish) { w.device, w.connects = d, w.connects+1 })
+}
+
+// Configure implements export.Export.
+func (k *Keeper) Configure(s export.Settings) error {
+	changed, err := k.host.Names.Write(k.identity, s.Alias)
+	if changed {
+		err = k.Device().Announce()
+	}
+	return err
+}
+
+// InUse implements export.Export.
+func (k *Keeper) InUse(ctx context.Context) (bool, error) { return k.host.agent.InUse(ctx, k.Device()) }
+
+// Claim implements export.Export.
+func (k *Keeper) Claim(ctx context.Context) (release func(), err error) {
+	return k.host.agent.Claim(ctx, k.Device())
+}
+
+// AwaitReady does export.Export's Ready. refresh brings the keeper up to date, on the loop. sized
+// reports whether the device has done what it can about the disk's size.
+func (k *Keeper) AwaitReady(ctx context.Context, disk *engine.Disk, refresh func(), sized func(bytes int64) bool) error {
+	k.wake.Raise()
+	for pause := time.Millisecond; ; pause = min(2*pause, readyGap) {
+		var state initiator.DiskState
+		var sizeBytes int64
+		disk.Loop().Call(func() {
+			refresh()
+			state, _ = disk.State()
+			sizeBytes = disk.Info().SizeBytes
+		})
+		if state != initiator.DiskServing {
+			return nil // Its state says why.
+		}
+		if settled, err := k.settled(); err != nil || settled && sized(sizeBytes) {
+			return err
+		}
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return fmt.Errorf("%s is not ready yet: %w", k.Path(), ctx.Err())
+		}
+	}
+}
+
+// Unprotect clears a read-only flag of the keeper's own. It comes after the end of Keep's context.
+func (k *Keeper) Unprotect(ctx context.Context) {
+	if <-k.done; k.protected {
+		_ = k.agent.SetReadOnly(ctx, k.Device(), false)
+	}
+}
+
+// Forget removes the disk's names. It comes after the end of Keep's context.
+func (k *Keeper) Forget() {
+	<-k.done
+	k.host.Names.Remove(k.identity.ID)
+}
+
+// CheckFit refuses an orphan whose users would misread the disk as it now is.
+func CheckFit(path string, sizeBytes int64, blockBytes int, info initiator.Info) error {
+	if sizeBytes > info.SizeBytes || sizeBytes > 0 && blockBytes != info.BlockBytes {
+		return fmt.Errorf("%s has %d bytes in blocks of %d, but its LUN now has %d in blocks of %d",
+			path, sizeBytes, blockBytes, info.SizeBytes, info.BlockBytes)
+	}
+	return nil
+}

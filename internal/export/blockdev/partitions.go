@@ -1,0 +1,100 @@
+package blockdev
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"srpd/internal/sysfs"
+)
+
+// maxExtendedSectors is what the kernel shows of a DOS extended partition, whatever its size.
+const maxExtendedSectors = 8
+
+type extent struct{ start, sectors int64 }
+
+// A table gives partitions by their numbers.
+type table map[int]extent
+
+// UpdatePartitions makes the kernel's partitions those of the device's table. It leaves alone any
+// that are right, which "partx --update" would remove for a moment. It waits for I/O.
+func (d Device) UpdatePartitions() error {
+	// partx fails alike for no table and for one that it cannot read.
+	file, err := os.Open(d.Path())
+	if err != nil {
+		return err
+	}
+	defer func() { _ = file.Close() }()
+	if _, err := file.Read(make([]byte, 4096)); err != nil && !errors.Is(err, io.EOF) {
+		return nil
+	}
+	listed, err := d.partx("--raw", "--noheadings", "--output", "NR,START,SECTORS")
+	if err != nil {
+		return err
+	}
+	for _, args := range d.partitions().changesTo(parseTable(listed)) {
+		if _, err := d.partx(args...); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// partx fails only if that cannot be run. Like the kernel, it leaves a partition that is in use.
+func (d Device) partx(args ...string) (string, error) {
+	out, err := exec.Command("partx", append(args, d.Path())...).Output()
+	if _, ran := errors.AsType[*exec.ExitError](err); ran {
+		err = nil
+	}
+	return string(out), err
+}
+
+func parseTable(listed string) table {
+	t := table{}
+	for line := range strings.Lines(listed) {
+		var number int
+		var e extent
+		if _, err := fmt.Sscan(line, &number, &e.start, &e.sectors); err == nil {
+			t[number] = e
+		}
+	}
+	return t
+}
+
+func (d Device) partitions() table {
+	var listed strings.Builder
+	dirs, _ := filepath.Glob(d.file(d.Name + "p*"))
+	for _, dir := range dirs {
+		fmt.Fprintln(&listed, sysfs.Read(dir+"/partition"), sysfs.Read(dir+"/start"), sysfs.Read(dir+"/size"))
+	}
+	return parseTable(listed.String())
+}
+
+// changesTo gives partx's arguments for each step. Room is made before it is taken.
+func (t table) changesTo(want table) (steps [][]string) {
+	var resizes [][]string
+	adding := false
+	for number, have := range t {
+		switch e, listed := want[number]; {
+		case !listed || e.start != have.start:
+			steps, adding = append(steps, []string{"--delete", "--nr", strconv.Itoa(number)}), adding || listed
+		case e.sectors < have.sectors:
+			steps = append(steps, []string{"--update", "--nr", strconv.Itoa(number)})
+		case e.sectors > have.sectors && have.sectors > maxExtendedSectors:
+			resizes = append(resizes, []string{"--update", "--nr", strconv.Itoa(number)})
+		}
+	}
+	for number := range want {
+		_, known := t[number]
+		adding = adding || !known
+	}
+	if steps = append(steps, resizes...); adding {
+		steps = append(steps, []string{"--add"})
+	}
+	return steps
+}

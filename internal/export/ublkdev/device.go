@@ -1,0 +1,206 @@
+package ublkdev
+
+import (
+	"context"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"srpd/initiator"
+	"srpd/internal/engine"
+	"srpd/internal/export"
+	"srpd/internal/export/blockdev"
+	"srpd/internal/export/ublkdev/ublk"
+	"srpd/internal/wake"
+	"srpd/reactor"
+)
+
+const retryFailed = time.Second
+
+// A device is a disk on /dev/ublkbN. It implements export.Export and engine.Frontend.
+type device struct {
+	*blockdev.Keeper
+	driver *Driver
+	loop   *reactor.Loop
+	disk   *engine.Disk
+	log    *zap.Logger
+	// halt ends the keeper and supervise, so that they cannot revive what is being taken down.
+	halt   context.CancelFunc
+	wake   wake.Signal
+	done   chan struct{}
+	health atomic.Pointer[export.Health] // Nil while nothing is wrong.
+
+	link link // Owned by supervise, until done is closed.
+
+	// Owned by the loop.
+	queue   *ublk.Queue // Nil once the kernel's device has gone, and its last request has ended.
+	stopped bool
+	seen    initiator.Info
+}
+
+// open takes an orphan over, or else makes a device.
+func (d *device) open(info initiator.Info, orphans []export.Orphan) (o blockdev.Opened, err error) {
+	var l link
+	if o.Fresh = len(orphans) == 0; o.Fresh {
+		l, err = d.driver.create(info, d.openQueue)
+	} else {
+		l, err = d.driver.takeOver(ublk.Index(orphans[0].Index), info, d.openQueue)
+	}
+	if err != nil {
+		return o, err
+	}
+	d.link = l
+	d.driver.noteServed(l.Info)
+	o.Device = blockdev.Device{Name: l.Index.Name(), Sysfs: d.driver.host.Sysfs, NoScan: true}.Marked()
+	return o, nil
+}
+
+func (d *device) openQueue(index ublk.Index) error {
+	unplace := func() {} // Only the loop uses it.
+	q, err := d.driver.server.Open(d.loop, index, d.disk, func() {
+		if unplace(); d.queue != nil && d.queue.Ended() {
+			d.queue = nil
+		}
+		d.wake.Raise()
+	})
+	d.loop.Call(func() {
+		if err != nil || q.Ended() {
+			return
+		}
+		if d.queue, unplace = q, d.disk.Place(q); d.stopped {
+			q.Abort()
+		}
+	})
+	return err
+}
+
+func (d *device) Changed() {
+	if now := d.disk.Info(); now != d.seen {
+		d.seen = now
+		d.Protect(now.ReadOnly)
+		d.wake.Raise()
+	}
+}
+
+// supervise replaces a device that somebody has deleted, and resizes one whose LUN has grown.
+func (d *device) supervise(ctx context.Context) {
+	defer close(d.done)
+	for {
+		var again <-chan time.Time
+		if !d.mend() {
+			again = time.After(retryFailed)
+		}
+		select {
+		case <-d.wake:
+		case <-again:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// mend reports whether there is nothing to try again.
+func (d *device) mend() (settled bool) {
+	var info initiator.Info
+	active, gone := false, false
+	d.loop.Call(func() {
+		state, _ := d.disk.State()
+		info, active, gone = d.disk.Info(), !d.stopped && state != initiator.DiskClosed, d.queue == nil
+	})
+	var now export.Health
+	var err error
+	switch {
+	case !active:
+	case gone:
+		if err = d.replace(info); err != nil {
+			now = export.Health{Warning: "the device was deleted, and cannot be made again: " + err.Error(), Unserved: true}
+		}
+	case info.SizeBytes <= d.link.sizeBytes:
+	case !d.link.CanGrow():
+		now.Warning = fmt.Sprintf("the LUN has grown to %d bytes, but this kernel cannot resize a ublk device; "+
+			"unmount it, then run 'srpd detach %s' and 'srpd attach %[2]s'", info.SizeBytes, info.ID)
+	default:
+		if err = withControl(func(c *ublk.Control) error { return c.Resize(d.link.Index, info.SizeBytes) }); err != nil {
+			now.Warning = "cannot resize the device: " + err.Error()
+		} else {
+			d.link.sizeBytes = info.SizeBytes
+		}
+	}
+	if now.Warning == "" {
+		d.health.Store(nil)
+	} else if before := d.health.Swap(&now); before == nil || *before != now {
+		d.log.Warn(now.Warning)
+	}
+	return err == nil
+}
+
+func (d *device) replace(info initiator.Info) error {
+	d.driver.noteGone(d.link.Info)
+	opened, err := d.open(info, nil)
+	if err == nil {
+		d.Replace(opened.Device)
+		d.log.Warn("the device was deleted behind srpd's back; use 'srpd logout' to remove it", zap.String("now", d.Path()))
+	}
+	return err
+}
+
+func (d *device) Health() export.Health {
+	if h := d.health.Load(); h != nil {
+		return *h
+	}
+	return export.Health{Warning: d.Warning()}
+}
+
+func (d *device) Ready(ctx context.Context) error {
+	return d.AwaitReady(ctx, d.disk, d.Changed, func(sizeBytes int64) bool {
+		return d.Device().SizeBytes() >= sizeBytes || d.health.Load() != nil
+	})
+}
+
+func (d *device) Remove() error {
+	d.loop.Call(func() { d.stopped = true })
+	d.halt()
+	<-d.done
+	d.Forget()
+	d.loop.Call(func() {
+		if d.queue != nil {
+			d.queue.Fail()
+		}
+	})
+	defer d.driver.noteGone(d.link.Info)
+	return withControl(func(c *ublk.Control) error {
+		// If somebody has deleted it, the index may be another's by now.
+		if now, err := c.Info(d.link.Index); err != nil || now.Label != d.link.Label {
+			return nil
+		}
+		if err := c.Delete(d.link.Index); err != nil {
+			return fmt.Errorf("delete %s: %w", d.Path(), err)
+		}
+		return nil
+	})
+}
+
+func (d *device) Drain(ctx context.Context) {
+	d.halt()
+	idle := make(chan struct{})
+	d.loop.Call(func() {
+		if d.stopped = true; d.queue == nil {
+			close(idle)
+		} else {
+			d.queue.Drain(func() { close(idle) })
+		}
+	})
+	select {
+	case <-idle:
+	case <-ctx.Done():
+	}
+}
+
+func (d *device) Abort() {
+	d.stopped = true
+	if d.halt(); d.queue != nil {
+		d.queue.Abort()
+	}
+}

@@ -1,0 +1,208 @@
+// Package ublkdev exports a disk as /dev/ublkbN.
+//
+// The driver makes or takes over a kernel device (driver.go), which it knows by a label (label.go).
+// The loop serves its requests, and a goroutine resizes or replaces it (device.go). The package ublk
+// below speaks to the kernel.
+package ublkdev
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+	"golang.org/x/sys/unix"
+
+	"srpd/initiator"
+	"srpd/internal/engine"
+	"srpd/internal/export"
+	"srpd/internal/export/blockdev"
+	"srpd/internal/export/ublkdev/ublk"
+	"srpd/internal/wake"
+)
+
+const (
+	// If the last daemon held every request, the kernel sees that it has gone only when one times out.
+	releaseTimeout = 5 * time.Second
+	releaseGap     = 20 * time.Millisecond
+	// controlsAtOnce bounds the threads that wait in the kernel while many devices are taken over.
+	controlsAtOnce = 8
+)
+
+// A Driver implements export.Driver.
+type Driver struct {
+	host     *blockdev.Host
+	server   ublk.Server
+	controls chan struct{}
+
+	mu     sync.Mutex
+	served map[ublk.Index]ublk.Info // So that a status need not ask the kernel about each.
+}
+
+// NewDriver touches nothing in the kernel.
+func NewDriver(host *blockdev.Host) *Driver {
+	return &Driver{host: host, controls: make(chan struct{}, controlsAtOnce), served: map[ublk.Index]ublk.Info{}}
+}
+
+func withControl(use func(*ublk.Control) error) error {
+	c, err := ublk.OpenControl()
+	if err != nil {
+		return err
+	}
+	defer c.Close()
+	return use(c)
+}
+
+// Available implements export.Driver.
+func (*Driver) Available() error { return withControl(func(*ublk.Control) error { return nil }) }
+
+// devices describes those that any srpd has made.
+func (dr *Driver) devices() (ours []ublk.Info) {
+	var others []ublk.Index
+	indexes := ublk.Indexes(dr.host.Sysfs)
+	dr.mu.Lock()
+	for _, index := range indexes {
+		if info, ok := dr.served[index]; ok {
+			ours = append(ours, info)
+		} else {
+			others = append(others, index)
+		}
+	}
+	dr.mu.Unlock()
+	if len(others) > 0 {
+		_ = withControl(func(c *ublk.Control) error { // Attach says why, if none can be had.
+			for _, index := range others {
+				if info, err := c.Info(index); err == nil && isOurs(info.Label) {
+					ours = append(ours, info)
+				}
+			}
+			return nil
+		})
+	}
+	return ours
+}
+
+// Orphans implements export.Driver.
+func (dr *Driver) Orphans(known []initiator.DiskID) map[initiator.DiskID][]export.Orphan {
+	found, names := map[initiator.DiskID][]export.Orphan{}, labels{known: known, names: dr.host.Names}
+	for _, info := range dr.devices() {
+		if info.Started() {
+			id, block := names.disk(info.Label), blockdev.Device{Name: info.Index.Name(), Sysfs: dr.host.Sysfs}
+			found[id] = append(found[id], export.Orphan{Index: int(info.Index), Path: block.Path(), SizeBytes: block.SizeBytes()})
+		}
+	}
+	return found
+}
+
+// Attach implements export.Driver.
+func (dr *Driver) Attach(disk *engine.Disk, r export.Request) (export.Export, error) {
+	var info initiator.Info
+	disk.Loop().Call(func() {
+		// The kernel sends an orphan's requests as soon as it is recovered.
+		if info = disk.Info(); r.FenceOnTakeover && len(r.Orphans) > 0 {
+			disk.Fence()
+		}
+	})
+	life, halt := context.WithCancel(context.Background())
+	d := &device{driver: dr, disk: disk, loop: disk.Loop(), halt: halt, wake: wake.New(), done: make(chan struct{}), seen: info}
+	var err error
+	d.Keeper, err = dr.host.Keep(life, info, r, func() (blockdev.Opened, error) { return d.open(info, r.Orphans) })
+	if err != nil {
+		halt()
+		return nil, err
+	}
+	d.log = dr.host.Log.With(zap.String("device", d.Path()))
+	d.loop.Call(func() { disk.Bind(d); d.Changed() })
+	go d.supervise(life)
+	return d, nil
+}
+
+// A link is a kernel device that is being served.
+type link struct {
+	ublk.Info
+	sizeBytes int64
+}
+
+type openQueue func(ublk.Index) error
+
+func (dr *Driver) create(info initiator.Info, open openQueue) (l link, err error) {
+	label, left := labelOf(info.ID), dr.devices()
+	err = withControl(func(c *ublk.Control) error {
+		for _, old := range left {
+			switch {
+			case old.Label != label:
+			case old.Started():
+				return fmt.Errorf("/dev/%s is this disk's already", old.Index.Name())
+			default:
+				_ = c.Delete(old.Index) // Its daemon was killed while it made or removed it.
+			}
+		}
+		if l.Info, err = c.Add(label, ublk.Shape(info)); err != nil {
+			return err
+		}
+		if err = open(l.Index); err == nil {
+			err = c.Start(l.Index)
+		}
+		if err != nil {
+			return errors.Join(fmt.Errorf("start /dev/%s: %w", l.Index.Name(), err), c.Delete(l.Index))
+		}
+		l.sizeBytes = info.SizeBytes
+		l.Info, err = c.Info(l.Index)
+		return err
+	})
+	return l, err
+}
+
+func (dr *Driver) takeOver(index ublk.Index, info initiator.Info, open openQueue) (l link, err error) {
+	for deadline := time.Now().Add(releaseTimeout); ; time.Sleep(releaseGap) {
+		dr.controls <- struct{}{}
+		err = withControl(func(c *ublk.Control) error { return l.recover(c, index, info, open) })
+		<-dr.controls
+		if !errors.Is(err, unix.EBUSY) {
+			return l, err
+		}
+		if time.Now().After(deadline) {
+			return l, fmt.Errorf("/dev/%s is still held by another process, such as an srpd that has not ended", index.Name())
+		}
+	}
+}
+
+func (l *link) recover(c *ublk.Control, index ublk.Index, info initiator.Info, open openQueue) (err error) {
+	if l.Info, err = c.Info(index); err != nil {
+		return err
+	}
+	if l.Label != labelOf(info.ID) || !l.Started() {
+		return fmt.Errorf("/dev/%s is no longer this disk's", index.Name())
+	}
+	var blockBytes int
+	if l.sizeBytes, blockBytes, err = c.Size(index); err != nil {
+		return err
+	}
+	if err := blockdev.CheckFit("/dev/"+index.Name(), l.sizeBytes, blockBytes, info); err != nil {
+		return err
+	}
+	if err := c.BeginRecovery(index); err != nil {
+		return err
+	}
+	if err := open(index); err != nil {
+		return err
+	}
+	return c.EndRecovery(index)
+}
+
+func (dr *Driver) noteServed(info ublk.Info) {
+	dr.mu.Lock()
+	defer dr.mu.Unlock()
+	dr.served[info.Index] = info
+}
+
+// noteGone does nothing if the index has since been given to another disk.
+func (dr *Driver) noteGone(info ublk.Info) {
+	dr.mu.Lock()
+	defer dr.mu.Unlock()
+	if dr.served[info.Index] == info {
+		delete(dr.served, info.Index)
+	}
+}

@@ -1,0 +1,90 @@
+package ublkdev
+
+// sysfs says nothing of whose a ublk device is. The kernel keeps eight bytes for its maker: two mark
+// it as srpd's, and six are a digest of its disk's ID. Devices outlive a daemon, so this must not change.
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"fmt"
+
+	"srpd/initiator"
+	"srpd/internal/export/blockdev"
+	"srpd/internal/export/ublkdev/ublk"
+)
+
+const (
+	digestBits = 48
+	labelMark  = 0x5352 // "SR"
+)
+
+func labelOf(id initiator.DiskID) ublk.Label {
+	sum := sha256.Sum256([]byte(id))
+	return ublk.Label(labelMark<<digestBits | binary.BigEndian.Uint64(sum[:])>>(64-digestBits))
+}
+
+func isOurs(l ublk.Label) bool { return l>>digestBits == labelMark }
+
+// labels finds a label's disk among those that the caller knows, or else those that have names for udev.
+type labels struct {
+	known []initiator.DiskID
+	names blockdev.NamesDir
+	ids   map[ublk.Label]initiator.DiskID
+}
+
+func (l *labels) disk(label ublk.Label) initiator.DiskID {
+	if l.ids == nil {
+		l.ids = map[ublk.Label]initiator.DiskID{}
+		l.learn(l.known)
+	}
+	if l.ids[label] == "" && l.names != "" {
+		l.learn(l.names.Disks())
+		l.names = ""
+	}
+	if l.ids[label] == "" {
+		return initiator.DiskID(fmt.Sprintf("unknown-%x", uint64(label)))
+	}
+	return l.ids[label]
+}
+
+func (l *labels) learn(ids []initiator.DiskID) {
+	for _, id := range ids {
+		l.ids[labelOf(id)] = id
+	}
+}
+
+// Owner gives the disk of a block device such as "ublkb0", if the device is srpd's. It needs no daemon.
+func Owner(name string, names blockdev.NamesDir) (id initiator.DiskID, err error) {
+	err = withDevice(name, func(_ *ublk.Control, info ublk.Info) error {
+		id = (&labels{names: names}).disk(info.Label)
+		return nil
+	})
+	return id, err
+}
+
+// Release deletes a device of srpd's that has no daemon, and so fails the I/O that waits for one.
+func Release(name string) error {
+	return withDevice(name, func(c *ublk.Control, info ublk.Info) error {
+		if info.Served() {
+			return fmt.Errorf("a daemon serves /dev/%s; use 'srpd logout'", name)
+		}
+		return c.Delete(info.Index)
+	})
+}
+
+func withDevice(name string, use func(*ublk.Control, ublk.Info) error) error {
+	var index ublk.Index
+	if _, err := fmt.Sscanf(name, "ublkb%d", &index); err != nil || index.Name() != name {
+		return fmt.Errorf("%.40q is not the name of a whole ublk device, such as ublkb0", name)
+	}
+	return withControl(func(c *ublk.Control) error {
+		info, err := c.Info(index)
+		if err != nil {
+			return fmt.Errorf("/dev/%s: %w", name, err)
+		}
+		if !isOurs(info.Label) {
+			return fmt.Errorf("/dev/%s is not srpd's", name)
+		}
+		return use(c, info)
+	})
+}

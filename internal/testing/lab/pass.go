@@ -1,0 +1,69 @@
+//go:build lab
+
+package lab
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"srpd/config"
+	"srpd/internal/export/ublkdev"
+)
+
+// A pass is the tests on one kernel, with one kind of device.
+type pass struct {
+	kernel string
+	export config.Export
+}
+
+func (p pass) String() string { return fmt.Sprintf("Linux %s with export = %q", p.kernel, p.export) }
+
+func passesOf(kernels, exports []string) (all []pass) {
+	for _, kernel := range kernels {
+		for _, export := range exports {
+			if p := (pass{kernel, config.Export(export)}); p.export != config.ExportUblk || kernel != "6.1" { // It has no ublk.
+				all = append(all, p)
+			}
+		}
+	}
+	return all
+}
+
+// unfit matches the tests that are about the other kind of device, or about none.
+func (p pass) unfit() string {
+	if p.export == config.ExportUblk {
+		return "^Test(NBD|Socket|DaemonRestartsUnderQemu|FirstLoginPage|Discovery|Native|KernelMAD|KernelSession|WatchingEthernet|" +
+			"RefusedLogins|HostNotReady|DownPaths|ReloadMoves)"
+	}
+	return "^TestUblk"
+}
+
+// repeated matches what a later pass runs every day: data and takeover, where kernels and devices differ most.
+func (p pass) repeated() string {
+	if p.export == config.ExportUblk {
+		return "^Test(Bytes|Fio|Filesystems|Discard|Flush|LUNPast|ReadOnly|ForcedLogout|Kills|Ublk)"
+	}
+	return "^Test(Bytes|Discard|Flush|LUNPast|ReadOnly|HoldTime|Kills)"
+}
+
+// overUblk reports whether this guest's pass is of ublk devices.
+func overUblk() bool { return config.Export(*exports) == config.ExportUblk }
+
+// kernelDevices names srpd's kernel devices, of either kind.
+func kernelDevices() (names []string) {
+	entries, _ := os.ReadDir("/sys/block")
+	for _, e := range entries {
+		names = append(names, e.Name())
+	}
+	return slices.DeleteFunc(names, func(name string) bool {
+		if strings.HasPrefix(name, "ublkb") {
+			_, err := ublkdev.Owner(name, "")
+			return err != nil
+		}
+		backend, _ := os.ReadFile(filepath.Join("/sys/block", name, "backend"))
+		return !strings.HasPrefix(string(backend), "srpd1-")
+	})
+}

@@ -43,6 +43,7 @@ type Disk struct {
 	stats     stats
 
 	reservation reservation
+	holes       holes
 
 	// partial makes WriteAt of part of a block atomic.
 	partial sync.RWMutex
@@ -130,6 +131,7 @@ func (d *Disk) refreshInfo() {
 // step moves everything on as far as it can go.
 func (d *Disk) step() {
 	d.lend()
+	d.askAboutHoles()
 	if d.closed {
 		d.endFlush()
 		d.failQueued(Forever, ErrClosed)
@@ -165,7 +167,8 @@ func (d *Disk) tick() {
 	d.tickAdmission(now)
 	d.tickStats(now)
 	d.tickReservations(now)
-	if d.recovery.phase != serving || d.recoveryPending() || d.queues.len() > 0 || d.flushDue() || d.cache.joining {
+	if d.recovery.phase != serving || d.recoveryPending() || d.queues.len() > 0 || d.flushDue() || d.cache.joining ||
+		d.holes.questions.Len() > 0 {
 		d.work.Soon()
 	}
 }

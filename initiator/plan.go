@@ -35,6 +35,7 @@ const (
 // quirks are what a LUN has turned out not to support.
 type quirks struct {
 	noFUA, noUnmap, noUnmapBit, noWriteSame bool
+	noBlockStatus                           bool
 	writeSameBlocks                         uint32
 }
 

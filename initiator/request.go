@@ -116,8 +116,7 @@ func (d *Disk) check(op Op, offset, length int64) error {
 	switch {
 	case d.closed:
 		return ErrClosed
-	case op > OpZero, op != OpFlush && length <= 0, offset < 0, offset > d.info.SizeBytes-length,
-		(offset|length)&int64(d.info.BlockBytes-1) != 0,
+	case op > OpZero, op != OpFlush && !d.holdsBlocks(offset, length),
 		op <= OpWrite && length > min(MaxRequestBytes, max(d.in.opts.DiskBytes&^(buffers.ChunkBytes-1), buffers.ChunkBytes)):
 		return ErrInvalid
 	case d.info.ReadOnly && op != OpRead && op != OpFlush:
@@ -128,6 +127,10 @@ func (d *Disk) check(op Op, offset, length int64) error {
 		return ErrHoldOver
 	}
 	return nil
+}
+
+func (d *Disk) holdsBlocks(offset, length int64) bool {
+	return length > 0 && offset >= 0 && offset <= d.info.SizeBytes-length && (offset|length)&int64(d.info.BlockBytes-1) == 0
 }
 
 func (r *Request) ready() {

@@ -36,6 +36,7 @@ type Conn struct {
 	backend   Backend
 	heldLimit int64
 	ended     func(Ending)
+	terms     Terms
 
 	slots []*slot
 	free  []*slot

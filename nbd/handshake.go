@@ -26,11 +26,14 @@ const (
 type option uint32
 
 const (
-	optionExportName option = 1
-	optionAbort      option = 2
-	optionList       option = 3
-	optionInfo       option = 6
-	optionGo         option = 7
+	optionExportName   option = 1
+	optionAbort        option = 2
+	optionList         option = 3
+	optionInfo         option = 6
+	optionGo           option = 7
+	optionStructured   option = 8
+	optionListContexts option = 9
+	optionSetContext   option = 10
 )
 
 type replyKind uint32
@@ -39,6 +42,7 @@ const (
 	replyAck         replyKind = 1
 	replyServer      replyKind = 2
 	replyInfo        replyKind = 3
+	replyContext     replyKind = 4
 	replyUnsupported replyKind = 1<<31 | 1
 	replyInvalid     replyKind = 1<<31 | 3
 	replyUnknown     replyKind = 1<<31 | 6
@@ -51,7 +55,17 @@ var ErrAborted = errors.New("the client ended the handshake")
 // export answers to its name and to the empty one. It is offered for use over many connections, so
 // a flush on one must cover writes on all. The caller sets any deadline.
 func Handshake(rw io.ReadWriter, e Export) error {
-	h := handshake{rw: rw, export: e}
+	return (&handshake{rw: rw, export: e}).run()
+}
+
+// Negotiate is Handshake, but also offers block status. The Conn must Honor the terms.
+func Negotiate(rw io.ReadWriter, e Export) (Terms, error) {
+	h := &handshake{rw: rw, export: e, offersStatus: true}
+	err := h.run()
+	return h.terms, err
+}
+
+func (h *handshake) run() error {
 	h.put(uint64(greetingMagic), uint64(optionMagic), uint16(fixedNewstyle|noZeroes))
 	h.get(&h.clientFlags)
 	if h.err == nil && h.clientFlags&^(fixedNewstyle|noZeroes) != 0 {
@@ -67,10 +81,12 @@ func Handshake(rw io.ReadWriter, e Export) error {
 
 // A handshake keeps its first error, and does nothing after it.
 type handshake struct {
-	rw          io.ReadWriter
-	export      Export
-	clientFlags uint32
-	err         error
+	rw           io.ReadWriter
+	export       Export
+	offersStatus bool
+	clientFlags  uint32
+	terms        Terms
+	err          error
 }
 
 func pack(values ...any) (b []byte) {
@@ -117,6 +133,10 @@ func (h *handshake) option() (over bool) {
 
 	e, o := h.export, head.Option
 	flags := e.flags() | flagMultiConn
+	if o >= optionStructured && !h.offersStatus {
+		h.reply(o, replyUnsupported)
+		return false
+	}
 	switch o {
 	case optionExportName:
 		if h.err == nil && !h.knows(data) {
@@ -152,6 +172,15 @@ func (h *handshake) option() (over bool) {
 		h.reply(o, replyInfo, uint16(infoBlockSize), uint32(e.BlockBytes), uint32(max(e.BlockBytes, 4096)), uint32(MaxPayloadBytes))
 		h.reply(o, replyAck)
 		return o == optionGo
+	case optionStructured:
+		if len(data) > 0 {
+			h.reply(o, replyInvalid)
+			break
+		}
+		h.terms.structured = true
+		h.reply(o, replyAck)
+	case optionListContexts, optionSetContext:
+		h.metaContext(o, data)
 	default:
 		h.reply(o, replyUnsupported)
 	}
@@ -160,12 +189,6 @@ func (h *handshake) option() (over bool) {
 
 // infoName takes the name from an INFO or GO option. The list of wishes after it changes nothing.
 func infoName(data []byte) (name []byte, ok bool) {
-	if len(data) < 6 {
-		return nil, false
-	}
-	n, rest := binary.BigEndian.Uint32(data), data[4:]
-	if n > uint32(len(rest)-2) {
-		return nil, false
-	}
-	return rest[:n], len(rest[n+2:]) == 2*int(binary.BigEndian.Uint16(rest[n:]))
+	name, wishes, ok := cutCounted(data)
+	return name, ok && len(wishes) >= 2 && len(wishes) == 2+2*int(binary.BigEndian.Uint16(wishes))
 }

@@ -148,14 +148,18 @@ func (c *Conn) begin(h *[requestBytes]byte) {
 	}
 	c.peek.note(lone && (op != OpWrite || length <= peekWriteBytes))
 	s := c.takeSlot()
-	s.op, s.payload, s.arrivedAt, s.stage = op, 0, c.loop.Now(), waiting
-	copy(s.header[8:], h[8:16]) // The cookie is opaque.
+	s.op, s.offset, s.payload, s.arrivedAt, s.stage = op, offset, 0, c.loop.Now(), waiting
+	copy(s.headerSpace[8:], h[8:16]) // The cookie is opaque.
 	if op <= OpWrite {
 		s.payload = int(length)
 	}
 	c.lastLarge = op == OpWrite && length >= largeBytes
 	if op == OpWrite {
 		c.incoming, c.received = s, 0
+	}
+	if op == opBlockStatus && flags&^commandOneExtent == 0 && offset <= math.MaxInt64 {
+		s.askStatus(int64(offset), length, flags != 0)
+		return
 	}
 	known := op <= OpWrite || op == OpFlush || op == OpTrim || op == OpZero
 	if !known || flags&^(commandFUA|commandNoHole) != 0 || offset > math.MaxInt64 || s.payload > MaxPayloadBytes {

@@ -14,9 +14,9 @@ type output struct {
 
 func (s *slot) replyBytes() int {
 	if s.buffers == nil {
-		return replyBytes
+		return len(s.header)
 	}
-	return replyBytes + s.payload
+	return len(s.header) + s.payload
 }
 
 // write sends replies straight from the backend's buffers, until the socket is full.
@@ -40,7 +40,7 @@ func (c *Conn) gatherReplies() (offered int) {
 		if len(c.iovecs) >= maxIovecs {
 			break
 		}
-		skip = c.gather(s.header[:], skip)
+		skip = c.gather(s.header, skip)
 		for _, b := range s.buffers {
 			skip = c.gather(b, skip)
 		}

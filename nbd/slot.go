@@ -28,12 +28,14 @@ type slot struct {
 	stage   stage
 	begun   bool // The request needs a Release.
 
-	op        Op
-	payload   int // Bytes that a read or a write carries.
-	arrivedAt time.Duration
-	errno     Errno
-	header    [replyBytes]byte
-	buffers   [][]byte
+	op          Op
+	payload     int // Bytes that a read or a write carries.
+	arrivedAt   time.Duration
+	errno       Errno
+	offset      uint64
+	header      []byte // The reply's, in headerSpace.
+	headerSpace [chunkBytes + 8]byte
+	buffers     [][]byte
 }
 
 func (c *Conn) takeSlot() *slot {
@@ -44,7 +46,6 @@ func (c *Conn) takeSlot() *slot {
 	}
 	s := &slot{conn: c}
 	s.request = c.backend.NewRequest(s)
-	binary.BigEndian.PutUint32(s.header[:], replyMagic)
 	c.slots = append(c.slots, s)
 	return s
 }
@@ -86,7 +87,13 @@ func (s *slot) Done(errno Errno) {
 }
 
 func (s *slot) reply() {
-	binary.BigEndian.PutUint32(s.header[4:], uint32(s.errno))
+	if s.conn.terms.structured && (s.op == OpRead || s.op == opBlockStatus) {
+		s.putChunk()
+	} else {
+		s.header = s.headerSpace[:replyBytes]
+		binary.BigEndian.PutUint32(s.header, replyMagic)
+		binary.BigEndian.PutUint32(s.header[4:], uint32(s.errno))
+	}
 	s.stage = replying
 	s.conn.replies = append(s.conn.replies, s)
 	s.conn.soon()
@@ -102,7 +109,7 @@ func (s *slot) release() {
 
 func (s *slot) recycle() {
 	s.release()
-	s.stage, s.errno = unused, OK
+	s.stage, s.errno, s.buffers = unused, OK, nil
 	s.conn.free = append(s.conn.free, s)
 }
 

@@ -53,6 +53,11 @@ func (d *Disk) Starved() bool { return d.disk.Starved() }
 // NewRequest returns an idle request.
 func (d *Disk) NewRequest(w initiator.Waiter) *initiator.Request { return d.disk.NewRequest(w) }
 
+// Extents says where the disk has holes, as initiator.Disk's does.
+func (d *Disk) Extents(offset, length int64, done func([]initiator.Extent)) error {
+	return d.disk.Extents(offset, length, done)
+}
+
 // Fence holds I/O until no write of another process can land on the LUN.
 func (d *Disk) Fence() { d.disk.Fence() }
 

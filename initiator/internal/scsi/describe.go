@@ -15,6 +15,9 @@ func Describe(c CDB) string {
 	if c[1]&0x08 != 0 {
 		flag = map[string]string{"WRITE": " FUA", "WRITE SAME": " UNMAP"}[name]
 	}
+	if c[0] == 0x9e && c[1] == getLBAStatus {
+		return fmt.Sprintf("GET LBA STATUS block %d", be.Uint64(c[2:]))
+	}
 	switch c[0] {
 	case 0x28, 0x2a:
 		return fmt.Sprintf("%s block %d+%d%s", name, be.Uint32(c[2:]), be.Uint16(c[7:]), flag)

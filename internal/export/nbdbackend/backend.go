@@ -11,6 +11,7 @@ import (
 // A Disk makes requests.
 type Disk interface {
 	NewRequest(initiator.Waiter) *initiator.Request
+	Extents(offset, length int64, done func([]initiator.Extent)) error
 }
 
 // Backend lets an NBD server use a disk.
@@ -19,6 +20,17 @@ type Backend struct{ Disk Disk }
 // NewRequest implements nbd.Backend.
 func (b Backend) NewRequest(w nbd.Waiter) nbd.Request {
 	return request{b.Disk.NewRequest(waiter{w})}
+}
+
+// Extents implements nbd.Mapper.
+func (b Backend) Extents(offset, length int64, done func([]nbd.Extent)) nbd.Errno {
+	return errno(b.Disk.Extents(offset, length, func(found []initiator.Extent) {
+		extents := make([]nbd.Extent, len(found))
+		for i, e := range found {
+			extents[i] = nbd.Extent(e)
+		}
+		done(extents)
+	}))
 }
 
 type request struct{ *initiator.Request }

@@ -168,7 +168,7 @@ func (s *server) accept() {
 }
 
 func (s *server) greet(conn *net.UnixConn) {
-	fd, err := handshake(conn, s.describe())
+	fd, terms, err := handshake(conn, s.describe())
 	_ = conn.Close()
 	if err != nil && !errors.Is(err, nbd.ErrAborted) && !errors.Is(err, io.EOF) {
 		s.log.Warn("a client failed its handshake", zap.Error(err))
@@ -176,7 +176,7 @@ func (s *server) greet(conn *net.UnixConn) {
 	served := false
 	s.loop.Call(func() {
 		if served = err == nil && s.admission != stopped; served {
-			s.serve(fd)
+			s.serve(fd, terms)
 		} else {
 			s.leave()
 		}
@@ -187,21 +187,21 @@ func (s *server) greet(conn *net.UnixConn) {
 }
 
 // handshake returns a descriptor of the loop's own, outside Go's poller.
-func handshake(conn *net.UnixConn, e nbd.Export) (fd int, err error) {
+func handshake(conn *net.UnixConn, e nbd.Export) (fd int, terms nbd.Terms, err error) {
 	raw, err := conn.SyscallConn()
 	if err = errors.Join(err, conn.SetDeadline(time.Now().Add(handshakeTimeout))); err != nil {
-		return -1, err
+		return -1, terms, err
 	}
-	if err := nbd.Handshake(conn, e); err != nil {
-		return -1, err
+	if terms, err = nbd.Negotiate(conn, e); err != nil {
+		return -1, terms, err
 	}
 	if controlErr := raw.Control(func(original uintptr) { fd, err = unix.FcntlInt(original, unix.F_DUPFD_CLOEXEC, 0) }); controlErr != nil {
-		return -1, controlErr
+		return -1, terms, controlErr
 	}
-	return fd, err
+	return fd, terms, err
 }
 
-func (s *server) serve(fd int) {
+func (s *server) serve(fd int, terms nbd.Terms) {
 	nbd.Enlarge(fd)
 	var c *nbdbackend.Conn
 	c = nbdbackend.Serve(s.disk, fd, clientBytes, func(e nbd.Ending) {
@@ -216,6 +216,7 @@ func (s *server) serve(fd int) {
 		}
 		s.leave()
 	})
+	c.Honor(terms)
 	if s.clients[c] = true; len(s.clients) == 1 {
 		s.stopWatch = s.loop.Every(stuckAfter/4, s.dropStuck)
 	}

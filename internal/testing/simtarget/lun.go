@@ -34,6 +34,8 @@ type LUNConfig struct {
 
 	// UnmapGranule, in blocks, is only reported. Zero means 1.
 	UnmapGranule int
+	// BlockStatus answers GET LBA STATUS, which LIO does not know. A block of zeroes counts as unmapped.
+	BlockStatus bool
 	// KeepsUnmapped makes a thin LUN promise nothing of what unmapped blocks read as.
 	KeepsUnmapped bool
 

@@ -5,6 +5,7 @@ package simtarget
 import (
 	"encoding/hex"
 	"math"
+	"slices"
 	"strings"
 )
 
@@ -26,6 +27,8 @@ func (k *task) report() Sense {
 		data, allocation = be.AppendUint32(data, uint32(k.lun.config.BlockBytes)), 8
 	case k.Op == OpReadCapacity16 && cdb[1] == 0x10:
 		data, allocation = k.lun.capacity(), int(be.Uint32(cdb[10:]))
+	case k.Op == OpReadCapacity16 && cdb[1] == 0x12 && k.lun.config.BlockStatus:
+		data, allocation = k.lun.blockStatus(be.Uint64(cdb[2:])), int(be.Uint32(cdb[10:]))
 	case k.Op == OpModeSense6:
 		data, allocation = k.lun.modeSense(cdb[2], cdb[1]&0x08 == 0), int(cdb[4])
 	case k.Op == OpReportGroups && cdb[1]&0x1f == 0x0a && k.Port.target.config.ALUA:
@@ -52,6 +55,23 @@ func (k *task) report() Sense {
 	k.data, k.residual = k.scratch(min(k.Bytes, n+64)), k.Bytes-n
 	junk(k.data[copy(k.data, data[:n]):])
 	return Sense{}
+}
+
+// blockStatus goes by the medium, as a target may that allocates only when it empties its cache.
+func (l *LUN) blockStatus(lba uint64) []byte {
+	const mostBlocks = 1 << 16
+	data, block := make([]byte, 8), make([]byte, l.config.BlockBytes)
+	for end := min(lba+mostBlocks, l.blocks()); lba < end; lba++ {
+		l.PeekMedium(block, int64(lba)*int64(len(block)))
+		status := 1 - min(slices.Max(block), 1)
+		if last := data[max(len(data)-16, 0):]; len(data) > 8 && last[12] == status {
+			be.PutUint32(last[8:], be.Uint32(last[8:])+1)
+		} else {
+			data = append(be.AppendUint32(be.AppendUint64(data, lba), 1), status, 0, 0, 0)
+		}
+	}
+	be.PutUint32(data, uint32(len(data)-4))
+	return data
 }
 
 func (t *Target) reportLUNs() []byte {

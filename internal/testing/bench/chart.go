@@ -9,9 +9,9 @@ import (
 // chart draws each contender's IOPS as a multiple of the kernel initiator's, with the quartiles.
 func chart(title string, races []race) []byte {
 	const width, left, top, bar, gap = 760, 170, 70, 14, 16
-	colours := []string{"#1f6feb", "#57606a", "#d4a72c", "#9ecbff"}
+	colours := []string{"#1f6feb", "#2da44e", "#57606a", "#d4a72c", "#9ecbff"}
 	races = slices.DeleteFunc(slices.Clone(races), func(r race) bool { return !slices.Contains(r.names, kernelName) })
-	ratio := func(r race, i int) spread { return r.ratio(i, slices.Index(r.names, kernelName)) }
+	ratio := func(r race, i int) spread { return r.ratio(i, r.base()) }
 	most := 1.0
 	for _, r := range races {
 		for i := range r.names {
@@ -28,7 +28,7 @@ func chart(title string, races []race) []byte {
 		put(`<text x="10" y="%d">%s</text>`, y+len(r.names)*bar/2+4, html.EscapeString(r.name))
 		for i, name := range r.names {
 			if n == 0 {
-				put(`<rect x="%d" y="38" width="12" height="12" fill="%s"/><text x="%d" y="49">%s</text>`, 10+i*180, colours[i], 28+i*180, html.EscapeString(name))
+				put(`<rect x="%d" y="38" width="12" height="12" fill="%s"/><text x="%d" y="49">%s</text>`, 10+i*150, colours[i], 28+i*150, html.EscapeString(name))
 			}
 			s := ratio(r, i)
 			put(`<rect x="%d" y="%d" width="%.1f" height="%d" fill="%s"/>`, left, y, x(s.median)-left, bar-2, colours[i])

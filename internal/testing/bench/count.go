@@ -31,18 +31,11 @@ func runCount(o options) error {
 	if err != nil {
 		return err
 	}
-	daemon, err := startSrpd(o.dir)
+	o.write = true
+	ours, daemon, stop, err := srpdContenders(o, target)
+	defer stop()
 	if err != nil {
 		return err
-	}
-	defer daemon.stop()
-	devices, err := daemon.run("login", "-q", spec)
-	if err != nil {
-		return err
-	}
-	defer func() { _, _ = daemon.run("logout", "--force", spec) }()
-	if len(devices) == 0 {
-		return errors.New("the target has no LUN")
 	}
 	target.InitiatorExt++ // Or this login would evict srpd's.
 	disk, logout, err := kernelLogin(target, "rxe0:1", 0)
@@ -51,15 +44,15 @@ func runCount(o options) error {
 	}
 	logout = sync.OnceFunc(logout)
 	defer logout()
-	races, err := runRounds(o, workloads, []contender{throughFio("srpd", devices[0], nil), throughFio(kernelName, disk, nil)})
+	races, err := runRounds(o, workloads, append(ours, throughFio(kernelName, disk, nil)))
 	if err == nil && o.chart != "" {
 		err = os.WriteFile(o.chart, chart(countTitle, races), 0o644)
 	}
-	if err = errors.Join(err, reportCounts(o, races)); err != nil || !o.work.MatchString("idle") {
+	if err = errors.Join(err, reportCounts(o, races)); err != nil || !o.work.MatchString("idle") || !o.who.MatchString(nbdName) {
 		return err
 	}
 	logout() // Or it would scan the new LUNs.
-	return countIdle(daemon)
+	return countIdle(*daemon)
 }
 
 // countIdle is the only measure of the real daemon at rest, which outside emulation would have no LUNs.
@@ -89,7 +82,7 @@ func reportCounts(o options, races []race) error {
 		if len(r.names) == 0 {
 			continue
 		}
-		_, _ = fmt.Fprintf(w, "%s\tthousands a request\trange\t%s's IOPS ÷ this\tp99 µs\n", r.name, r.names[0])
+		_, _ = fmt.Fprintf(w, "%s\tthousands a request\trange\tIOPS ÷ %s's\tp99 µs\n", r.name, r.names[r.base()])
 		for i, s := range r.series {
 			var costs []float64
 			for _, round := range s {
@@ -97,7 +90,7 @@ func reportCounts(o options, races []race) error {
 			}
 			cost := spreadOf(len(s), func(i int) float64 { return costs[i] }).median
 			_, _ = fmt.Fprintf(w, "  %s\t%.1f\t%.1f%%\t%.3f\t%.0f\n", r.names[i], cost, 100*(slices.Max(costs)-slices.Min(costs))/cost,
-				r.ratio(0, i).median, spreadOf(len(s), func(i int) float64 { return s[i].p99Micros }).median)
+				r.ratio(i, r.base()).median, spreadOf(len(s), func(i int) float64 { return s[i].p99Micros }).median)
 		}
 	}
 	return w.Flush()

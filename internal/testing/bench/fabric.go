@@ -45,24 +45,11 @@ func runTarget(o options) error {
 	specs[1].InitiatorExt++
 	specs[2].InitiatorExt += 2
 
-	daemon, err := startSrpd(o.dir)
+	ours, _, stop, err := srpdContenders(o, target)
+	defer stop()
 	if err != nil {
 		return err
 	}
-	defer daemon.stop()
-	login := []string{"login", "-q", config.FormatTarget(specs[0])}
-	if !o.write {
-		login = append(login, "--read-only")
-	}
-	devices, err := daemon.run(login...)
-	if err != nil {
-		return err
-	}
-	defer func() { _, _ = daemon.run("logout", "--force", config.FormatTarget(specs[0])) }()
-	if len(devices) == 0 {
-		return errors.New("the target has no LUN")
-	}
-
 	direct, err := openDirect(specs[2], !o.write)
 	if err != nil {
 		return err
@@ -80,12 +67,11 @@ func runTarget(o options) error {
 	defer qemu.stop()
 
 	work := slices.DeleteFunc(slices.Clone(workloads), func(w workload) bool { return w.write && !o.write })
-	races, err := runRounds(o, work, []contender{
-		throughFio("srpd", devices[0], &daemon.server),
+	races, err := runRounds(o, work, append(ours,
 		throughFio(kernelName, disk, nil),
 		throughFio("ib_srp behind qemu-nbd", behind, &qemu),
-		{"srpd's initiator alone", direct.measure},
-	})
+		contender{"srpd's initiator alone", direct.measure},
+	))
 	if err == nil && o.chart != "" {
 		err = os.WriteFile(o.chart, chart("IOPS as a multiple of ib_srp's, by the clock (median and quartiles)", races), 0o644)
 	}

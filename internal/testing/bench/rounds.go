@@ -101,7 +101,15 @@ func (r race) ratio(a, b int) spread {
 	return spreadOf(len(r.series[a]), func(i int) float64 { return r.series[a][i].iops / r.series[b][i].iops })
 }
 
-// report prints every contender, and the first one's IOPS as a multiple of each other's.
+// base is the contender that the others are compared with: the kernel's initiator, or else the last.
+func (r race) base() int {
+	if i := slices.Index(r.names, kernelName); i >= 0 {
+		return i
+	}
+	return len(r.names) - 1
+}
+
+// report prints every contender, with its IOPS as a multiple of the base's.
 func report(title string, o options, races []race) error {
 	fmt.Printf("\n%s: median (quartiles) of %d rounds of %v\n", title, o.rounds, o.time)
 	w := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
@@ -109,10 +117,10 @@ func report(title string, o options, races []race) error {
 		if len(r.names) == 0 {
 			continue
 		}
-		_, _ = fmt.Fprintf(w, "%s\tIOPS\t%s ÷ this\tp99 µs\tserver CPU µs a request\n", r.name, r.names[0])
+		_, _ = fmt.Fprintf(w, "%s\tIOPS\t÷ %s\tp99 µs\tserver CPU µs a request\n", r.name, r.names[r.base()])
 		for i, s := range r.series {
 			_, _ = fmt.Fprintf(w, "  %s\t%s\t%s\t%s\t%s\n", r.names[i],
-				spreadOf(len(s), func(i int) float64 { return s[i].iops }).format(0), r.ratio(0, i).format(2),
+				spreadOf(len(s), func(i int) float64 { return s[i].iops }).format(0), r.ratio(i, r.base()).format(2),
 				spreadOf(len(s), func(i int) float64 { return s[i].p99Micros }).format(0),
 				spreadOf(len(s), func(i int) float64 { return s[i].cpuMicros }).format(1))
 		}

@@ -28,7 +28,7 @@ const (
 	LocalPair
 	// Remote has the target in the peer, with a port on each of two wires.
 	Remote
-	// Serving has the target in this guest on wire 0, for an initiator in the peer.
+	// Serving has the target in this guest, with a port on each wire, for an initiator in the peer.
 	Serving
 )
 
@@ -112,7 +112,7 @@ func (l *Lab) arrange(want Layout) {
 		l.KillPeer()
 		l.Sh("modprobe dummy; for n in lab0 lab1; do [[ -d /sys/class/net/$n ]] || ip link add $n type dummy; done; target up lab0 lab1")
 	case Serving:
-		l.Sh("target up eth0")
+		l.Sh("target up eth0 eth1")
 	case Remote:
 		targetMachine = Peer
 		l.askHost("new-disk")

@@ -38,10 +38,33 @@ func (l *Lab) showJournalOnFailure() {
 	}
 }
 
+// shellBlocks gives the commands of a part of the manual.
+func shellBlocks(text string) string {
+	var script strings.Builder
+	for _, block := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(text, -1) {
+		script.WriteString(block[1])
+	}
+	return script.String()
+}
+
+// migration gives the manual's commands, with this target's GUID and this pass's kind of device.
+func (l *Lab) migration() (move, goBack string) {
+	l.Helper()
+	page, err := os.ReadFile("docs/migrating.md")
+	l.Must(err)
+	ours := strings.NewReplacer("0200c0ffee000010", "000000fffe000001", "\npaths = [", "\nexport = '"+*exports+"'\npaths = [")
+	move, goBack, _ = strings.Cut(ours.Replace(string(page)), "### Going back")
+	return shellBlocks(move), shellBlocks(goBack)
+}
+
+// kernelLogin logs ib_srp in to $1 and $2.
+const kernelLogin = `echo -n $1,ch_count=1 >/sys/class/infiniband_srp/srp-rxe0-1/add_target
+	echo -n $2,ch_count=1 >/sys/class/infiniband_srp/srp-rxe1-1/add_target`
+
 func TestSystemd(t *testing.T) {
 	l := Start(t, Serving)
 	defer l.showJournalOnFailure()
-	l.Target("target lun 0 64M; target lun 1 64M; target lun 2 32M")
+	l.Target("target lun 0 32M; target lun 1 32M")
 	older, newer := l.deb("1.0.0"), l.deb("1.0.1")
 	l.askHost("new-disk ext4")
 	started := time.Now()
@@ -52,25 +75,41 @@ func TestSystemd(t *testing.T) {
 		return out
 	}
 
+	move, goBack := l.migration()
+
 	l.bootSystemd()
+	step("set up under multipathd", `printf 'defaults {\nuser_friendly_names yes\nfind_multipaths greedy\n}\n' >/etc/multipath.conf
+		modprobe -a dm_multipath dm_service_time sd_mod ib_srp; systemctl start multipathd
+		`+kernelLogin+`
+		until [[ -b /dev/mapper/mpathb ]]; do sleep 0.3; done; udevadm settle
+		mkfs.ext4 -q /dev/mapper/mpatha; vgcreate -q vg0 /dev/mapper/mpathb; lvcreate -q -y -L 16M -n vol vg0; mkfs.ext4 -q /dev/vg0/vol
+		for link in /dev/disk/by-id/wwn-*; do [[ ! $link -ef /dev/mapper/mpatha ]] || echo "$link /srv/data ext4 _netdev,nofail 0 2"; done >/etc/fstab
+		echo '/dev/vg0/vol /srv/vol ext4 _netdev,nofail 0 2' >>/etc/fstab
+		mount --mkdir /srv/data; mount --mkdir /srv/vol; systemctl daemon-reload
+		head -c 1M /dev/urandom | tee /var/old /srv/{data,vol}/old >/dev/null`, Spec, Spec1)
 	step("installed", `dpkg -i $1
 		systemctl is-active srpd; systemctl is-enabled srpd
 		/usr/sbin/fence_srpd -o metadata >/dev/null
 		test -s /usr/share/man/man8/srpd.8.gz -a -s /usr/share/man/man5/srpd.toml.5.gz -a -s /usr/share/bash-completion/completions/srpd`, older)
+	const sameOld = "cmp /var/old /srv/data/old; cmp /var/old /srv/vol/old\n"
+	step("moved to srpd", move+sameOld+`[[ $(srpd list --json | grep -c '"export": "'$1) == 3 ]]`, *exports)
+
+	l.Target("target lun 2 64M; target lun 3 64M; target lun 4 32M")
 	// One filesystem by a partition's stable name, one by UUID, and one mounted by hand.
-	step("mounted from fstab", `set -- $(srpd login -q $1)
+	step("mounted from fstab", `srpd rescan >/dev/null; set -- $(srpd login -q array1 | tail -n 3)
 		echo , | sfdisk -q $1
+		udevadm settle
 		mkfs.ext4 -q -L first $1p1; mkfs.ext4 -q $2; mkfs.ext4 -q $3
 		udevadm settle
-		link=/dev/disk/by-id/$(</sys/block/${1#/dev/}/backend)
-		test $link -ef $1 -a $link-part1 -ef $1p1 -a /dev/disk/by-label/first -ef $1p1
-		cat >/etc/fstab <<-END
+		link=$(find -L /dev/disk/by-id -name 'srpd1-*' -samefile $1)
+		test $link-part1 -ef $1p1 -a /dev/disk/by-label/first -ef $1p1
+		cat >>/etc/fstab <<-END
 		$link-part1 /srv/a ext4 _netdev,nofail 0 2
 		UUID=$(blkid -o value -s UUID $2) /srv/b ext4 _netdev,nofail 0 2
 		END
 		systemctl daemon-reload
 		systemctl start srv-a.mount srv-b.mount
-		mount --mkdir $3 /srv/c`, Spec)
+		mount --mkdir $3 /srv/c`)
 
 	step("upgraded and killed under load", `names() { ls /dev/disk/by-{id,uuid,label}; findmnt -no ID,SOURCE,TARGET -t ext4; }
 		names >/run/before
@@ -81,7 +120,7 @@ func TestSystemd(t *testing.T) {
 		written
 		srpd list --json | grep '"version": *"1.0.1"'
 		systemctl kill -s KILL --kill-who=main srpd
-		udevadm trigger --subsystem-match=block --sysname-match='nbd0*' --sysname-match=nbd1
+		udevadm trigger --subsystem-match=block --sysname-match='nbd2*' --sysname-match=nbd3 --sysname-match='ublkb[23]*'
 		written
 		udevadm settle
 		systemctl reload srpd
@@ -92,32 +131,35 @@ func TestSystemd(t *testing.T) {
 		for unit in srpd srv-{a,b}.mount; do systemctl is-active $unit; done
 		if journalctl -b -u srpd | grep -E 'CAP_|not permitted'; then exit 1; fi`, newer)
 
-	l.Refused(Peer, "dpkg -r srpd", "in use", "/srv/a")
+	l.Refused(Peer, "dpkg -r srpd", "in use", "/srv/data")
 	step("left dirty data", `systemctl is-active srpd
 		sysctl -q vm.dirty_writeback_centisecs=0
 		head -c 3M /dev/urandom | tee /var/sample /srv/{a,b,c}/sample >/dev/null`)
 	l.shutDownSystemd()
 	l.Target(`cd /dev/shm
-		for image in 'lun0?offset=1048576' lun1 lun2; do
+		for image in lun0 'lun1?offset=1048576' 'lun2?offset=1048576' lun3 lun4; do
 			e2fsck -fn "$image"
 			if dumpe2fs -h "$image" | grep needs_recovery; then echo "$image was not unmounted"; exit 1; fi
 		done`)
 
 	l.bootSystemd()
-	const awaitMounts = "timeout 60 sh -c 'until mountpoint -q /srv/a && mountpoint -q /srv/b; do sleep 0.5; done'\n"
-	step("came back mounted", awaitMounts+`cmp /var/sample /srv/a/sample; cmp /var/sample /srv/b/sample
+	const awaitMounts = "timeout 60 sh -c 'until [ $(grep -cE \" /srv/(a|b|data|vol) \" /proc/mounts) = 4 ]; do sleep 0.5; done'\n"
+	step("came back mounted", awaitMounts+sameOld+`cmp /var/sample /srv/a/sample; cmp /var/sample /srv/b/sample
 		for disk in /dev/disk/by-id/srpd1-*; do debugfs -R 'cat sample' $disk 2>/dev/null | cmp -s - /var/sample && echo whole; done | grep -c whole | grep -x 3`)
 	l.shutDownSystemd()
 
-	l.Target("target off")
+	l.Target("target off 0; target off 1")
 	l.bootSystemd()
 	step("booted with the target off", "systemctl is-active srpd; if mountpoint /srv/a; then exit 1; fi")
-	l.Target("target on")
-	step("mounted once the target came", "systemctl start srv-a.mount srv-b.mount; cmp /var/sample /srv/a/sample")
-	step("removed", `umount /srv/a /srv/b; udevadm settle
-		dpkg -r srpd
-		udevadm settle
-		if systemctl is-active srpd || ls /sys/block/nbd*/backend || ls /dev/disk/by-id/srpd1-*; then exit 1; fi`)
+	l.Target("target on 0; target on 1")
+	step("mounted once the target came", "systemctl start srv-{a,b,data,vol}.mount; cmp /var/sample /srv/a/sample")
+	step("removed", "umount /srv/a /srv/b; udevadm settle\n"+goBack+`udevadm settle
+		if systemctl is-active srpd || ls /sys/block/nbd*/backend || ls /sys/class/ublk-char/* || ls /dev/disk/by-id/srpd1-*; then exit 1; fi`)
+	l.Target("target unlun 2 3 4")
+	step("back under multipathd", `modprobe -a dm_multipath dm_service_time sd_mod; systemctl start multipathd
+		`+kernelLogin+`
+		systemctl start srv-data.mount srv-vol.mount
+		`+sameOld+`findmnt -no SOURCE /srv/data | grep mpatha; umount /srv/{data,vol}`, Spec, Spec1)
 	l.KillPeer()
 }
 
@@ -126,14 +168,10 @@ func TestFirstLoginPage(t *testing.T) {
 	l := Start(t, Bare)
 	page, err := os.ReadFile("docs/first-login.md")
 	l.Must(err)
-	var script strings.Builder
-	for _, block := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllSubmatch(page, -1) {
-		script.Write(block[1])
-	}
 	l.askHost("new-disk")
 	l.BootPeer("boot 2G")
 	defer l.KillPeer()
-	t.Log(l.On(Peer, `cd /root; bash -ex -c "$1"`, script.String()))
+	t.Log(l.On(Peer, `cd /root; bash -ex -c "$1"`, shellBlocks(string(page))))
 	l.On(Peer, `point=$(findmnt -rno SOURCE,TARGET | sed -n 's|^/dev/nbd[0-9p]* ||p')
 		echo written >"${point:?no device is mounted}/proof"
 		sync "$point/proof"`)

@@ -23,20 +23,19 @@ const instructionsPerSecond = 500e6
 const countTitle = "Requests for each guest instruction, as a multiple of ib_srp's, in software emulation"
 
 func runCount(o options) error {
-	spec, err := labTarget(1)
+	o, err := inTheLab(o)
 	if err != nil {
 		return err
 	}
-	target, _, err := config.ParseTarget(spec)
+	target, _, err := config.ParseTarget(o.spec)
 	if err != nil {
 		return err
 	}
-	o.write = true
-	ours, daemon, stop, err := srpdContenders(o, target)
-	defer stop()
+	daemon, ours, err := logIn(o)
 	if err != nil {
 		return err
 	}
+	defer daemon.logOutAndStop(o.spec)
 	target.InitiatorExt++ // Or this login would evict srpd's.
 	disk, logout, err := kernelLogin(target, "rxe0:1", 0)
 	if err != nil {
@@ -48,7 +47,7 @@ func runCount(o options) error {
 	if err == nil && o.chart != "" {
 		err = os.WriteFile(o.chart, chart(countTitle, races), 0o644)
 	}
-	if err = errors.Join(err, reportCounts(o, races)); err != nil || !o.work.MatchString("idle") || !o.who.MatchString(nbdName) {
+	if err = errors.Join(err, reportCounts(o, races)); err != nil || !o.work.MatchString("idle") {
 		return err
 	}
 	logout() // Or it would scan the new LUNs.
@@ -58,13 +57,13 @@ func runCount(o options) error {
 // countIdle is the only measure of the real daemon at rest, which outside emulation would have no LUNs.
 func countIdle(d srpd) error {
 	const length = 10 * time.Second
-	if _, err := shell(fmt.Sprintf("for ((n = 1; n < %d; n++)); do target lun $n 16777216; done", idleLUNs)); err != nil {
+	if _, err := shell(fmt.Sprintf("for ((n = 2; n < %d; n++)); do target lun $n 16777216; done", idleLUNs)); err != nil {
 		return err
 	}
 	if _, err := d.run("rescan"); err != nil {
 		return err
 	}
-	if err := await(func() bool { served, _ := filepath.Glob("/sys/block/nbd*/pid"); return len(served) == idleLUNs }); err != nil {
+	if err := await(func() bool { served, _ := filepath.Glob("/sys/block/nbd*/pid"); return len(served) == idleLUNs-1 }); err != nil {
 		return fmt.Errorf("%d devices: %w", idleLUNs, err)
 	}
 	time.Sleep(length / 2) // New devices are still being set up.

@@ -28,10 +28,9 @@ func labTarget(luns int) (spec string, err error) {
 }
 
 func runLab(o options) (err error) {
-	if o.spec, err = labTarget(1); err != nil {
+	if o, err = inTheLab(o); err != nil {
 		return err
 	}
-	o.write = true
 	return runTarget(o)
 }
 
@@ -41,21 +40,21 @@ func runTarget(o options) error {
 	if err != nil {
 		return err
 	}
-	specs := [3]initiator.Target{target, target, target}
-	specs[1].InitiatorExt++
-	specs[2].InitiatorExt += 2
+	forKernel, forDirect := target, target
+	forKernel.InitiatorExt++
+	forDirect.InitiatorExt += 2
 
-	ours, _, stop, err := srpdContenders(o, target)
-	defer stop()
+	daemon, ours, err := logIn(o)
 	if err != nil {
 		return err
 	}
-	direct, err := openDirect(specs[2], !o.write)
+	defer daemon.logOutAndStop(o.spec)
+	direct, err := openDirect(forDirect, !o.write)
 	if err != nil {
 		return err
 	}
 	defer direct.close()
-	disk, logout, err := kernelLogin(specs[1], direct.port, direct.lun)
+	disk, logout, err := kernelLogin(forKernel, direct.port, direct.lun)
 	if err != nil {
 		return err
 	}

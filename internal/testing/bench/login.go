@@ -3,55 +3,55 @@ package main
 import (
 	"errors"
 	"fmt"
-	"os"
-
-	"srpd/config"
-	"srpd/initiator"
-	"srpd/transport"
+	"strings"
 )
 
-const nbdName, ublkName = "srpd", "srpd with ublk"
+// logIn gives a contender for the target's first LUN. In the lab LUN 1 is the same file, and is one too,
+// as a ublk device.
+func logIn(o options) (d *srpd, all []contender, err error) {
+	const name = "bench"
+	config := o.defaults()
+	if o.inLab {
+		config += fmt.Sprintf("[[lun]]\ntarget = %q\nnumber = 1\nexport = 'ublk'\n", name)
+	}
+	started, err := startSrpd(o.dir, config)
+	if err != nil {
+		return nil, nil, err
+	}
+	d = &started
+	devices, err := d.run("login", "-q", "--name", name, fmt.Sprint("--read-only=", !o.write), o.spec)
+	if err == nil && len(devices) == 0 {
+		err = errors.New("the target has no LUN")
+	}
+	if err != nil {
+		d.stop()
+		return nil, nil, err
+	}
+	if !o.inLab {
+		devices = devices[:1]
+	}
+	for _, device := range devices {
+		who := "srpd"
+		if strings.Contains(device, "ublk") {
+			who = "srpd with ublk"
+		}
+		all = append(all, throughFio(who, device, &d.server))
+	}
+	return d, all, nil
+}
 
-// srpdContenders starts a daemon for each kind of device that is wanted, since one daemon would take
-// two logins for paths of one disk. Each takes an initiator_ext after the target's, or it would evict the last.
-func srpdContenders(o options, target initiator.Target) (all []contender, first *srpd, stop func(), err error) {
-	var stops []func()
-	stop = func() {
-		for _, f := range stops {
-			f()
-		}
+func (o options) defaults() string { return fmt.Sprintf("[defaults]\nexport = %q\n", o.export) }
+
+func (d *srpd) logOutAndStop(spec string) {
+	_, _ = d.run("logout", "--force", spec)
+	d.stop()
+}
+
+// inTheLab sets up the target that logIn expects there.
+func inTheLab(o options) (_ options, err error) {
+	if o.spec, err = labTarget(1); err == nil {
+		_, err = shell(fmt.Sprintf("modprobe ublk_drv; FILE=/dev/shm/lun0 target lun 1 %d", spanBytes))
 	}
-	for i, kind := range []struct {
-		name   string
-		export config.Export
-	}{{nbdName, config.ExportDevice}, {ublkName, config.ExportUblk}} {
-		if !o.who.MatchString(kind.name) {
-			continue
-		}
-		if kind.export == config.ExportUblk {
-			if _, err := output("modprobe", "ublk_drv"); err != nil {
-				fmt.Fprintf(os.Stderr, "bench: leaving out %q: %v\n", kind.name, err)
-				continue
-			}
-		}
-		d, err := startSrpd(o.dir)
-		if err != nil {
-			return nil, nil, stop, err
-		}
-		own := target
-		own.InitiatorExt += transport.GUID(3 * i)
-		spec := config.FormatTarget(own)
-		stops = append(stops, func() { _, _ = d.run("logout", "--force", spec); d.stop() })
-		devices, err := d.run("login", "-q", "--export", string(kind.export), fmt.Sprint("--read-only=", !o.write), spec)
-		if err == nil && len(devices) == 0 {
-			err = errors.New("the target has no LUN")
-		}
-		if err != nil {
-			return nil, nil, stop, err
-		}
-		if all = append(all, throughFio(kind.name, devices[0], &d.server)); first == nil {
-			first = &d
-		}
-	}
-	return all, first, stop, nil
+	o.write, o.inLab = true, true
+	return o, err
 }

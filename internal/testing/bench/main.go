@@ -17,7 +17,9 @@ type options struct {
 	chart     string
 	plugin    string
 	spec      string
+	export    string
 	write     bool
+	inLab     bool
 	luns      int
 	dir       string // Scratch space.
 }
@@ -47,6 +49,7 @@ func run(args []string) (err error) {
 	flags.StringVar(&o.chart, "chart", "", "draw the chart into this file")
 	flags.StringVar(&o.plugin, "plugin", "memory", "nbdkit's memory plugin")
 	flags.StringVar(&o.spec, "spec", "", "the target, as an add_target string")
+	flags.StringVar(&o.export, "export", "device", "the kind of device, for scale and target")
 	flags.BoolVar(&o.write, "write", false, "also write, destroying data")
 	flags.IntVar(&o.luns, "luns", 1, "simulated LUNs to serve")
 	flags.StringVar(&o.dir, "dir", "", "scratch folder")

@@ -16,6 +16,9 @@ const busyCount = 4
 
 func runScale(o options) error {
 	spec, err := labTarget(1)
+	if err == nil {
+		_, err = output("modprobe", "ublk_drv")
+	}
 	if err != nil {
 		return err
 	}
@@ -123,7 +126,7 @@ func pauseAtRestart(d *srpd, signal syscall.Signal, devices []string) (time.Dura
 }
 
 func withLogin(o options, spec string, use func(d *srpd, devices []string, took time.Duration) error) error {
-	d, err := startSrpd(o.dir)
+	d, err := startSrpd(o.dir, o.defaults())
 	if err != nil {
 		return err
 	}

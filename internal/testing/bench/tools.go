@@ -104,12 +104,16 @@ type srpd struct {
 	socket string
 }
 
-func startSrpd(dir string) (d srpd, err error) {
+func startSrpd(dir, config string) (d srpd, err error) {
 	if dir, err = os.MkdirTemp(dir, ""); err != nil {
 		return d, err
 	}
 	d.socket = filepath.Join(dir, "control.sock")
-	d.server, err = startServer(d.socket, "srpd", "daemon", "--config", os.DevNull, "--socket", d.socket, "--state-dir", dir)
+	configFile := filepath.Join(dir, "srpd.toml")
+	if err := os.WriteFile(configFile, []byte(config), 0o644); err != nil {
+		return d, err
+	}
+	d.server, err = startServer(d.socket, "srpd", "daemon", "--config", configFile, "--socket", d.socket, "--state-dir", dir)
 	return d, err
 }
 

@@ -117,6 +117,9 @@ func (e *enrolling) probe() {
 			e.vouch(false)
 		case result.Status == scsi.ReservationConflict:
 			e.survey(func(now Reservations) { e.join(now, known) })
+		case known && result.Action() != scsi.Unsupported && e.path.enrolment.problem != nil:
+			// LIO fails this when it cannot store its keys. The LUN's list, and its conflicts, must then do.
+			e.accept()
 		default:
 			e.refused(result)
 		}
@@ -139,7 +142,7 @@ func (e *enrolling) join(now Reservations, known bool) {
 	case listed == 0:
 		e.putOff(errNotListed, false)
 		return
-	case listed <= len(without(r.unsure, e.ports)):
+	case listed <= len(without(r.unsure, e.ports)), !known && e.disk.knownPortsInDoubt():
 		e.putOff(errPortUnsure, false)
 		return
 	}
@@ -163,6 +166,13 @@ func (e *enrolling) join(now Reservations, known bool) {
 			e.refused(result)
 		}
 	})
+}
+
+// knownPortsInDoubt reports whether some that are up have yet to show that they are registered, and
+// none has. The key in the list may then be one that an earlier process added just after a preemption.
+func (d *Disk) knownPortsInDoubt() bool {
+	known := func(p *lunPath) bool { return p.aboutToServe() && slices.Contains(d.reservation.Ports, p.ports()) }
+	return slices.ContainsFunc(d.paths, known) && !slices.ContainsFunc(d.paths, func(p *lunPath) bool { return p.enrolment.registered })
 }
 
 // vouch decides about a port that is registered, and unsure. added says that it has only just been.

@@ -276,6 +276,71 @@ func TestRegisteringAgainRevivesNoOldWrite(t *testing.T) {
 	b.fail(time.Minute, w, initiator.ErrPreempted)
 }
 
+func TestARegisterThatWaitsDoesNotUndoALaterPreemption(t *testing.T) {
+	for name, delay := range map[string]func(*bed) (end func()){
+		"for a path": func(b *bed) func() {
+			b.port(0).SetWire(sim.Unplugged)
+			b.port(0).Cut()
+			return func() { b.port(0).SetWire(sim.Open) }
+		},
+		"for SCST's old session": func(b *bed) func() {
+			b.failNext(1, sim.Op.IsWrite, sim.Fault{Stuck: true})
+			b.write(0, 4*kib, 1)
+			b.Run(10 * ms)
+			b.port(0).Cut()
+			b.Run(3 * time.Second)
+			return func() { b.target.Unstick() }
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			b := registered(t, setup{target: sim.TargetConfig{Kind: sim.SCST}})
+			end := delay(b)
+			b.ask(initiator.ErrPreempted, func(done initiator.ReservationDone) {
+				b.disk.Register(ourKey, done)
+				b.Run(5 * time.Second)
+				b.seize()
+				end()
+			})
+			b.wantPorts(0)
+		})
+	}
+}
+
+func TestAKeyLeftByAKillDoesNotVouchForANewPath(t *testing.T) {
+	b := newBed(t, setup{target: sim.TargetConfig{Ports: 3}})
+	b.disk = b.scan(b.connect(0))[0].Disk
+	b.register(nil)
+	b.fault = addsPort(1, func() sim.Fault { b.seize(); return sim.Fault{Drop: true} })
+	b.connect(1)
+	b.Run(200 * ms)
+	b.options.Registrations = b.in.Registrations()
+	b.takeOver(initiator.Leftovers{}, func() { b.port(1).SetWire(sim.Unplugged) })
+	b.held(time.Minute, b.write(0, 4*kib, 1))
+	b.wantPorts(1)
+	equal(t, "resets", b.lun.Resets, 0)
+}
+
+func TestUnregisterDoesNotFreeAPreemptedHostToReset(t *testing.T) {
+	b := registered(t, setup{})
+	b.failNext(1, sim.Op.IsWrite, sim.Fault{Drop: true})
+	b.write(0, 4*kib, 1)
+	b.Run(10 * ms)
+	b.seize()
+	b.port(0).Cut()
+	b.awaitPreempted()
+	b.ask(initiator.ErrConflict, b.disk.Unregister)
+	b.Run(time.Minute)
+	equal(t, "resets", b.lun.Resets, 0)
+}
+
+func TestATargetThatCannotStoreItsKeysStillServesARegisteredHost(t *testing.T) {
+	b := registered(t, setup{target: sim.TargetConfig{Ports: 2}})
+	b.lun.Reservations.CannotStore = true
+	b.port(0).Cut()
+	b.port(1).Cut()
+	b.succeed(5*time.Second, b.write(0, 4*kib, 1))
+}
+
 func TestANewPathDoesNotUndoAPreemption(t *testing.T) {
 	for name, fault := range map[string]sim.Fault{"answered": {}, "unanswered": {Drop: true}} {
 		t.Run(name, func(t *testing.T) {
@@ -299,9 +364,10 @@ func TestAPortThatLostItsRegistrationWaitsToBeAsked(t *testing.T) {
 	b.held(time.Minute, w)
 	b.wantPorts(0)
 	mentions(t, b.path(0).Reason, "srpd reservation register")
+	b.register(initiator.ErrPreempted)
+	b.fail(0, w, initiator.ErrPreempted)
 	b.register(nil)
 	b.wantPorts(1)
-	b.fail(0, w, initiator.ErrPreempted)
 	b.ok(b.write(0, 4*kib, 2))
 }
 

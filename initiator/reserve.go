@@ -19,17 +19,25 @@ func (d *Disk) ReadReservations(done ReservationDone) {
 
 // Register registers a key by every path, and from then on each path before it carries I/O. It is
 // also how a disk that has been preempted comes back. To outlast a crash, store the key first.
+// It does not undo a preemption that may have come after it was called.
 func (d *Disk) Register(key Key, done ReservationDone) {
+	// A key that is missed later than goneBy was not missing at the call.
+	goneBy := Forever
+	if d.registered() && d.reservation.seen.Count(key) > 0 {
+		goneBy = d.in.now() + retryLate
+	}
 	d.call(&reservationCall{done: done, registers: key, round: func(c *reservationCall, x *exchange, _ Reservations) error {
 		r := &d.reservation
 		switch {
 		case d.registered() && r.Key != key:
 			return fmt.Errorf("%w: this host is registered as %v; unregister first", ErrConflict, r.Key)
 		case d.registered():
+			goneBy = 0
 			return c.awaitPaths(x)
-		case c.before != nil:
-			return ErrPreempted
+		case d.preempted() && d.in.now() > goneBy, c.before != nil:
+			return fmt.Errorf("%w while the call waited; repeat it to register again", ErrPreempted)
 		case !d.oldWritesEnded():
+			goneBy = Forever
 			return c.wait(x, errOldWrites)
 		}
 		c.before = new(r.Registration)
@@ -97,7 +105,8 @@ func (d *Disk) abandonClaim(c *reservationCall) {
 }
 
 // Unregister removes this host's key by every path that is up, which also ends a reservation that it
-// alone holds. The disk then behaves as one that never had a key, even if it was preempted.
+// alone holds. The disk then behaves as one that never had a key, even if it was preempted,
+// unless it would then reset a LUN that another host has reserved.
 func (d *Disk) Unregister(done ReservationDone) {
 	d.call(&reservationCall{done: done, unregisters: true, round: func(c *reservationCall, x *exchange, now Reservations) error {
 		r := &d.reservation
@@ -106,6 +115,8 @@ func (d *Disk) Unregister(done ReservationDone) {
 			return ErrNoKey
 		case !d.oldWritesEnded():
 			return c.wait(x, errOldWrites)
+		case d.preempted() && d.unfenced() && now.Type != 0:
+			return fmt.Errorf("%w: %v, and a write of unknown outcome would make this host reset the LUN; it stays preempted", ErrConflict, now)
 		}
 		if c.before == nil {
 			c.before = new(r.Registration)

@@ -123,6 +123,9 @@ func (p *parts) register(ctx context.Context, id initiator.DiskID, key initiator
 	if key == 0 {
 		return nil, fmt.Errorf("%w: the device has no key yet, so give one", initiator.ErrBadRequest)
 	}
+	if own := p.engine.DiskStatus(id).Reservation; own.State == initiator.KeyRegistered && own.Key == key {
+		return p.engine.Begin(id, engine.Register(key)), nil // At once, so that it can tell a later preemption.
+	}
 	if _, err := p.engine.Begin(id, engine.ReadReservations).Wait(ctx); err != nil {
 		return nil, err
 	}

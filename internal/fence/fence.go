@@ -14,6 +14,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"srpd/initiator"
 	"srpd/internal/control"
@@ -26,6 +27,9 @@ var Metadata string
 
 // ErrOff is the outcome of "status" for a node whose key is on none of the devices.
 var ErrOff = errors.New("the node is off")
+
+// bootWait is how long "on" waits for a device, which may come after the cluster has started.
+const bootWait = 15 * time.Second
 
 // Options are the agent's parameters.
 type Options struct {
@@ -73,13 +77,28 @@ func (a Agent) Run(ctx context.Context, o Options) error {
 	case action == "on":
 		return each(devices, func(device string) error { return a.on(ctx, device, key) })
 	case action == "off":
-		// Even if the key is gone: an earlier attempt may have left a write running.
-		return each(devices, func(device string) error {
-			_, err := a.Call(ctx, control.ReservationRequest{Device: device, Action: control.ActionPreempt, Victim: key.String()})
-			return err
-		})
+		return a.off(ctx, devices, key)
 	}
 	return a.status(ctx, devices, key)
+}
+
+// off preempts even if the key is gone, since an earlier attempt may have left a write running. The
+// first device decides between two nodes that fence each other, or each could win some.
+func (a Agent) off(ctx context.Context, devices []string, victim initiator.Key) error {
+	preempt := func(device string) error {
+		_, err := a.Call(ctx, control.ReservationRequest{Device: device, Action: control.ActionPreempt, Victim: victim.String()})
+		return err
+	}
+	err := preempt(devices[0])
+	if hasCode(err, control.CodeConflict) {
+		return err
+	}
+	return errors.Join(err, each(devices[1:], preempt))
+}
+
+func hasCode(err error, code control.Code) bool {
+	failure, ok := errors.AsType[*control.Error](err)
+	return ok && failure.Code == code
 }
 
 // each works on all devices at once, so that one which is stuck does not leave the others open.
@@ -103,11 +122,15 @@ func (a Agent) do(ctx context.Context, device string, action control.Reservation
 }
 
 func (a Agent) on(ctx context.Context, device string, key initiator.Key) error {
-	if err := a.do(ctx, device, control.ActionRegister, key); err != nil {
+	err := a.do(ctx, device, control.ActionRegister, key)
+	for end := time.Now().Add(bootWait); time.Now().Before(end) && (errors.Is(err, control.ErrNoDaemon) || hasCode(err, control.CodeNotFound)); {
+		time.Sleep(bootWait / 100)
+		err = a.do(ctx, device, control.ActionRegister, key)
+	}
+	if err != nil {
 		return err
 	}
-	err := a.do(ctx, device, control.ActionReserve, key)
-	if failure, ok := errors.AsType[*control.Error](err); ok && failure.Code == control.CodeConflict {
+	if err = a.do(ctx, device, control.ActionReserve, key); hasCode(err, control.CodeConflict) {
 		// Another node's reservation does as well, if it admits this one.
 		now, showErr := a.Call(ctx, control.ReservationRequest{Device: device, Action: control.ActionShow})
 		if r := now.Reservation; showErr == nil && r.Type != "" && !r.KeptOut {

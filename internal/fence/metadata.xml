@@ -1,6 +1,6 @@
 <?xml version="1.0" ?>
 <resource-agent name="fence_srpd" shortdesc="Fence agent for SCSI persistent reservations on srpd's devices">
-<longdesc>fence_srpd cuts a node off from shared LUNs by removing its reservation key. Each node needs a key of its own, given by pcmk_host_map. The reservation is "write exclusive, registrants only". A node is reported off only when none of its writes can land any more.</longdesc>
+<longdesc>fence_srpd cuts a node off from shared LUNs by removing its reservation key. Each node needs a key of its own, given by pcmk_host_map. The reservation is "write exclusive, registrants only". The action "off" succeeds only when none of the node's writes can land any more.</longdesc>
 <vendor-url></vendor-url>
 <parameters>
 	<parameter name="action" unique="0" required="1">

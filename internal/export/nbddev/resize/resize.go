@@ -15,8 +15,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"syscall"
@@ -110,13 +108,14 @@ func (d Dir) Abandon(device nbd.Device) {
 	if !ok {
 		return
 	}
-	socket := os.NewFile(uintptr(fd), "resize helper")
-	defer func() { _ = socket.Close() }()
+	defer func() { _ = unix.Close(fd) }()
 	helper, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
 	// The ID is 0 for a process in another namespace.
 	if err == nil && helper.Pid > 0 && unix.Kill(int(helper.Pid), abandonSignal) == nil {
-		_ = socket.SetReadDeadline(time.Now().Add(abandonTimeout))
-		_, _ = io.Copy(io.Discard, socket) // It hangs up when it is done.
+		// It may hang this socket up before it is done, so only the lock tells.
+		for end := time.Now().Add(abandonTimeout); d.Netlink(func() error { return nil }) != nil && time.Now().Before(end); {
+			time.Sleep(lockPoll)
+		}
 	}
 }
 

@@ -31,6 +31,13 @@ type holeQuestion struct {
 // holes asks one question at a time, since they share the channel's scratch memory with recovery.
 type holes struct {
 	questions deque.Deque[*holeQuestion]
+	// The target has one on this login of this session, perhaps one that has been given up.
+	askedOn    *Session
+	askedLogin uint64
+}
+
+func (h *holes) awaited() bool {
+	return h.askedOn != nil && h.askedOn.Up() && h.askedOn.logins == h.askedLogin
 }
 
 // Extents describes a range of whole blocks, from its start. It may stop short of the end. done is
@@ -63,7 +70,7 @@ func (d *Disk) askAboutHoles() {
 				best = p
 			}
 		}
-		if best != nil && d.quiet() && d.in.now() < q.deadline {
+		if best != nil && d.quiet() && d.in.now() < q.deadline && q.sent == d.holes.awaited() {
 			if !q.sent && best.freshen() {
 				d.sendHoleQuestion(q, best)
 			}
@@ -75,9 +82,9 @@ func (d *Disk) askAboutHoles() {
 
 func (d *Disk) sendHoleQuestion(q *holeQuestion, p *lunPath) {
 	block, writes := int64(d.info.BlockBytes), d.proof.writes
-	q.sent = true
+	q.sent, d.holes.askedOn, d.holes.askedLogin = true, p.s, p.s.logins
 	p.query(scsi.GetLBAStatus(scsi.LBA(q.offset/block), channel.QueryBytes), channel.QueryBytes, func(data []byte, r scsi.Result) {
-		if r.Action() == scsi.Unsupported {
+		if d.holes.askedOn = nil; r.Action() == scsi.Unsupported {
 			p.quirks.noBlockStatus = true
 		}
 		if d.holes.questions.Len() == 0 || d.holes.questions.Front() != q {

@@ -81,3 +81,19 @@ func TestWhatIsInDoubtIsNoHole(t *testing.T) {
 		t.Run(name, func(t *testing.T) { equal(t, "the extents", ask(loggedIn(t, setup{lun: reportsHoles}))(), allData) })
 	}
 }
+
+func TestASlowTargetGetsOneQuestionAtATime(t *testing.T) {
+	b := loggedIn(t, setup{lun: reportsHoles})
+	asked := 0
+	b.fault = func(c sim.Command) (f sim.Fault) {
+		if c.Op == sim.OpReadCapacity16 && c.CDB[1] == 0x12 {
+			asked++
+			f.Reply = 10 * time.Second
+		}
+		return f
+	}
+	for range 4 {
+		equal(t, "the extents", b.extents(0, 16*kib)(), allData)
+	}
+	equal(t, "the questions", asked, 1)
+}

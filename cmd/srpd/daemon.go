@@ -24,6 +24,7 @@ import (
 	"srpd/internal/events"
 	"srpd/internal/export/blockdev"
 	"srpd/internal/export/nbddev/resize"
+	"srpd/internal/export/ublkdev"
 	"srpd/internal/metrics"
 	"srpd/internal/process"
 )
@@ -54,7 +55,11 @@ and their I/O waits for the next daemon.`,
 	cmd.Flags().StringVar(&metricsListen, "metrics-listen", "", "serve Prometheus metrics at `ADDR`, such as 127.0.0.1:9717")
 	agent := &cobra.Command{
 		Use: blockdev.AgentCommand, Hidden: true, Args: cobra.NoArgs,
-		Run: func(*cobra.Command, []string) { blockdev.RunAgent(os.Stdin, os.Stdout) },
+		Run: func(*cobra.Command, []string) {
+			// Neither a shutdown's sweep of signals nor the daemon's end may cut a job short.
+			signal.Ignore(syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGPIPE)
+			blockdev.RunAgent(os.Stdin, os.Stdout, ublkdev.RunJob)
+		},
 	}
 	resizer := &cobra.Command{
 		Use: resize.Command, Hidden: true, Args: cobra.NoArgs,

@@ -40,6 +40,11 @@ func (all drivers) orphans(known []initiator.DiskID) map[initiator.DiskID]orphan
 	return found
 }
 
+func (all drivers) uncertain(kind config.Export) bool {
+	driver, ok := all[kind].(export.Uncertain)
+	return ok && driver.Uncertain()
+}
+
 // exportSettings looks up what the config gives by name.
 func exportSettings(cfg *config.Config) (export.Settings, error) {
 	name := cfg.SocketGroup

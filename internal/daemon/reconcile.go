@@ -113,6 +113,8 @@ func (r *reconciler) reconcile() error {
 			a.kind = a.left.kind
 		} else if !u.serving && !r.awaited(u) {
 			continue
+		} else if was := r.model.devices[id].kind; was != a.kind && r.drivers.uncertain(was) {
+			a.kind = was // Or the disk might have two devices, one of them with old writes waiting.
 		}
 		if saveErr == nil || r.model.devices[id].adopted {
 			attempts = append(attempts, a)

@@ -25,6 +25,12 @@ type Driver interface {
 	Attach(disk *engine.Disk, r Request) (Export, error)
 }
 
+// An Uncertain driver can be unable to ask the kernel whose its devices are.
+type Uncertain interface {
+	// Uncertain reports whether Orphans may be missing some now.
+	Uncertain() bool
+}
+
 // An Orphan is a kernel device that a daemon has made.
 type Orphan struct {
 	Index     int // The kernel's number for it.

@@ -31,6 +31,7 @@ const (
 	jobProtect jobKind = "protect"
 	jobClaim   jobKind = "claim"
 	jobRelease jobKind = "release"
+	jobDriver  jobKind = "driver"
 	jobProbe   jobKind = "probe" // A claim that is released at once.
 )
 
@@ -41,7 +42,8 @@ type job struct {
 	Device   Device
 	Tuning   []Attribute
 	Fresh    bool
-	ReadOnly *bool // Nil leaves it alone.
+	ReadOnly *bool           // Nil leaves it alone.
+	Request  json.RawMessage // A driver's.
 }
 
 type outcome struct {
@@ -189,8 +191,8 @@ func (a *Agent) listen(c *child, stdout io.Reader) {
 	clear(c.waiting)
 }
 
-// RunAgent is the child's side. It works until its input ends.
-func RunAgent(in io.Reader, out io.Writer) {
+// RunAgent is the child's side. It works until its input has ended, and its jobs have.
+func RunAgent(in io.Reader, out io.Writer, forDriver func(json.RawMessage) error) {
 	var mu sync.Mutex
 	var jobs sync.WaitGroup
 	defer jobs.Wait()
@@ -207,7 +209,7 @@ func RunAgent(in io.Reader, out io.Writer) {
 			claims[j.ID] = claim
 		}
 		jobs.Go(func() {
-			file, err := j.run()
+			file, err := j.run(forDriver)
 			if j.Kind == jobClaim {
 				claim <- file
 			} else if claim != nil {
@@ -226,7 +228,10 @@ func RunAgent(in io.Reader, out io.Writer) {
 	}
 }
 
-func (j job) run() (claim *os.File, err error) {
+func (j job) run(forDriver func(json.RawMessage) error) (claim *os.File, err error) {
+	if j.Kind == jobDriver {
+		return nil, forDriver(j.Request)
+	}
 	if !j.Device.has(j.Device.Mark) {
 		return nil, nil
 	}
@@ -247,7 +252,7 @@ func (j job) run() (claim *os.File, err error) {
 		if err := errors.Join(err, j.tune()); err != nil {
 			return nil, err
 		}
-	case jobProtect, jobRelease:
+	case jobProtect, jobRelease, jobDriver:
 	}
 	if j.ReadOnly == nil {
 		return nil, nil

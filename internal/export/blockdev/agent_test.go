@@ -20,7 +20,7 @@ func TestReleaseThatOvertakesItsClaimStillEndsIt(t *testing.T) {
 	in, jobs := io.Pipe()
 	outcomes, out := io.Pipe()
 	defer jobs.Close()
-	go RunAgent(in, out)
+	go RunAgent(in, out, nil)
 	d, encoder, decoder := Device{Name: ".." + fifo}, json.NewEncoder(jobs), json.NewDecoder(outcomes)
 	for _, j := range []job{{ID: 1, Kind: jobClaim, Device: d}, {ID: 2, Kind: jobRelease, Claim: 1, Device: d}, {ID: 3, Kind: jobProtect, Device: d}} {
 		if err := encoder.Encode(j); err != nil {

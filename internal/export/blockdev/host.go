@@ -2,6 +2,7 @@ package blockdev
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"time"
 
@@ -22,6 +23,15 @@ type Host struct {
 	Names NamesDir
 
 	agent Agent
+}
+
+// Delegate has the agent pass a request, as JSON, to the function that RunAgent was given.
+func (h *Host) Delegate(request any) error {
+	encoded, err := json.Marshal(request)
+	if err != nil {
+		return err
+	}
+	return h.agent.do(context.Background(), job{Kind: jobDriver, Request: encoded})
 }
 
 // Opened is a device that is being served.

@@ -3,12 +3,13 @@ package blockdev
 import (
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strconv"
 	"strings"
+
+	"golang.org/x/sys/unix"
 
 	"srpd/internal/sysfs"
 )
@@ -24,18 +25,12 @@ type table map[int]extent
 // UpdatePartitions makes the kernel's partitions those of the device's table. It leaves alone any
 // that are right, which "partx --update" would remove for a moment. It waits for I/O.
 func (d Device) UpdatePartitions() error {
-	// partx fails alike for no table and for one that it cannot read.
-	file, err := os.Open(d.Path())
-	if err != nil {
-		return err
-	}
-	defer func() { _ = file.Close() }()
-	if _, err := file.Read(make([]byte, 4096)); err != nil && !errors.Is(err, io.EOF) {
-		return nil
-	}
 	listed, err := d.partx("--raw", "--noheadings", "--output", "NR,START,SECTORS")
+	if err == nil && listed == "" { // It fails alike for no table, and for one that it cannot read.
+		err = d.readStart()
+	}
 	if err != nil {
-		return err
+		return fmt.Errorf("read the partition table: %w", err)
 	}
 	for _, args := range d.partitions().changesTo(parseTable(listed)) {
 		if _, err := d.partx(args...); err != nil {
@@ -45,10 +40,25 @@ func (d Device) UpdatePartitions() error {
 	return nil
 }
 
-// partx fails only if that cannot be run. Like the kernel, it leaves a partition that is in use.
+func (d Device) readStart() error {
+	file, err := os.OpenFile(d.Path(), os.O_RDONLY|unix.O_DIRECT, 0)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = file.Close() }()
+	page, err := unix.Mmap(-1, 0, os.Getpagesize(), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = unix.Munmap(page) }()
+	_, err = file.Read(page)
+	return err
+}
+
+// partx fails only if that cannot be run to its end.
 func (d Device) partx(args ...string) (string, error) {
 	out, err := exec.Command("partx", append(args, d.Path())...).Output()
-	if _, ran := errors.AsType[*exec.ExitError](err); ran {
+	if exit, ran := errors.AsType[*exec.ExitError](err); ran && exit.Exited() {
 		err = nil
 	}
 	return string(out), err
@@ -75,16 +85,15 @@ func (d Device) partitions() table {
 	return parseTable(listed.String())
 }
 
-// changesTo gives partx's arguments for each step. Room is made before it is taken.
+// changesTo gives partx's arguments for each step. Room is made before it is taken. A partition
+// shrinks or moves only by a deletion, which the kernel refuses while it is in use.
 func (t table) changesTo(want table) (steps [][]string) {
 	var resizes [][]string
 	adding := false
 	for number, have := range t {
 		switch e, listed := want[number]; {
-		case !listed || e.start != have.start:
+		case !listed || e.start != have.start || e.sectors < have.sectors:
 			steps, adding = append(steps, []string{"--delete", "--nr", strconv.Itoa(number)}), adding || listed
-		case e.sectors < have.sectors:
-			steps = append(steps, []string{"--update", "--nr", strconv.Itoa(number)})
 		case e.sectors > have.sectors && have.sectors > maxExtendedSectors:
 			resizes = append(resizes, []string{"--update", "--nr", strconv.Itoa(number)})
 		}

@@ -11,7 +11,7 @@ func TestOnlyPartitionsThatDifferAreTouched(t *testing.T) {
 		"1 2048 100\n2 4096 9000\n5 8192 100\n":             "[]",
 		"1 2048 100\n2 4096 9000\n5 8192 100\n6 9000 100\n": "[[--add]]",
 		"1 2048 100\n2 4096 9000\n":                         "[[--delete --nr 5]]",
-		"1 2048 200\n2 4096 9000\n5 8192 50\n":              "[[--update --nr 5] [--update --nr 1]]",
+		"1 2048 200\n2 4096 9000\n5 8192 50\n":              "[[--delete --nr 5] [--update --nr 1] [--add]]",
 		"1 2000 100\n2 4096 9000\n5 8192 100\n":             "[[--delete --nr 1] [--add]]",
 	} {
 		if got := fmt.Sprint(parseTable(have).changesTo(parseTable(listed))); got != want {

@@ -40,14 +40,21 @@ type device struct {
 	seen    initiator.Info
 }
 
-// open takes an orphan over, or else makes a device.
-func (d *device) open(info initiator.Info, orphans []export.Orphan) (o blockdev.Opened, err error) {
-	var l link
-	if o.Fresh = len(orphans) == 0; o.Fresh {
-		l, err = d.driver.create(info, d.openQueue)
-	} else {
-		l, err = d.driver.takeOver(ublk.Index(orphans[0].Index), info, d.openQueue)
+// open takes an orphan over, which it makes if there is none.
+func (d *device) open(info initiator.Info, r export.Request) (o blockdev.Opened, err error) {
+	var index ublk.Index
+	if o.Fresh = len(r.Orphans) == 0; !o.Fresh {
+		index = ublk.Index(r.Orphans[0].Index)
+	} else if index, err = d.driver.create(info); err != nil {
+		return o, err
 	}
+	l, err := d.driver.takeOver(index, info, func(index ublk.Index) error {
+		// Only now is the last server known to have gone, and its requests come again at once.
+		if r.FenceOnTakeover && !o.Fresh {
+			d.loop.Call(d.disk.Fence)
+		}
+		return d.openQueue(index)
+	})
 	if err != nil {
 		return o, err
 	}
@@ -138,7 +145,7 @@ func (d *device) mend() (settled bool) {
 
 func (d *device) replace(info initiator.Info) error {
 	d.driver.noteGone(d.link.Info)
-	opened, err := d.open(info, nil)
+	opened, err := d.open(info, export.Request{})
 	if err == nil {
 		d.Replace(opened.Device)
 		d.log.Warn("the device was deleted behind srpd's back; use 'srpd logout' to remove it", zap.String("now", d.Path()))
@@ -170,16 +177,10 @@ func (d *device) Remove() error {
 		}
 	})
 	defer d.driver.noteGone(d.link.Info)
-	return withControl(func(c *ublk.Control) error {
-		// If somebody has deleted it, the index may be another's by now.
-		if now, err := c.Info(d.link.Index); err != nil || now.Label != d.link.Label {
-			return nil
-		}
-		if err := c.Delete(d.link.Index); err != nil {
-			return fmt.Errorf("delete %s: %w", d.Path(), err)
-		}
-		return nil
-	})
+	if err := d.driver.host.Delegate(job{jobDelete, d.link.Index, d.link.Label}); err != nil {
+		return fmt.Errorf("delete %s: %w", d.Path(), err)
+	}
+	return nil
 }
 
 func (d *device) Drain(ctx context.Context) {

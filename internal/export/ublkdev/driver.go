@@ -1,8 +1,8 @@
 // Package ublkdev exports a disk as /dev/ublkbN.
 //
 // The driver makes or takes over a kernel device (driver.go), which it knows by a label (label.go).
-// The loop serves its requests, and a goroutine resizes or replaces it (device.go). The package ublk
-// below speaks to the kernel.
+// The loop serves its requests, and a goroutine resizes or replaces it (device.go). The daemon's agent
+// starts and deletes it (job.go). The package ublk below speaks to the kernel.
 package ublkdev
 
 import (
@@ -13,7 +13,6 @@ import (
 	"time"
 
 	"go.uber.org/zap"
-	"golang.org/x/sys/unix"
 
 	"srpd/initiator"
 	"srpd/internal/engine"
@@ -26,7 +25,7 @@ import (
 const (
 	// If the last daemon held every request, the kernel sees that it has gone only when one times out.
 	releaseTimeout = 5 * time.Second
-	releaseGap     = 20 * time.Millisecond
+	releaseGap     = 10 * time.Millisecond
 	// controlsAtOnce bounds the threads that wait in the kernel while many devices are taken over.
 	controlsAtOnce = 8
 )
@@ -58,8 +57,8 @@ func withControl(use func(*ublk.Control) error) error {
 // Available implements export.Driver.
 func (*Driver) Available() error { return withControl(func(*ublk.Control) error { return nil }) }
 
-// devices describes those that any srpd has made.
-func (dr *Driver) devices() (ours []ublk.Info) {
+// devices describes those that any srpd has made. With an error there may be more.
+func (dr *Driver) devices() (ours []ublk.Info, err error) {
 	var others []ublk.Index
 	indexes := ublk.Indexes(dr.host.Sysfs)
 	dr.mu.Lock()
@@ -72,7 +71,7 @@ func (dr *Driver) devices() (ours []ublk.Info) {
 	}
 	dr.mu.Unlock()
 	if len(others) > 0 {
-		_ = withControl(func(c *ublk.Control) error { // Attach says why, if none can be had.
+		err = withControl(func(c *ublk.Control) error {
 			for _, index := range others {
 				if info, err := c.Info(index); err == nil && isOurs(info.Label) {
 					ours = append(ours, info)
@@ -81,13 +80,20 @@ func (dr *Driver) devices() (ours []ublk.Info) {
 			return nil
 		})
 	}
-	return ours
+	return ours, err
+}
+
+// Uncertain implements export.Uncertain.
+func (dr *Driver) Uncertain() bool {
+	_, err := dr.devices()
+	return err != nil
 }
 
 // Orphans implements export.Driver.
 func (dr *Driver) Orphans(known []initiator.DiskID) map[initiator.DiskID][]export.Orphan {
 	found, names := map[initiator.DiskID][]export.Orphan{}, labels{known: known, names: dr.host.Names}
-	for _, info := range dr.devices() {
+	all, _ := dr.devices()
+	for _, info := range all {
 		if info.Started() {
 			id, block := names.disk(info.Label), blockdev.Device{Name: info.Index.Name(), Sysfs: dr.host.Sysfs}
 			found[id] = append(found[id], export.Orphan{Index: int(info.Index), Path: block.Path(), SizeBytes: block.SizeBytes()})
@@ -99,16 +105,11 @@ func (dr *Driver) Orphans(known []initiator.DiskID) map[initiator.DiskID][]expor
 // Attach implements export.Driver.
 func (dr *Driver) Attach(disk *engine.Disk, r export.Request) (export.Export, error) {
 	var info initiator.Info
-	disk.Loop().Call(func() {
-		// The kernel sends an orphan's requests as soon as it is recovered.
-		if info = disk.Info(); r.FenceOnTakeover && len(r.Orphans) > 0 {
-			disk.Fence()
-		}
-	})
+	disk.Loop().Call(func() { info = disk.Info() })
 	life, halt := context.WithCancel(context.Background())
 	d := &device{driver: dr, disk: disk, loop: disk.Loop(), halt: halt, wake: wake.New(), done: make(chan struct{}), seen: info}
 	var err error
-	d.Keeper, err = dr.host.Keep(life, info, r, func() (blockdev.Opened, error) { return d.open(info, r.Orphans) })
+	d.Keeper, err = dr.host.Keep(life, info, r, func() (blockdev.Opened, error) { return d.open(info, r) })
 	if err != nil {
 		halt()
 		return nil, err
@@ -127,32 +128,34 @@ type link struct {
 
 type openQueue func(ublk.Index) error
 
-func (dr *Driver) create(info initiator.Info, open openQueue) (l link, err error) {
-	label, left := labelOf(info.ID), dr.devices()
-	err = withControl(func(c *ublk.Control) error {
+// create leaves an orphan.
+func (dr *Driver) create(info initiator.Info) (ublk.Index, error) {
+	label := labelOf(info.ID)
+	left, err := dr.devices()
+	if err != nil {
+		return 0, err
+	}
+	unstarted := func(i ublk.Info) bool { return i.Label == label && !i.Started() }
+	var added ublk.Info
+	err = withControl(func(c *ublk.Control) (err error) {
 		for _, old := range left {
-			switch {
-			case old.Label != label:
-			case old.Started():
-				return fmt.Errorf("/dev/%s is this disk's already", old.Index.Name())
-			default:
-				_ = c.Delete(old.Index) // Its daemon was killed while it made or removed it.
+			if old.Label != label {
+				continue
+			}
+			// Its daemon was killed while it made or removed it, and that daemon's agent may yet finish.
+			if err := deleteUnserved(c, old.Index, unstarted); err != nil {
+				return err
 			}
 		}
-		if l.Info, err = c.Add(label, ublk.Shape(info)); err != nil {
+		if added, err = c.Add(label, ublk.Shape(info)); err != nil {
 			return err
 		}
-		if err = open(l.Index); err == nil {
-			err = c.Start(l.Index)
+		if err := dr.host.Delegate(job{jobStart, added.Index, label}); err != nil {
+			return errors.Join(fmt.Errorf("start /dev/%s: %w", added.Index.Name(), err), deleteUnserved(c, added.Index, unstarted))
 		}
-		if err != nil {
-			return errors.Join(fmt.Errorf("start /dev/%s: %w", l.Index.Name(), err), c.Delete(l.Index))
-		}
-		l.sizeBytes = info.SizeBytes
-		l.Info, err = c.Info(l.Index)
-		return err
+		return nil
 	})
-	return l, err
+	return added.Index, err
 }
 
 func (dr *Driver) takeOver(index ublk.Index, info initiator.Info, open openQueue) (l link, err error) {
@@ -160,7 +163,7 @@ func (dr *Driver) takeOver(index ublk.Index, info initiator.Info, open openQueue
 		dr.controls <- struct{}{}
 		err = withControl(func(c *ublk.Control) error { return l.recover(c, index, info, open) })
 		<-dr.controls
-		if !errors.Is(err, unix.EBUSY) {
+		if !ublk.IsHeld(err) {
 			return l, err
 		}
 		if time.Now().After(deadline) {

@@ -6,6 +6,7 @@ package ublkdev
 import (
 	"crypto/sha256"
 	"encoding/binary"
+	"errors"
 	"fmt"
 
 	"srpd/initiator"
@@ -65,10 +66,11 @@ func Owner(name string, names blockdev.NamesDir) (id initiator.DiskID, err error
 // Release deletes a device of srpd's that has no daemon, and so fails the I/O that waits for one.
 func Release(name string) error {
 	return withDevice(name, func(c *ublk.Control, info ublk.Info) error {
-		if info.Served() {
-			return fmt.Errorf("a daemon serves /dev/%s; use 'srpd logout'", name)
+		err := deleteUnserved(c, info.Index, func(now ublk.Info) bool { return now.Label == info.Label })
+		if errors.Is(err, errServed) {
+			err = fmt.Errorf("%w; use 'srpd logout'", err)
 		}
-		return c.Delete(info.Index)
+		return err
 	})
 }
 

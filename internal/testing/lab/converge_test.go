@@ -43,6 +43,7 @@ func TestDevicesConverge(t *testing.T) {
 	l.Stop(syscall.SIGTERM)
 	l.Target("target protect 0 0; target protect 1 1")
 	l.Sh("blockdev --setro $1", devices[2])
+	l.Await("the last daemon's helper to end", Patience, func() bool { return len(helpers("srpd-agent")) == 0 })
 	l.Sh("mv $1 $1.aside; mkfifo $1", devices[1]) // The helper waits in its open.
 	l.StartDaemon()
 	awaitFlags("001")

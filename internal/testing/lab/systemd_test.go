@@ -83,8 +83,8 @@ func TestSystemd(t *testing.T) {
 		`+kernelLogin+`
 		until [[ -b /dev/mapper/mpathb ]]; do sleep 0.3; done; udevadm settle
 		mkfs.ext4 -q /dev/mapper/mpatha; vgcreate -q vg0 /dev/mapper/mpathb; lvcreate -q -y -L 16M -n vol vg0; mkfs.ext4 -q /dev/vg0/vol
-		for link in /dev/disk/by-id/wwn-*; do [[ ! $link -ef /dev/mapper/mpatha ]] || echo "$link /srv/data ext4 _netdev,nofail 0 2"; done >/etc/fstab
-		echo '/dev/vg0/vol /srv/vol ext4 _netdev,nofail 0 2' >>/etc/fstab
+		for link in /dev/disk/by-id/wwn-*; do [[ ! $link -ef /dev/mapper/mpatha ]] || echo "$link /srv/data ext4 _netdev,nofail,x-systemd.device-timeout=5min 0 2"; done >/etc/fstab
+		echo '/dev/vg0/vol /srv/vol ext4 _netdev,nofail,x-systemd.device-timeout=5min 0 2' >>/etc/fstab
 		mount --mkdir /srv/data; mount --mkdir /srv/vol; systemctl daemon-reload
 		head -c 1M /dev/urandom | tee /var/old /srv/{data,vol}/old >/dev/null`, Spec, Spec1)
 	step("installed", `dpkg -i $1
@@ -104,8 +104,8 @@ func TestSystemd(t *testing.T) {
 		link=$(find -L /dev/disk/by-id -name 'srpd1-*' -samefile $1)
 		test $link-part1 -ef $1p1 -a /dev/disk/by-label/first -ef $1p1
 		cat >>/etc/fstab <<-END
-		$link-part1 /srv/a ext4 _netdev,nofail 0 2
-		UUID=$(blkid -o value -s UUID $2) /srv/b ext4 _netdev,nofail 0 2
+		$link-part1 /srv/a ext4 _netdev,nofail,x-systemd.device-timeout=5min 0 2
+		UUID=$(blkid -o value -s UUID $2) /srv/b ext4 _netdev,nofail,x-systemd.device-timeout=5min 0 2
 		END
 		systemctl daemon-reload
 		systemctl start srv-a.mount srv-b.mount
@@ -113,7 +113,7 @@ func TestSystemd(t *testing.T) {
 
 	step("upgraded and killed under load", `names() { ls /dev/disk/by-{id,uuid,label}; findmnt -no ID,SOURCE,TARGET -t ext4; }
 		names >/run/before
-		fio `+FioVerify+" "+FioUntilStopped+` --name=a --filename=/srv/a/fio --name=b --filename=/srv/b/fio &>/run/fio.log &
+		fio `+FioVerify+" "+FioUntilStopped+` --rate_iops=20 --name=a --filename=/srv/a/fio --name=b --filename=/srv/b/fio &>/run/fio.log &
 		until [[ -s /srv/b/fio ]]; do kill -0 $!; sleep 0.3; done
 		written() { head -c 1M /dev/urandom | tee /srv/{a,b,c}/probe >/dev/null; sync /srv/{a,b,c}/probe; }
 		dpkg -i $1
@@ -131,28 +131,32 @@ func TestSystemd(t *testing.T) {
 		for unit in srpd srv-{a,b}.mount; do systemctl is-active $unit; done
 		if journalctl -b -u srpd | grep -E 'CAP_|not permitted'; then exit 1; fi`, newer)
 
-	l.Refused(Peer, "dpkg -r srpd", "in use", "/srv/data")
+	l.Refused(Peer, "dpkg -r srpd", "in use", "/srv/data|dm-")
 	step("left dirty data", `systemctl is-active srpd
 		sysctl -q vm.dirty_writeback_centisecs=0
 		head -c 3M /dev/urandom | tee /var/sample /srv/{a,b,c}/sample >/dev/null`)
 	l.shutDownSystemd()
 	l.Target(`cd /dev/shm
-		for image in lun0 'lun1?offset=1048576' 'lun2?offset=1048576' lun3 lun4; do
+		for image in lun{0..4}; do
+			[[ $(blkid -p -o value -s TYPE $image) == ext4 ]] || image+='?offset=1048576' # A partition, or the volume.
 			e2fsck -fn "$image"
 			if dumpe2fs -h "$image" | grep needs_recovery; then echo "$image was not unmounted"; exit 1; fi
 		done`)
 
-	l.bootSystemd()
-	const awaitMounts = "timeout 60 sh -c 'until [ $(grep -cE \" /srv/(a|b|data|vol) \" /proc/mounts) = 4 ]; do sleep 0.5; done'\n"
-	step("came back mounted", awaitMounts+sameOld+`cmp /var/sample /srv/a/sample; cmp /var/sample /srv/b/sample
-		for disk in /dev/disk/by-id/srpd1-*; do debugfs -R 'cat sample' $disk 2>/dev/null | cmp -s - /var/sample && echo whole; done | grep -c whole | grep -x 3`)
-	l.shutDownSystemd()
-
+	const cameBack = `timeout 60 sh -c 'until [ $(grep -cE " /srv/(a|b|data|vol) " /proc/mounts) = 4 ]; do sleep 0.5; done'
+		cmp /var/sample /srv/a/sample; cmp /var/sample /srv/b/sample
+		for disk in /dev/disk/by-id/srpd1-*; do debugfs -R 'cat sample' $disk 2>/dev/null | cmp -s - /var/sample && echo whole; done | grep -c whole | grep -x 3
+		` + sameOld
+	if *soak {
+		l.bootSystemd()
+		step("came back mounted", cameBack)
+		l.shutDownSystemd()
+	}
 	l.Target("target off 0; target off 1")
 	l.bootSystemd()
 	step("booted with the target off", "systemctl is-active srpd; if mountpoint /srv/a; then exit 1; fi")
 	l.Target("target on 0; target on 1")
-	step("mounted once the target came", "systemctl start srv-{a,b,data,vol}.mount; cmp /var/sample /srv/a/sample")
+	step("mounted unaided once the target came", cameBack)
 	step("removed", "umount /srv/a /srv/b; udevadm settle\n"+goBack+`udevadm settle
 		if systemctl is-active srpd || ls /sys/block/nbd*/backend || ls /sys/class/ublk-char/* || ls /dev/disk/by-id/srpd1-*; then exit 1; fi`)
 	l.Target("target unlun 2 3 4")

@@ -57,7 +57,11 @@ func TestUblkGeometryGrowthAndKind(t *testing.T) {
 	l.Srpd("reload")
 	l.Stop(syscall.SIGKILL)
 	l.Config = l.Sh("cat $1", configFile)
+	l.Sh("sysctl -q kernel.io_uring_disabled=2") // The daemon then cannot see that the device is there.
 	l.StartDaemon()
+	l.Await("both disks to fail", Patience, func() bool { return strings.Count(l.Srpd("list"), "io_uring_disabled") == 2 })
+	l.Sh("sysctl -q kernel.io_uring_disabled=0")
+	l.AwaitState(devices[0], control.DeviceUp)
 	l.AwaitState(devices[1], control.DeviceUp)
 	if got := kernelDevices(); len(got) != 2 || l.Device(devices[1]).Export != "ublk" {
 		t.Errorf("the kind of export changed under a live device: %v", got)
@@ -183,7 +187,7 @@ func TestUblkKillsWhileDevicesAreMadeAndRemoved(t *testing.T) {
 				break
 			}
 		}
-		time.Sleep(time.Duration(random.Int64N(int64(60 * time.Millisecond))))
+		time.Sleep(time.Duration(random.Int64N(int64(time.Duration(1+random.IntN(200)) * time.Millisecond))))
 		l.Stop(syscall.SIGKILL)
 		_ = cmd.Wait() // It may have finished first.
 		l.StartDaemon()

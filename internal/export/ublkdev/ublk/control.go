@@ -52,7 +52,6 @@ const (
 	featureUpdateSize = 1 << 10
 
 	stateDead = 0
-	stateLive = 1
 )
 
 // An Index is the N of /dev/ublkbN.
@@ -62,8 +61,6 @@ const anyIndex Index = math.MaxUint32
 
 // Name is the block device's, such as "ublkb0".
 func (i Index) Name() string { return fmt.Sprint("ublkb", uint32(i)) }
-
-func (i Index) channelPath() string { return fmt.Sprint("/dev/ublkc", uint32(i)) }
 
 // Indexes lists the devices of every ublk user of the host.
 func Indexes(sysfs string) (all []Index) {
@@ -93,9 +90,6 @@ type Info struct {
 
 // Started reports whether the block device exists.
 func (i Info) Started() bool { return i.state != stateDead }
-
-// Served reports whether the kernel takes the device's server to be alive.
-func (i Info) Served() bool { return i.state == stateLive }
 
 // CanGrow reports whether Resize works.
 func (i Info) CanGrow() bool { return i.features&featureUpdateSize != 0 }
@@ -194,13 +188,7 @@ func (c *Control) Size(index Index) (size int64, block int, err error) {
 	return int64(p.sectors) * sectorBytes, 1 << p.logicalShift, err
 }
 
-// Start makes the block device, once a Queue is open.
-func (c *Control) Start(index Index) error {
-	return c.do(commandStart, controlEntry{index: index, data: uint64(os.Getpid())})
-}
-
-// BeginRecovery comes before an old device's Queue is opened. It gives EBUSY until the kernel has
-// seen the last server go.
+// BeginRecovery comes before a device's Queue is opened. Either may give an error that IsHeld.
 func (c *Control) BeginRecovery(index Index) error {
 	err := c.do(commandStartRecovery, controlEntry{index: index})
 	if errors.Is(err, unix.EINVAL) { // A server that has since died had got this far.

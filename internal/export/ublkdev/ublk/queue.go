@@ -66,6 +66,8 @@ type Queue struct {
 	mode   mode
 	slots  [Depth]*slot
 	busy   int // Slots that are not idle.
+	// left marks the requests that are being left to the next daemon.
+	left [Depth]bool
 
 	whenIdle, ended func()
 
@@ -117,10 +119,19 @@ func (q *Queue) Abort() {
 func (q *Queue) Fail() {
 	q.mode = max(q.mode, failing)
 	q.dropWaiting()
-	for _, s := range q.slots {
-		if s != nil && s.stage == running {
+	for t, s := range q.slots {
+		if q.left[t] {
+			q.refuse(tag(t))
+		} else if s != nil && s.stage == running {
 			s.answer(initiator.ErrClosed)
 		}
+	}
+}
+
+// refuse is for a request that the disk is not to be given.
+func (q *Queue) refuse(t tag) {
+	if q.left[t] = q.mode != failing; !q.left[t] {
+		q.kernel.answer(t, -int32(unix.EIO))
 	}
 }
 
@@ -170,9 +181,7 @@ func (noKernel) close()                        {}
 
 func (q *Queue) arrived(t tag, d descriptor) {
 	if q.mode != serving {
-		if q.mode == failing {
-			q.kernel.answer(t, -int32(unix.EIO))
-		}
+		q.refuse(t)
 		return
 	}
 	s := q.slots[t]
@@ -257,7 +266,11 @@ func (s *slot) finish(err error) {
 
 func (s *slot) answer(err error) {
 	q := s.queue
-	if s.answered || q.mode == aborted || q.mode == gone {
+	if s.answered {
+		return
+	}
+	if s.answered = true; q.mode == aborted || q.mode == gone {
+		q.refuse(s.tag)
 		return
 	}
 	result := s.payload
@@ -266,7 +279,6 @@ func (s *slot) answer(err error) {
 	} else if err != nil {
 		result = -int32(unix.EIO)
 	}
-	s.answered = true
 	q.kernel.answer(s.tag, result)
 }
 

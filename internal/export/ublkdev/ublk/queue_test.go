@@ -175,6 +175,8 @@ func TestDrainAnswersWhatIsInHandAndLeavesTheRest(t *testing.T) {
 		<-idle
 		b.want(0, block)
 		b.wantNoAnswer()
+		b.on(b.Queue.Fail) // A deletion would wait for it.
+		b.want(1, eio)
 	})
 }
 

@@ -1,6 +1,7 @@
 package ublk
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -43,19 +44,18 @@ type Server struct {
 // to the loop, and stays for the life of the process.
 type ring struct {
 	*uring[ioEntry]
-	loop         *reactor.Loop
-	unprivileged personality
-	channels     [devicesPerRing]*channel
-	due          bool
-	flushLater   func() // Bound once, so that deferring it does not allocate.
+	loop       *reactor.Loop
+	channels   [devicesPerRing]*channel
+	due        bool
+	flushLater func() // Bound once, so that deferring it does not allocate.
 }
 
-// Open asks for a device's requests, which come once it has been started or recovered. It waits for
+// Open asks for a device's requests, which come once it has been recovered. It waits for
 // the loop. ended runs there when the device has gone, and the disk has finished its last request.
 func (s *Server) Open(loop *reactor.Loop, index Index, disk Disk, ended func()) (*Queue, error) {
-	fd, err := unix.Open(index.channelPath(), unix.O_RDWR|unix.O_CLOEXEC, 0)
+	fd, err := index.open()
 	if err != nil {
-		return nil, &os.PathError{Op: "open", Path: index.channelPath(), Err: err}
+		return nil, err
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -69,7 +69,7 @@ func (s *Server) Open(loop *reactor.Loop, index Index, disk Disk, ended func()) 
 		err = c.start()
 	})
 	if err != nil {
-		return nil, fmt.Errorf("serve %s: %w", index.channelPath(), err)
+		return nil, fmt.Errorf("serve /dev/%s: %w", index.Name(), err)
 	}
 	return c.queue, nil
 }
@@ -88,14 +88,12 @@ func (s *Server) ringWithRoom(loop *reactor.Loop) (r *ring, err error) {
 	if r.uring, err = newUring[ioEntry](devicesPerRing*Depth, setupCoopTaskrun); err != nil {
 		return nil, err
 	}
-	if r.unprivileged, err = r.withoutSysAdmin(); err == nil {
-		loop.Call(func() {
-			// A request that comes while the loop sleeps interrupts it. The watch is for one just before.
-			if err = loop.Watch(r.fd, reactor.Readable, func(reactor.Events) {}); err == nil {
-				loop.AddPoller(r)
-			}
-		})
-	}
+	loop.Call(func() {
+		// A request that comes while the loop sleeps interrupts it. The watch is for one just before.
+		if err = loop.Watch(r.fd, reactor.Readable, func(reactor.Events) {}); err == nil {
+			loop.AddPoller(r)
+		}
+	})
 	if err != nil {
 		r.close()
 		return nil, fmt.Errorf("set up io_uring: %w", err)
@@ -134,32 +132,35 @@ type channel struct {
 	failure     error // Why the first of those ended.
 }
 
-func (c *channel) send(command uint32, t tag, result int32, as personality) {
-	e := entry{opcode: opCommand, fd: int32(c.fd), command: command, userData: uint64(c.seat*Depth) + uint64(t), personality: as}
-	c.ring.queue(ioEntry{entry: e, tag: t, result: result})
+func commandFor(command uint32, fd, seat int, t tag, result int32) ioEntry {
+	return ioEntry{entry: entry{opcode: opCommand, fd: int32(fd), command: command, userData: uint64(seat*Depth) + uint64(t)}, tag: t, result: result}
 }
 
-// start must leave a device that can be recovered wherever a kill comes. So the fetches go in one call,
-// and before the mapping. They lack CAP_SYS_ADMIN, or the kernel would read the partition table while
-// it starts the device, and a kill then would wedge the driver until a reboot.
-func (c *channel) start() (err error) {
-	r := c.ring
-	c.seat = slices.Index(r.channels[:], nil)
-	r.channels[c.seat] = c
+// fetchAll makes one call, since a device that was killed with only some tags fetched cannot be recovered.
+func fetchAll(r *uring[ioEntry], fd, seat int) {
 	for t := range tag(Depth) {
-		c.send(commandFetch, t, 0, r.unprivileged)
+		r.queue(commandFor(commandFetch, fd, seat, t, 0))
 	}
 	for r.unsubmitted() > 0 {
 		r.submit()
 	}
-	if r.Poll(); c.failure != nil {
-		return c.failure
-	}
+}
+
+// start fetches before it maps. After a kill between the two in the other order, no process could map again.
+func (c *channel) start() (err error) {
+	r := c.ring
+	c.seat = slices.Index(r.channels[:], nil)
+	r.channels[c.seat] = c
+	fetchAll(r.uring, c.fd, c.seat)
 	pages := (int(unsafe.Sizeof(*c.descriptors))-1)/os.Getpagesize() + 1
 	if c.mapping, err = unix.Mmap(c.fd, 0, pages*os.Getpagesize(), unix.PROT_READ, unix.MAP_SHARED); err == nil {
 		c.descriptors = (*[Depth]descriptor)(unsafe.Pointer(&c.mapping[0]))
+	} else {
+		c.descriptors = new([Depth]descriptor) // Newer kernels send requests at once.
+		c.queue.Abort()
 	}
-	return err
+	r.Poll()
+	return cmp.Or(c.failure, err)
 }
 
 func (c *channel) completed(t tag, result int32) {
@@ -177,7 +178,7 @@ func (c *channel) completed(t tag, result int32) {
 }
 
 func (c *channel) answer(t tag, result int32) {
-	c.send(commandCommit, t, result, 0)
+	c.ring.queue(commandFor(commandCommit, c.fd, c.seat, t, result))
 	if r := c.ring; !r.due {
 		r.due = true
 		r.loop.Defer(r.flushLater)

@@ -18,9 +18,8 @@ const (
 	setupWideEntries = 1 << 10 // IORING_SETUP_SQE128
 	setupNoArray     = 1 << 16
 
-	enterGetEvents      = 1 << 0
-	registerPersonality = 9
-	opCommand           = 46 // IORING_OP_URING_CMD
+	enterGetEvents = 1 << 0
+	opCommand      = 46 // IORING_OP_URING_CMD
 
 	entriesOffset = 0x10000000
 )
@@ -38,15 +37,13 @@ type uringParams struct {
 
 // An entry is the head of a submission. The command's own bytes follow it.
 type entry struct {
-	opcode      uint8
-	_           [3]uint8
-	fd          int32
-	command     uint32
-	_           [5]uint32
-	userData    uint64
-	_           uint16
-	personality personality
-	_           uint32
+	opcode   uint8
+	_        [3]uint8
+	fd       int32
+	command  uint32
+	_        [5]uint32
+	userData uint64
+	_        uint64
 }
 
 type completion struct {
@@ -54,9 +51,6 @@ type completion struct {
 	result   int32
 	_        uint32
 }
-
-// A personality names other credentials for a command to run under. Zero is the thread's own.
-type personality uint16
 
 // A uring takes submissions of type E, which begins with an entry.
 type uring[E any] struct {
@@ -145,39 +139,4 @@ func (r *uring[E]) call(e E) (result int32, err error) {
 			return 0, errno
 		}
 	}
-}
-
-// withoutSysAdmin registers credentials that lack CAP_SYS_ADMIN. They are made on a thread that then
-// ends, because a thread whose credentials have ever changed is refused by the RDMA descriptors.
-func (r *uring[E]) withoutSysAdmin() (p personality, err error) {
-	onDoomedThread(func() {
-		header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
-		var caps [2]unix.CapUserData
-		if err = unix.Capget(&header, &caps[0]); err != nil {
-			return
-		}
-		caps[0].Effective &^= 1 << unix.CAP_SYS_ADMIN
-		if err = unix.Capset(&header, &caps[0]); err != nil {
-			return
-		}
-		id, _, errno := unix.Syscall6(unix.SYS_IO_URING_REGISTER, uintptr(r.fd), registerPersonality, 0, 0, 0, 0)
-		if p = personality(id); errno != 0 {
-			err = errno
-		}
-	})
-	return p, err
-}
-
-func onDoomedThread(f func()) {
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		if runtime.LockOSThread(); unix.Gettid() == unix.Getpid() { // Go never ends the main thread.
-			defer runtime.UnlockOSThread()
-			onDoomedThread(f)
-			return
-		}
-		f()
-	}()
-	<-done
 }

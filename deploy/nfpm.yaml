@@ -17,6 +17,7 @@ contents:
   - { src: deploy/unmount, dst: /usr/libexec/srpd/unmount }
   - { src: deploy/srpd.service, dst: /usr/lib/systemd/system/srpd.service }
   - { src: deploy/srpd-unmount.service, dst: /usr/lib/systemd/system/srpd-unmount.service }
+  - { src: deploy/srpd-release.service, dst: /usr/lib/systemd/system/srpd-release.service }
   - { src: deploy/modules-load.conf, dst: /usr/lib/modules-load.d/srpd.conf }
   - { src: deploy/59-srpd.rules, dst: /usr/lib/udev/rules.d/59-srpd.rules }
   - { src: deploy/srpd.toml, dst: /etc/srpd/srpd.toml, type: config|noreplace }

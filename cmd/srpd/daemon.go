@@ -90,7 +90,7 @@ func runDaemon(g *globals, metricsListen string, load func() (*config.Config, er
 	}
 	d, err := daemon.Open(daemon.Options{
 		Version: buildVersion(), StateDir: g.stateDir, SocketDir: filepath.Join(filepath.Dir(socket), "exports"),
-		ResizeDir: filepath.Join(filepath.Dir(socket), "resize"), NamesDir: namesDir(socket),
+		ResizeDir: resizeDir(socket), NamesDir: namesDir(socket),
 		Sysfs: g.sysfs, LoadConfig: load, Log: log, LogLevel: level,
 	})
 	if err != nil {
@@ -133,7 +133,8 @@ func runDaemon(g *globals, metricsListen string, load func() (*config.Config, er
 	return nil
 }
 
-func namesDir(socket string) string { return filepath.Join(filepath.Dir(socket), "names") }
+func resizeDir(socket string) string { return filepath.Join(filepath.Dir(socket), "resize") }
+func namesDir(socket string) string  { return filepath.Join(filepath.Dir(socket), "names") }
 
 // awaitStop feeds systemd's watchdog for as long as the event loop turns.
 func awaitStop(d *daemon.Daemon, signals <-chan os.Signal, log *zap.Logger) {

@@ -65,7 +65,7 @@ Results go to stdout and messages to stderr.
 		newReservationCommand(g), newFenceAgentCommand(g), newInspectCommand(g),
 		newIdentityCommand(g), newDoctorCommand(g), newTopCommand(g), newConfigCommand(g),
 		newDetachCommand(g), newAttachCommand(g), newEventsCommand(g), newTraceCommand(g), newReportCommand(g),
-		newDiscoverCommand(g), newQemuCommand(g), newUblkCommand(g), newVersionCommand(g), newManualCommand(),
+		newDiscoverCommand(g), newQemuCommand(g), newReleaseCommand(g), newUblkCommand(g), newVersionCommand(g), newManualCommand(),
 	)
 	root.AddCommand(daemonCommands(g)...)
 	return root

@@ -2,7 +2,6 @@ package main
 
 import (
 	"fmt"
-	"path/filepath"
 
 	"github.com/spf13/cobra"
 
@@ -14,16 +13,15 @@ import (
 func newUblkCommand(g *globals) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "ublk",
-		Short: "Do for a ublk device what the kernel or nbd-client does for /dev/nbdX",
+		Short: "Do for a ublk device what the kernel does for /dev/nbdX",
 	}
-	name := func(arg string) string { return filepath.Base(followDeviceLink(arg)) }
 	cmd.AddCommand(&cobra.Command{
 		Use:     "id DEVICE",
 		Short:   "Print the stable name of a ublk device, or fail if it is not srpd's",
 		Example: "  srpd ublk id /dev/ublkb0",
 		Args:    takesArgs(1, 1, "one device"),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			id, err := ublkdev.Owner(name(args[0]), blockdev.NamesDir(namesDir(g.socket)))
+			id, err := ublkdev.Owner(deviceName(args[0]), blockdev.NamesDir(namesDir(g.socket)))
 			if err == nil {
 				_, err = fmt.Fprintln(cmd.OutOrStdout(), export.NamePrefix+string(id))
 			}
@@ -37,20 +35,12 @@ the device, and the udev rules whenever the device has been written and closed.`
 		Example: "  srpd ublk partitions /dev/ublkb0",
 		Args:    takesArgs(1, 1, "one device"),
 		RunE: func(_ *cobra.Command, args []string) error {
-			device := blockdev.Device{Name: name(args[0]), Sysfs: string(g.sysfs)}
+			device := blockdev.Device{Name: deviceName(args[0]), Sysfs: string(g.sysfs)}
 			if _, err := ublkdev.Owner(device.Name, ""); err != nil {
 				return err
 			}
 			return device.UpdatePartitions()
 		},
-	}, &cobra.Command{
-		Use:   "release DEVICE",
-		Short: "Delete a ublk device for which no daemon can come back",
-		Long: `Delete a ublk device that has no daemon. The I/O that waits for one fails, and
-writes that were not flushed are lost, as in a power cut.`,
-		Example: "  srpd ublk release /dev/ublkb0",
-		Args:    takesArgs(1, 1, "one device"),
-		RunE:    func(_ *cobra.Command, args []string) error { return ublkdev.Release(name(args[0])) },
 	})
 	return cmd
 }

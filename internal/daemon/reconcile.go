@@ -138,7 +138,7 @@ func (r *reconciler) attach(u unexported, kind config.Export, left orphans) (exp
 	unexpected := left.exist() && !r.model.devices[id].adopted
 	if unexpected && u.info.Fingerprint == "" && !u.options.ResumeUnidentified {
 		return nil, fmt.Errorf("%s is left from an earlier daemon, and the LUN has no serial or WWID to prove that it is "+
-			"the same disk; set resume_unidentified, or release the device with '%s'", left.path(), export.ReleaseCommand(left.path()))
+			"the same disk; set resume_unidentified, or release the device with 'srpd release'", left.path())
 	}
 	disk, err := r.engine.Disk(id)
 	if err != nil {

@@ -63,7 +63,7 @@ func (e *exam) exports() {
 	}
 	for _, d := range e.Status.Unserved {
 		e.add(Warn, "device", fmt.Sprintf("%s (%s) is not served by this daemon, so its I/O waits unless another serves it", d.Path, d.ID),
-			fmt.Sprintf(`log in to its target, which takes it over; if the disk is gone for good, "%s"`, export.ReleaseCommand(d.Path)))
+			fmt.Sprintf(`log in to its target, which takes it over; if the disk is gone for good, "srpd release %s"`, d.Path))
 	}
 	for _, d := range e.Status.Devices {
 		if d.Warning != "" {

@@ -7,7 +7,6 @@ package export
 
 import (
 	"context"
-	"strings"
 
 	"srpd/initiator"
 	"srpd/internal/engine"
@@ -107,11 +106,3 @@ const AliasDir = "/dev/srpd/"
 
 // Link is the path that udev gives a disk's device.
 func Link(id initiator.DiskID) string { return "/dev/disk/by-id/" + NamePrefix + string(id) }
-
-// ReleaseCommand is what frees a kernel device that no daemon will serve again.
-func ReleaseCommand(path string) string {
-	if strings.HasPrefix(path, "/dev/ublkb") {
-		return "srpd ublk release " + path
-	}
-	return "nbd-client -d " + path
-}

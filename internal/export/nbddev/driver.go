@@ -8,12 +8,14 @@ package nbddev
 import (
 	"context"
 	"errors"
+	"fmt"
 	"strconv"
 	"strings"
 	"sync"
 	"time"
 
 	"go.uber.org/zap"
+	"golang.org/x/sys/unix"
 
 	"srpd/initiator"
 	"srpd/internal/engine"
@@ -133,6 +135,25 @@ func (dr *Driver) reconnect(kernel nbd.Device, info initiator.Info) (l link, err
 		return err
 	})
 	return l, err
+}
+
+// Release disconnects a device of srpd's that has no daemon, and so fails the I/O that waits for one.
+func Release(sysfs, name string, resizes resize.Dir) error {
+	for _, kernel := range nbd.Devices(sysfs) {
+		if kernel.Name() != name || !strings.HasPrefix(kernel.Backend, export.NamePrefix) {
+			continue
+		}
+		resizes.Abandon(kernel)
+		return resizes.Netlink(func() error {
+			fd, err := kernel.ReconnectWithin(time.Second) // It is refused if the device is served.
+			if err != nil {
+				return err
+			}
+			defer func() { _ = unix.Close(fd) }()
+			return kernel.Disconnect()
+		})
+	}
+	return fmt.Errorf("%.40q is not a whole device of srpd's", name)
 }
 
 func backendID(info initiator.Info) string { return export.NamePrefix + string(info.ID) }

@@ -42,7 +42,7 @@ func RunJob(request json.RawMessage) error {
 	})
 }
 
-var errServed = errors.New("a process is serving it")
+var errServed = errors.New("another process is serving the device")
 
 // deleteUnserved keeps anybody from starting or taking over a device while it deletes it.
 func deleteUnserved(c *ublk.Control, index ublk.Index, may func(ublk.Info) bool) error {

@@ -8,6 +8,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"time"
 
 	"srpd/initiator"
 	"srpd/internal/export/blockdev"
@@ -66,11 +67,13 @@ func Owner(name string, names blockdev.NamesDir) (id initiator.DiskID, err error
 // Release deletes a device of srpd's that has no daemon, and so fails the I/O that waits for one.
 func Release(name string) error {
 	return withDevice(name, func(c *ublk.Control, info ublk.Info) error {
-		err := deleteUnserved(c, info.Index, func(now ublk.Info) bool { return now.Label == info.Label })
-		if errors.Is(err, errServed) {
-			err = fmt.Errorf("%w; use 'srpd logout'", err)
+		// The kernel takes a moment to see a daemon go.
+		for end := time.Now().Add(time.Second); ; time.Sleep(releaseGap) {
+			err := deleteUnserved(c, info.Index, func(now ublk.Info) bool { return now.Label == info.Label })
+			if !errors.Is(err, errServed) || time.Now().After(end) {
+				return err
+			}
 		}
-		return err
 	})
 }
 

@@ -161,7 +161,7 @@ func releaseDevices() {
 		if _, err := fmt.Sscanf(name, "nbd%d", &index); err == nil {
 			go func() { _ = disconnectNBD(index) }()
 		} else {
-			go func() { _, _ = Here("srpd logout --force " + name + " || srpd ublk release " + name) }()
+			go func() { _, _ = Here("srpd logout --force " + name + " || srpd release " + name) }()
 		}
 	}
 	time.Sleep(time.Second)

@@ -10,7 +10,6 @@ import (
 	"testing"
 
 	"srpd/internal/control"
-	"srpd/internal/export"
 )
 
 func (l *Lab) expectNothingLeft() {
@@ -85,10 +84,13 @@ func TestRememberedLoginWaitsForAdapterAndTarget(t *testing.T) {
 	data := Stamp(Buffer(Block), 0, 1)
 	l.Must(overwrite(device, data))
 
+	l.Refused(Here, "srpd release "+device, "srpd logout")
+	l.Refused(Here, "srpd --socket /run/none release "+device, "another process is serving")
+
 	// As after a reboot: the state file and nothing else. This is also the manual's way to
 	// release a device without a daemon.
 	l.Stop(syscall.SIGTERM)
-	l.Sh(export.ReleaseCommand(device))
+	l.Srpd("release", device)
 	l.Await("the device to go", Patience, func() bool { return len(kernelDevices()) == 0 })
 	l.arrange(Bare)
 	l.StartDaemon()

@@ -133,6 +133,7 @@ func TestSystemd(t *testing.T) {
 
 	l.Refused(Peer, "dpkg -r srpd", "in use", "/srv/data|dm-")
 	step("left dirty data", `systemctl is-active srpd
+		modprobe loop; losetup --find --read-only $(findmnt -no SOURCE /srv/c) # No script takes this down, and systemd flushes it last of all.
 		sysctl -q vm.dirty_writeback_centisecs=0
 		head -c 3M /dev/urandom | tee /var/sample /srv/{a,b,c}/sample >/dev/null`)
 	l.shutDownSystemd()

@@ -111,7 +111,6 @@ func TestUblkDeviceIsReplacedAndAStrangersIsLeftAlone(t *testing.T) {
 	device := l.Login(Spec)[0]
 	data := Stamp(Buffer(Block), 0, 1)
 	l.Must(overwrite(device, data))
-	l.Refused(Here, "srpd ublk release "+device, "srpd logout")
 	c, err := ublk.OpenControl()
 	l.Must(err)
 	defer c.Close()
@@ -131,12 +130,12 @@ func TestUblkDeviceIsReplacedAndAStrangersIsLeftAlone(t *testing.T) {
 
 	l.Stop(syscall.SIGTERM)
 	l.Refused(Here, "srpd doctor", device+" has no daemon")
-	l.Srpd("ublk", "release", device)
+	l.Srpd("release", device)
 	var stranger ublk.Info
 	l.Await("its number to be free", Patience, func() bool { return len(ublk.Indexes("/sys")) == 0 })
 	stranger, err = c.Add(1, ublk.Shape{SizeBytes: 16 << 20, Identity: initiator.Identity{BlockBytes: 512}})
 	l.Must(err)
-	l.Refused(Here, "srpd ublk release "+stranger.Index.Name(), "not srpd's")
+	l.Refused(Here, "srpd release "+stranger.Index.Name(), "not srpd's")
 	l.StartDaemon()
 	wantData()
 	if now, err := c.Info(stranger.Index); err != nil || now != stranger {

@@ -7,7 +7,7 @@ section: admin
 maintainer: The srpd project
 description: |
   Userspace SRP initiator
-  Logs in to SCSI RDMA Protocol targets and serves their LUNs as /dev/nbdX,
+  Logs in to SCSI RDMA Protocol targets and serves their LUNs as block devices,
   with discovery and multipath built in.
 umask: 0o022
 

@@ -37,7 +37,7 @@ func newRootCommand() *cobra.Command {
 		Use:   "srpd",
 		Short: "Use the disks of SRP targets over InfiniBand or RoCE",
 		Long: `srpd is an SRP initiator in user space. Its daemon logs in to storage targets over
-InfiniBand or RoCE and serves each LUN as /dev/nbdX, or on a socket for qemu.
+InfiniBand or RoCE and serves each LUN as /dev/nbdX or /dev/ublkbN, or on a socket.
 Results go to stdout and messages to stderr.
 
 ` + exitCodeHelp,

@@ -3,7 +3,7 @@
 package lab
 
 import (
-	"encoding/json"
+	"context"
 	"net"
 	"os"
 	"os/exec"
@@ -153,10 +153,11 @@ func (l *Lab) kernelLogin() []string {
 		for disk in /sys/class/scsi_device/*/device/block/*; do echo /dev/${disk##*/}; done`, Spec))
 }
 
-// Status is what "srpd list --json" prints.
-func (l *Lab) Status() (status control.Status) {
+// Status is what "srpd list --json" prints. Starting that would take half a second under emulation.
+func (l *Lab) Status() control.Status {
 	l.Helper()
-	l.Must(json.Unmarshal([]byte(l.Srpd("list", "--json")), &status))
+	status, err := control.NewClient(controlSocket).Status(context.Background())
+	l.Must(err)
 	return status
 }
 

@@ -54,6 +54,9 @@ func (p *lunPath) Ask(cdb scsi.CDB, length int, done func([]byte, scsi.Result)) 
 	p.s.ch.Ask(p.unit, cdb, length, done)
 }
 
+// Neighbour implements inspect.LUN.
+func (p *lunPath) Neighbour() *inspect.Info { return &p.s.scan.latest }
+
 // Distrust keeps I/O off the path until an inspection has ended well.
 func (p *lunPath) Distrust() {
 	if p.state == PathUp {
@@ -207,7 +210,7 @@ func (p *lunPath) learn(f inspect.Info) {
 		p.s.in.logf(LevelWarn, p.s, p.disk, "the target has turned on the write cache of LUN %v, as SCST does at a reset; "+
 			"this host now flushes it, but one that has not noticed does not", p.lun)
 	}
-	p.info, p.fingerprint = f, fingerprint
+	p.info, p.fingerprint, p.s.scan.latest = f, fingerprint, f
 }
 
 // judge decides whether the LUN, as last inspected, has its disk's name and takes I/O.

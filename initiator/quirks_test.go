@@ -93,3 +93,23 @@ func TestStuckLUN0CostsTheOthersNothing(t *testing.T) {
 		})
 	}
 }
+
+func TestOnlyALUNOfTheSameModelIsSparedThePageHeaders(t *testing.T) {
+	b := loggedIn(t, setup{lun: sim.LUNConfig{Serial: "1"}})
+	headers := map[initiator.LUN]int{}
+	b.fault = func(c sim.Command) (f sim.Fault) {
+		if c.Op == sim.OpInquiry && c.Bytes == 4 && c.Refusal == (sim.Sense{}) {
+			headers[c.LUN]++
+		}
+		return f
+	}
+	headersOf := func(number initiator.LUN, c sim.LUNConfig) int {
+		c.SizeBytes = mib
+		_, disk := b.addDisk(number, c)
+		equal(t, "ID", disk.Info().ID, loggedIn(t, setup{lun: c}).disk.Info().ID)
+		return headers[number]
+	}
+	equal(t, "headers", headersOf(1, sim.LUNConfig{Serial: "a serial that is longer"}), 0)
+	equal(t, "headers", headersOf(2, sim.LUNConfig{Serial: "3"}), 0)
+	equal(t, "headers of another model", headersOf(3, sim.LUNConfig{Serial: "4", Model: "old"}), 5)
+}

@@ -11,6 +11,7 @@ import (
 
 	"srpd/descriptors"
 	"srpd/initiator/internal/channel"
+	"srpd/initiator/internal/inspect"
 	"srpd/initiator/internal/scsi"
 )
 
@@ -45,6 +46,7 @@ type scanState struct {
 	// acceptSwaps lets a LUN that has replaced another become a new disk.
 	acceptSwaps bool
 	concluding  bool
+	latest      inspect.Info // Of any LUN.
 
 	listing  *listing // Nil if no answer is awaited.
 	listedAt time.Duration

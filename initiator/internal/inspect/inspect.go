@@ -17,6 +17,8 @@ const (
 	// maxRestarts bounds the unit attentions that one inspection clears.
 	maxRestarts = 16
 	headerBytes = 4
+	// maxGuessBytes fits the one byte that the length had before SPC-3.
+	maxGuessBytes = 255
 )
 
 // A Depth says how much an inspection asks.
@@ -46,6 +48,8 @@ func (e *Error) Error() string { return e.question + " failed: " + e.result.Erro
 type LUN interface {
 	Now() time.Duration
 	Ask(cdb scsi.CDB, length int, done func([]byte, scsi.Result))
+	// Neighbour is the latest that any LUN of its connection has said.
+	Neighbour() *Info
 	// Distrust says that the LUN has changed, so that I/O must wait for the outcome.
 	Distrust()
 	Inspected(v *Inspection, err error)
@@ -129,11 +133,20 @@ func (v *Inspection) askNext() {
 	}
 }
 
-// ask asks for no more of a page than it has, as Linux does: before SPC-3 the length was one byte.
+// likelyBytes is no more than a page has, since old devices fail on that, and Linux asks for its header first.
+// But a LUN of the same model has shown the length, which spares a large target a third of its first questions.
+func (v *Inspection) likelyBytes(page scsi.Page) int {
+	n := v.pageBytes[page]
+	if like := v.lun.Neighbour(); n == 0 && like.Inquiry == v.Inquiry {
+		n = min(like.pageBytes[page], maxGuessBytes)
+	}
+	return max(n, headerBytes)
+}
+
 func (v *Inspection) ask(q *question) {
 	cdb := q.cdb
 	if v.asked = q.length; q.vpd {
-		v.asked = max(v.pageBytes[q.page], headerBytes)
+		v.asked = v.likelyBytes(q.page)
 		cdb = scsi.VPD(q.page, v.asked)
 	}
 	v.lun.Ask(cdb, v.asked, v.hear)

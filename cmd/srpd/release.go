@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"path/filepath"
 	"slices"
@@ -25,7 +26,10 @@ and writes that were not flushed are lost, as in a power cut.`,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			name := deviceName(args[0])
 			// In an outage the kernel cannot tell that an NBD device is served.
-			status, _ := g.status(cmd.Context())
+			status, err := g.status(cmd.Context())
+			if err != nil && !errors.Is(err, control.ErrNoDaemon) {
+				return fmt.Errorf("cannot tell whether the daemon serves /dev/%s: %w", name, err)
+			}
 			if slices.ContainsFunc(status.Devices, func(d control.Device) bool { return d.Path == "/dev/"+name }) {
 				return &control.Error{Code: control.CodeBusy, Message: fmt.Sprintf("the daemon serves /dev/%s; use 'srpd logout' or 'srpd detach'", name)}
 			}

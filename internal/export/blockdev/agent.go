@@ -247,7 +247,9 @@ func (j job) run(forDriver func(json.RawMessage) error) (claim *os.File, err err
 		return nil, err
 	case jobPrepare:
 		if j.Device.NoScan {
-			err = j.Device.UpdatePartitions()
+			if err = j.Device.UpdatePartitions(); errors.Is(err, ErrPartitionInUse) {
+				err = nil // As with any disk, that is for whoever changed the table to mend.
+			}
 		}
 		if err := errors.Join(err, j.tune()); err != nil {
 			return nil, err
@@ -258,15 +260,7 @@ func (j job) run(forDriver func(json.RawMessage) error) (claim *os.File, err err
 		return nil, nil
 	}
 	// The first open also reads the partition table.
-	file, err := os.Open(j.Device.Path())
-	if err != nil {
-		return nil, err
-	}
-	flag := 0
-	if *j.ReadOnly {
-		flag = 1
-	}
-	if err = errors.Join(unix.IoctlSetPointerInt(int(file.Fd()), unix.BLKROSET, flag), file.Close()); err == nil && j.Fresh {
+	if err = j.Device.SetReadOnly(*j.ReadOnly); err == nil && j.Fresh {
 		// The kernel announces a connected device as a change, but LVM looks only at those that are added.
 		err = os.WriteFile(j.Device.file("uevent"), []byte("add"), 0)
 	}

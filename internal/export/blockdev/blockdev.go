@@ -5,8 +5,11 @@ package blockdev
 import (
 	"context"
 	"errors"
+	"os"
 	"path/filepath"
 	"strconv"
+
+	"golang.org/x/sys/unix"
 
 	"srpd/internal/export"
 	"srpd/internal/sysfs"
@@ -49,6 +52,19 @@ func (d Device) SizeBytes() int64 {
 
 // ReadOnly reports whether the kernel refuses writes.
 func (d Device) ReadOnly() bool { return d.read("ro") == "1" }
+
+// SetReadOnly may wait for I/O, so a daemon has its Agent call it.
+func (d Device) SetReadOnly(on bool) error {
+	file, err := os.Open(d.Path())
+	if err != nil {
+		return err
+	}
+	flag := 0
+	if on {
+		flag = 1
+	}
+	return errors.Join(unix.IoctlSetPointerInt(int(file.Fd()), unix.BLKROSET, flag), file.Close())
+}
 
 // Tuned reports whether Prepare has written the tuning.
 func (d Device) Tuned(tuning []Attribute) bool {

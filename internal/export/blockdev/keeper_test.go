@@ -133,3 +133,11 @@ func TestKeeperFollowsTheDiskAndNamesALastingFailure(t *testing.T) {
 	k.change(func(w *wish) { w.readOnly = false })
 	await(t, "the flag to be cleared", func() bool { return k.isSettled() && !a.device.ReadOnly() })
 }
+
+func TestReadAheadIsTwoOptimalTransfers(t *testing.T) {
+	for optimal, kib := range map[int64]string{0: "128", 4096: "128", 1 << 20: "2048", 1 << 30: "32768"} {
+		if got := (wish{optimalBytes: optimal}).freshTuning()[0]; got != (Attribute{File: "queue/read_ahead_kb", Value: kib}) {
+			t.Errorf("%d optimal bytes give %v, want %s KiB", optimal, got, kib)
+		}
+	}
+}

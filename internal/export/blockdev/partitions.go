@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -22,22 +23,37 @@ type extent struct{ start, sectors int64 }
 // A table gives partitions by their numbers.
 type table map[int]extent
 
+// ErrPartitionInUse is a table that the kernel has not taken whole.
+var ErrPartitionInUse = errors.New("a partition that is in use keeps its old place and size; unmount it, and run this again")
+
 // UpdatePartitions makes the kernel's partitions those of the device's table. It leaves alone any
 // that are right, which "partx --update" would remove for a moment. It waits for I/O.
 func (d Device) UpdatePartitions() error {
-	listed, err := d.partx("--raw", "--noheadings", "--output", "NR,START,SECTORS")
-	if err == nil && listed == "" { // It fails alike for no table, and for one that it cannot read.
-		err = d.readStart()
-	}
+	want, err := d.readTable()
 	if err != nil {
 		return fmt.Errorf("read the partition table: %w", err)
 	}
-	for _, args := range d.partitions().changesTo(parseTable(listed)) {
+	for _, args := range d.partitions().changesTo(want) {
 		if _, err := d.partx(args...); err != nil {
 			return err
 		}
 	}
+	if slices.ContainsFunc(d.partitions().changesTo(want), func(args []string) bool { return args[0] == "--delete" }) {
+		return ErrPartitionInUse
+	}
 	return nil
+}
+
+// readTable tells no table from one that cannot be read, for which partx fails alike.
+func (d Device) readTable() (table, error) {
+	list := func() (string, error) { return d.partx("--raw", "--noheadings", "--output", "NR,START,SECTORS") }
+	listed, err := list()
+	if err == nil && listed == "" {
+		if err = d.readStart(); err == nil && len(d.partitions()) > 0 {
+			listed, err = list() // The disk may only just have come back.
+		}
+	}
+	return parseTable(listed), err
 }
 
 func (d Device) readStart() error {

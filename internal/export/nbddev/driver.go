@@ -144,7 +144,7 @@ func Release(sysfs, name string, resizes resize.Dir) error {
 			continue
 		}
 		resizes.Abandon(kernel)
-		return resizes.Netlink(func() error {
+		err := resizes.Netlink(func() error {
 			fd, err := kernel.ReconnectWithin(time.Second) // It is refused if the device is served.
 			if err != nil {
 				return err
@@ -152,6 +152,10 @@ func Release(sysfs, name string, resizes resize.Dir) error {
 			defer func() { _ = unix.Close(fd) }()
 			return kernel.Disconnect()
 		})
+		if err == nil && block(kernel).ReadOnly() {
+			err = block(kernel).SetReadOnly(false) // The flag would stay for the next user of the index.
+		}
+		return err
 	}
 	return fmt.Errorf("%.40q is not a whole device of srpd's", name)
 }

@@ -106,7 +106,7 @@ func (s *supervisor) reconnect(kernel nbd.Device, info initiator.Info) error {
 	d.serve(l.fd)
 	if l.fresh {
 		d.Replace(block(l.kernel))
-		d.log.Warn("the device was disconnected behind srpd's back; use 'srpd logout' to remove it", zap.String("now", d.Path()))
+		d.log.Warn("the device was disconnected behind srpd's back; use 'srpd detach' to remove it", zap.String("now", d.Path()))
 	}
 	return nil
 }

@@ -17,7 +17,10 @@ import (
 	"srpd/reactor"
 )
 
-const retryFailed = time.Second
+const (
+	retryFailed = time.Second
+	deleteTries = 3
+)
 
 // A device is a disk on /dev/ublkbN. It implements export.Export and engine.Frontend.
 type device struct {
@@ -148,7 +151,7 @@ func (d *device) replace(info initiator.Info) error {
 	opened, err := d.open(info, export.Request{})
 	if err == nil {
 		d.Replace(opened.Device)
-		d.log.Warn("the device was deleted behind srpd's back; use 'srpd logout' to remove it", zap.String("now", d.Path()))
+		d.log.Warn("the device was deleted behind srpd's back; use 'srpd detach' to remove it", zap.String("now", d.Path()))
 	}
 	return err
 }
@@ -177,10 +180,16 @@ func (d *device) Remove() error {
 		}
 	})
 	defer d.driver.noteGone(d.link.Info)
-	if err := d.driver.host.Delegate(job{jobDelete, d.link.Index, d.link.Label}); err != nil {
-		return fmt.Errorf("delete %s: %w", d.Path(), err)
+	for try := 1; ; try++ {
+		// The agent may die. A job that it had done does nothing when repeated.
+		err := d.driver.host.Delegate(job{jobDelete, d.link.Index, d.link.Label})
+		if err == nil {
+			return nil
+		} else if try == deleteTries {
+			return fmt.Errorf("delete %s: %w", d.Path(), err)
+		}
+		time.Sleep(retryFailed)
 	}
-	return nil
 }
 
 func (d *device) Drain(ctx context.Context) {

@@ -94,6 +94,8 @@ func TestUblkPartitionsAndLinksFollowTheTable(t *testing.T) {
 		mount --mkdir UUID=$(blkid -o value -s UUID $1p1) /run/fs0
 		sfdisk -q --no-reread --no-tell-kernel --delete $1 2`, device)
 	l.Await("the partition to go", Patience, func() bool { _, err := os.Stat(device + "p2"); return err != nil })
+	l.Sh("echo ,2M | sfdisk -q --no-reread --no-tell-kernel -N 1 $1", device)
+	l.Refused(Here, "srpd ublk partitions "+device, "keeps its old place")
 	l.Refused(Here, "srpd logout "+device, "mounted on /run/fs0")
 	l.Sh("umount /run/fs0; udevadm settle")
 }

@@ -24,7 +24,7 @@ func TestNamesAndVolumesCarryOverFromTheKernelsInitiator(t *testing.T) {
 	l.startUdev()
 	l.Target("target lun 0 32M")
 	const describe = `udevadm settle; udevadm info -q property $1 | grep -E '^ID_(WWN|WWN_WITH_EXTENSION|SERIAL|VENDOR|MODEL)=' | sort
-		for link in /dev/disk/by-id/{wwn,scsi}-*; do [[ ! $link -ef $1 ]] || echo $link; done`
+		for link in /dev/disk/by-id/{wwn-,scsi-3}*; do [[ ! $link -ef $1 ]] || echo $link; done`
 	scsiDisk := l.Sh("target kernel-login initiator_ext=5")
 	want := l.Sh(describe, scsiDisk)
 

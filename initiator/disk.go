@@ -211,6 +211,9 @@ func (d *Disk) Status() DiskStatus {
 		st.Paths = append(st.Paths, p.status())
 	}
 	st.State, st.HeldFor = d.State()
+	if d.loss.stands() {
+		st.LostFor = d.in.now() - d.loss.since
+	}
 	if st.State == DiskHolding || st.State == DiskFailing {
 		st.Reason = d.holdReason()
 	}

@@ -1,5 +1,7 @@
 package initiator
 
+import "time"
+
 type lossState uint8
 
 const (
@@ -13,6 +15,7 @@ const (
 type loss struct {
 	state  lossState
 	reason string
+	since  time.Duration
 	serial uint64
 	// dropped counts the times that writes were given up, which fails the requests that straddle one.
 	dropped uint64
@@ -43,7 +46,7 @@ func (d *Disk) RecordLoss(reason string) {
 	news := !l.stands()
 	l.state, l.serial = lossUnreported, l.serial+1
 	if news {
-		l.reason = reason
+		l.reason, l.since = reason, d.in.now()
 		if !d.closed {
 			d.in.logf(LevelWarn, nil, d, "%v, so flushes fail: %s", ErrLost, reason)
 		}

@@ -125,6 +125,8 @@ type DiskStatus struct {
 	// Twin says that another disk has the same name.
 	Twin bool
 	Loss LossStatus
+	// LostFor is how long this process has known of it.
+	LostFor time.Duration
 	// AtRisk says that only this process has some acknowledged writes: its death would be a loss.
 	AtRisk bool
 	// MissingBytes is the part of UnflushedBytes that read back different, and awaits the next write or flush.

@@ -97,6 +97,9 @@ func runDaemon(g *globals, metricsListen string, load func() (*config.Config, er
 		return err
 	}
 	defer d.Stop()
+	if err := events.History(g.stateDir).KeepCrash(); err != nil {
+		log.Warn("a crash will be missing from 'srpd report'", zap.Error(err))
+	}
 
 	// Whatever can refuse the start comes before any device is touched.
 	listener, err := control.Listen(g.socket)

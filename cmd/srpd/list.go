@@ -101,7 +101,7 @@ func deviceRemarks(d control.Device) (remarks []string) {
 	}
 	remark(d.Alias != "", "alias %s", d.Alias)
 	remark(d.Reason != "", "%s%s", d.Reason, when(" (since %s)", d.HeldSince))
-	remark(d.Lost, `WRITES LOST: %s; flushes fail until "srpd acknowledge %s"`, d.LossReason, d.ID)
+	remark(d.Lost, `WRITES LOST%s: %s; flushes fail until "srpd acknowledge %s"`, when(" (seen at %s)", d.LostAt), d.LossReason, d.ID)
 	remark(d.MissingBytes > 0, "%d unflushed bytes are not on the LUN as this host wrote them; its next write or flush replays them", d.MissingBytes)
 	if d.Reservation != nil {
 		remarks = append(remarks, describeReservation(*d.Reservation))

@@ -63,13 +63,13 @@ The options suit -drive, -blockdev and --image-opts.`,
 	return cmd
 }
 
-// devicesNamed gives a target's devices in LUN order, or else the one with that path or ID.
+// devicesNamed gives a target's devices in LUN order, or else the one with that path, ID or alias.
 func devicesNamed(status control.Status, name string) (devices []control.Device) {
 	luns := map[string]uint64{}
 	for _, d := range status.Devices {
 		if i := slices.IndexFunc(d.Paths, func(l control.PathLUN) bool { return l.Target == name }); i >= 0 {
 			luns[d.ID], devices = d.Paths[i].LUN, append(devices, d)
-		} else if name == d.ID || name == d.Path {
+		} else if name == d.ID || name == d.Path || name == d.Alias && name != "" {
 			devices = append(devices, d)
 		}
 	}

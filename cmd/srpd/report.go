@@ -14,10 +14,16 @@ import (
 
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
+
+	"srpd/internal/events"
 )
 
-// kernelLines is how many of those that concern RDMA and NBD go into a report.
-const kernelLines = 500
+const (
+	// kernelLines is how many of those that concern RDMA and NBD go into a report.
+	kernelLines = 500
+	// inspectedDevices are few, since each may wait for a target that is away.
+	inspectedDevices = 2
+)
 
 var kernelTopics = regexp.MustCompile(`(?i)nbd|ublk|rdma|infiniband|\bib_|\bsrp|mlx|rxe|hfi1|bnxt_re|blocked for more|iommu|dmar`)
 
@@ -27,7 +33,8 @@ func newReportCommand(g *globals) *cobra.Command {
 		Use:   "report [FILE]",
 		Short: "Gather what a bug report needs into one file",
 		Long: `Write one text file with the versions, the adapters and their counters, the config,
-what doctor, list, trace and events print, and the kernel's messages about RDMA and NBD.
+what doctor, list, trace, discover and events print, the daemon's last crash, and the
+kernel's messages about RDMA and NBD.
 It holds addresses, serials and mount points, but no data from the disks. It works
 with no daemon, and says what it could not gather. FILE must not exist.`,
 		Example: "  sudo srpd report",
@@ -114,7 +121,7 @@ func (r *report) gather(configFile string) {
 	r.run("identity")
 	const adapter, port = "class/infiniband/*/", "class/infiniband/*/ports/*/"
 	r.attributes("adapters", adapter+"fw_ver", adapter+"hca_type", adapter+"board_id", adapter+"device/uevent", port+"state", port+"phys_state",
-		port+"rate", port+"link_layer", port+"lid", port+"sm_lid", port+"pkeys/0", port+"counters/*", port+"hw_counters/*")
+		port+"rate", port+"link_layer", port+"lid", port+"sm_lid", port+"pkeys/[0-7]", port+"gids/[0-7]", port+"counters/*", port+"hw_counters/*")
 	r.attributes("kernel devices", "module/nbd/parameters/*", "block/nbd*/backend", "block/nbd*/inflight",
 		"module/ublk_drv/parameters/*", "block/ublkb*/inflight")
 	r.run("list")
@@ -123,7 +130,17 @@ func (r *report) gather(configFile string) {
 	for _, t := range status.Targets {
 		r.run("trace", t.Name)
 	}
+	for _, d := range status.Devices[:min(len(status.Devices), inspectedDevices)] {
+		r.run("inspect", d.ID)
+	}
+	r.run("discover", "--json")
 	r.run("events")
+	for _, name := range events.History(r.g.stateDir).Crashes() {
+		if info, err := os.Stat(name); err == nil && info.Size() > 0 {
+			data, err := os.ReadFile(name)
+			r.section("crash of "+info.ModTime().Format(time.RFC3339), string(data), err)
+		}
+	}
 	r.kernelLog()
 }
 

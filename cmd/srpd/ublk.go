@@ -1,14 +1,17 @@
 package main
 
 import (
-	"fmt"
-
 	"github.com/spf13/cobra"
 
 	"srpd/internal/export"
 	"srpd/internal/export/blockdev"
 	"srpd/internal/export/ublkdev"
 )
+
+type ublkID struct {
+	ID   string `json:"id"`
+	Name string `json:"name"`
+}
 
 func newUblkCommand(g *globals) *cobra.Command {
 	cmd := &cobra.Command{
@@ -22,10 +25,11 @@ func newUblkCommand(g *globals) *cobra.Command {
 		Args:    takesArgs(1, 1, "one device"),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			id, err := ublkdev.Owner(deviceName(args[0]), blockdev.NamesDir(namesDir(g.socket)))
-			if err == nil {
-				_, err = fmt.Fprintln(cmd.OutOrStdout(), export.NamePrefix+string(id))
+			if err != nil {
+				return err
 			}
-			return err
+			r := ublkID{string(id), export.NamePrefix + string(id)}
+			return showResult(cmd, g, r, func(p *page) { p.linef("%s", r.Name) })
 		},
 	}, &cobra.Command{
 		Use:   "partitions DEVICE",

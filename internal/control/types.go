@@ -210,6 +210,8 @@ type Device struct {
 	// Lost says that acknowledged writes may be gone. Flushes fail for as long as it is set.
 	Lost       bool   `json:"lost"`
 	LossReason string `json:"loss_reason,omitempty"`
+	// LostAt is when this daemon learned of it.
+	LostAt time.Time `json:"lost_at,omitzero"`
 	// MissingBytes of UnflushedBytes read back different, and are replayed at the next write or flush.
 	MissingBytes int64 `json:"missing_bytes"`
 	// Reservation is absent unless the device has a key, or its LUN is known to have any.

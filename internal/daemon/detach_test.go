@@ -132,7 +132,7 @@ func TestOptionsAndAliasOfOneLUN(t *testing.T) {
 		t.Fatal("read_only did not hold for just that LUN")
 	}
 	r, err := s.Show(t.Context(), control.NameRequest{Name: "db"})
-	for _, want := range []string{"{read_only true [[lun]], line 8}", "{hold 1h0m0s [defaults], line 3}", "{fence lun-reset default}"} {
+	for _, want := range []string{"{read_only true [[lun]], line 8}", "{hold 1h0m0s [defaults], line 3}", "{fence lun-reset default}", "{luns all default}"} {
 		if err != nil || !strings.Contains(fmt.Sprint(r.Settings), want) {
 			t.Errorf("%v lacks %s; %v", r.Settings, want, err)
 		}

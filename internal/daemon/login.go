@@ -9,6 +9,8 @@ import (
 	"strings"
 	"time"
 
+	"go.uber.org/zap"
+
 	"srpd/config"
 	"srpd/initiator"
 	"srpd/internal/control"
@@ -20,6 +22,8 @@ import (
 
 // readyTimeout is how long a login waits for its disks to serve, and then for each device.
 const readyTimeout = 30 * time.Second
+
+const loggedMessages = 16
 
 // A login is one call of Login.
 type login struct {
@@ -277,6 +281,7 @@ func (l *login) end(ctx context.Context, err error) ([]export.Export, error) {
 		}
 	}
 	if err != nil {
+		l.logFailure(decided, err)
 		l.undo(context.WithoutCancel(ctx), decided)
 		return nil, err
 	}
@@ -286,6 +291,21 @@ func (l *login) end(ctx context.Context, err error) ([]export.Export, error) {
 		}
 	}
 	return exports, nil
+}
+
+// logFailure keeps what undo is about to discard.
+func (l *login) logFailure(paths []*path, err error) {
+	l.log.Warn(l.name+": login failed", zap.Error(err))
+	for _, p := range paths {
+		var lines []string
+		trace := l.engine.Trace(p.session)
+		for _, m := range trace[max(len(trace)-loggedMessages, 0):] {
+			lines = append(lines, m.String())
+		}
+		if len(lines) > 0 {
+			l.log.Info(p.name + ": its last messages: " + strings.Join(lines, " | "))
+		}
+	}
 }
 
 // undo logs out of the paths of a login that has failed.

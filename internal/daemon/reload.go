@@ -130,7 +130,7 @@ func (r *reload) configureExports(v view) {
 			continue
 		}
 		if o, found := v.optionsOf(st.ID); found && o.Export != dev.kind {
-			r.note("%s stays a %s until it is logged out", dev.export.Path(), dev.kind)
+			r.note("%s stays a %s until it is logged out, or detached and attached", dev.export.Path(), dev.kind)
 		}
 		if err := dev.export.Configure(v.exportSettingsWith(dev.alias)); err != nil {
 			r.note("%v", err)

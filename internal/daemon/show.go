@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"srpd/config"
@@ -62,13 +63,24 @@ func (v view) explainDisk(id initiator.DiskID) []control.Setting {
 	}
 	for i, s := range all {
 		if value := inForce[s.Key]; value != "" && value != s.Value {
-			all[i].Value, all[i].Source = value, "an earlier setting, until it is logged out"
+			all[i].Value, all[i].Source = value, "an earlier setting, until it is detached or logged out"
 		}
 	}
 	return all
 }
 
 func sharingWord(s initiator.Sharing) string { return cmp.Or(string(s), "unset") }
+
+func lunsWord(luns []initiator.LUN) string {
+	return cmp.Or(strings.Trim(fmt.Sprint(luns), "[]"), "all")
+}
+
+func keyWord(key initiator.Key) string {
+	if key == 0 {
+		return "unset"
+	}
+	return key.String()
+}
 
 func holdWord(hold time.Duration) string {
 	if hold == initiator.Forever {
@@ -83,6 +95,7 @@ func (m *model) explain(p *path, o config.Options, tables []config.LUN) (all []c
 		{"hold", holdWord(o.Hold)}, {"command_timeout", cmp.Or(o.CommandTimeout, initiator.DefaultCommandTimeout).String()},
 		{"path_timeout", cmp.Or(o.PathTimeout, initiator.DefaultPathTimeout).String()}, {"path_policy", o.PathPolicy.String()},
 		{"read_only", fmt.Sprint(o.ReadOnly)}, {"resume_unidentified", fmt.Sprint(o.ResumeUnidentified)}, {"export", string(o.Export)},
+		{"luns", lunsWord(o.LUNs)}, {"reservation_key", keyWord(o.ReservationKey)},
 	} {
 		source := m.sourceOf(s[0], p, tables)
 		if s[0] == "unflushed_writes" && o.Unflushed == initiator.UnflushedReplay && !o.ReplayAtOnce {

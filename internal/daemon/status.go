@@ -162,6 +162,9 @@ func (v view) describeDevice(st engine.DiskStatus, mounts map[string][]string) c
 	if st.State == initiator.DiskHolding || st.State == initiator.DiskFailing {
 		out.HeldSince = ago(st.HeldFor)
 	}
+	if st.Lost {
+		out.LostAt = ago(st.LostFor)
+	}
 	if st.Twin {
 		out.Twin = "another disk has the same serial and designators, but other data; " + initiator.TwinCure
 	}

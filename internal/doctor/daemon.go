@@ -65,7 +65,7 @@ func (e *exam) device(d control.Device) {
 	}
 	if d.MissingBytes > 0 {
 		e.add(Warn, "device", fmt.Sprintf("%d unflushed bytes of %s are not on the LUN as this host wrote them", d.MissingBytes, name),
-			`if this host still owns the disk, run "sync" on the device; if another host has taken over, "srpd logout --force"`)
+			`if this host still owns the disk, run "sync" on the device; if another host has taken over, "srpd detach --force"`)
 	}
 	if d.Twin != "" {
 		e.add(Warn, "device", name+" has the same name as another disk", d.Twin)

@@ -90,6 +90,7 @@ func TestSystemd(t *testing.T) {
 	step("installed", `dpkg -i $1
 		systemctl is-active srpd; systemctl is-enabled srpd
 		/usr/sbin/fence_srpd -o metadata >/dev/null
+		grep -q go.uber.org/zap /usr/share/doc/srpd/NOTICES
 		test -s /usr/share/man/man8/srpd.8.gz -a -s /usr/share/man/man5/srpd.toml.5.gz -a -s /usr/share/bash-completion/completions/srpd`, older)
 	const sameOld = "cmp /var/old /srv/data/old; cmp /var/old /srv/vol/old\n"
 	step("moved to srpd", move+sameOld+`[[ $(srpd list --json | grep -c '"export": "'$1) == 3 ]]`, *exports)
@@ -102,7 +103,7 @@ func TestSystemd(t *testing.T) {
 		mkfs.ext4 -q -L first $1p1; mkfs.ext4 -q $2; mkfs.ext4 -q $3
 		udevadm settle
 		link=$(find -L /dev/disk/by-id -name 'srpd1-*' -samefile $1)
-		test $link-part1 -ef $1p1 -a /dev/disk/by-label/first -ef $1p1
+		test $link-part1 -ef $1p1 -a /dev/disk/by-id/wwn-*-part1 -ef $1p1 -a /dev/disk/by-label/first -ef $1p1
 		cat >>/etc/fstab <<-END
 		$link-part1 /srv/a ext4 _netdev,nofail,x-systemd.device-timeout=5min 0 2
 		UUID=$(blkid -o value -s UUID $2) /srv/b ext4 _netdev,nofail,x-systemd.device-timeout=5min 0 2

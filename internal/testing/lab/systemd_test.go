@@ -82,7 +82,7 @@ func TestSystemd(t *testing.T) {
 		modprobe -a dm_multipath dm_service_time sd_mod ib_srp; systemctl start multipathd
 		`+kernelLogin+`
 		until [[ -b /dev/mapper/mpathb ]]; do sleep 0.3; done; udevadm settle
-		mkfs.ext4 -q /dev/mapper/mpatha; vgcreate -q vg0 /dev/mapper/mpathb; lvcreate -q -y -L 16M -n vol vg0; mkfs.ext4 -q /dev/vg0/vol
+		mkfs.ext4 -q /dev/mapper/mpatha; vgcreate -q --dataalignment 1m vg0 /dev/mapper/mpathb; lvcreate -q -y -L 16M -n vol vg0; mkfs.ext4 -q /dev/vg0/vol
 		for link in /dev/disk/by-id/wwn-*; do [[ ! $link -ef /dev/mapper/mpatha ]] || echo "$link /srv/data ext4 _netdev,nofail,x-systemd.device-timeout=5min 0 2"; done >/etc/fstab
 		echo '/dev/vg0/vol /srv/vol ext4 _netdev,nofail,x-systemd.device-timeout=5min 0 2' >>/etc/fstab
 		mount --mkdir /srv/data; mount --mkdir /srv/vol; systemctl daemon-reload

@@ -22,7 +22,7 @@ import (
 
 var (
 	kernels   = flag.String("kernels", "6.12,6.1", "kernel series to test, in order")
-	soak      = flag.Bool("soak", false, "run the long counts, and every test on every kernel and kind of device")
+	soak      = flag.Bool("soak", false, "run every test on every kernel and kind of device, with the long counts on the first kernel")
 	exports   = flag.String("exports", "device,ublk", "kinds of device to test, in order")
 	fronts    = flag.Bool("fronts", false, "keep every export moving between the engine's loop and two front loops")
 	useKernel = flag.Bool("kernel-initiator", false, "log in with ib_srp, to show that a test's fault is real")
@@ -152,10 +152,12 @@ func (h *host) runTests(run string, skip []string) error {
 		args = append(args, h.command("tests")...)
 		flag.Visit(func(f *flag.Flag) {
 			switch f.Name {
-			case "test.v", "test.count", "test.failfast", "soak", "fronts", "kernel-initiator":
+			case "test.v", "test.count", "test.failfast", "fronts", "kernel-initiator":
 				args = append(args, "-"+f.Name+"="+f.Value.String())
 			}
 		})
+		// The long counts test srpd, and a later kernel only how srpd meets it.
+		args = append(args, fmt.Sprint("-soak=", *soak && strings.HasPrefix(*kernels+",", h.kernel+",")))
 		tests := h.boot(os.Stdout, "3G", append(args, "-exports="+string(h.export), "-test.run="+run, "-test.skip="+strings.Join(skip, "|")))
 		h.serve(tests)
 		h.killPeer()

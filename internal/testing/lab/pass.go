@@ -44,7 +44,7 @@ func (p pass) unfit() string {
 // repeated matches what a later pass runs every day: data and takeover, where kernels and devices differ most.
 func (p pass) repeated() string {
 	if p.export == config.ExportUblk {
-		return "^Test(Bytes|Fio|Filesystems|Discard|Flush|LUNPast|ReadOnly|ForcedLogout|Kills|Ublk)"
+		return "^Test(Bytes|Fio|Filesystems|Discard|Flush|LUNPast|ReadOnly|ForcedLogout|Kills|Names|Ublk)"
 	}
 	return "^Test(Bytes|Discard|Flush|LUNPast|ReadOnly|HoldTime|Kills)"
 }

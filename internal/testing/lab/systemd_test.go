@@ -164,7 +164,9 @@ func TestSystemd(t *testing.T) {
 	l.Target("target unlun 2 3 4")
 	step("back under multipathd", `modprobe -a dm_multipath dm_service_time sd_mod; systemctl start multipathd
 		`+kernelLogin+`
-		systemctl start srv-data.mount srv-vol.mount
+		timeout 60 sh -c 'until [ -b /dev/mapper/mpatha -a -b /dev/mapper/mpathb ]; do sleep 0.3; done'
+		udevadm settle; vgchange --activate y vg0
+		timeout 60 systemctl start srv-data.mount srv-vol.mount
 		`+sameOld+`findmnt -no SOURCE /srv/data | grep mpatha; umount /srv/{data,vol}`, Spec, Spec1)
 	l.KillPeer()
 }

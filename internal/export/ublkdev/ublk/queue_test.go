@@ -175,7 +175,7 @@ func TestDrainAnswersWhatIsInHandAndLeavesTheRest(t *testing.T) {
 		<-idle
 		b.want(0, block)
 		b.wantNoAnswer()
-		b.on(b.Queue.Fail) // A deletion would wait for it.
+		b.on(b.Fail) // A deletion would wait for it.
 		b.want(1, eio)
 	})
 }
@@ -183,7 +183,7 @@ func TestDrainAnswersWhatIsInHandAndLeavesTheRest(t *testing.T) {
 func TestFailAnswersEachRequestOnce(t *testing.T) {
 	onEitherLoop(t, func(b *bench) {
 		b.stall(0, kernelRead)
-		b.on(b.Queue.Fail)
+		b.on(b.Fail)
 		b.want(0, eio)
 		b.send(0, kernelWrite) // The tag is the kernel's again, while its old request runs on.
 		b.want(0, eio)
@@ -213,7 +213,7 @@ func TestATagAndTheDescriptorStayWhileAFrontCopies(t *testing.T) {
 	b.gate.Lock()
 	b.send(0, kernelWrite)
 	<-b.copies
-	b.on(b.Queue.Fail)
+	b.on(b.Fail)
 	b.wantNoAnswer()
 	if b.on(b.deviceGone); b.closed {
 		t.Error("the descriptor was closed under a copy")

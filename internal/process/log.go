@@ -89,9 +89,20 @@ func (q *lineQueue) Sync() error {
 	return nil
 }
 
+const batchBytes = 16 << 10
+
 // drain ignores errors: there is nowhere left to report them.
 func (q *lineQueue) drain(w io.Writer) {
+	var batch []byte
 	for line := range q.lines {
+		// A takeover logs several lines for each device, while I/O waits.
+		if batch = append(batch, line...); line != nil && len(q.lines) > 0 && len(batch) < batchBytes {
+			continue
+		}
+		if len(batch) > 0 {
+			_, _ = w.Write(batch)
+			batch = batch[:0]
+		}
 		if line == nil {
 			select {
 			case q.synced <- struct{}{}:
@@ -99,7 +110,6 @@ func (q *lineQueue) drain(w io.Writer) {
 			}
 			continue
 		}
-		_, _ = w.Write(line)
 		if n := q.dropped.Swap(0); n > 0 {
 			_, _ = fmt.Fprintf(w, "%d log lines were dropped because the log was not being read\n", n)
 		}

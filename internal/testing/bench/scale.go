@@ -97,7 +97,7 @@ func targetCommands() (total int) {
 	return total
 }
 
-// pauseAtRestart is the time from the signal until every device has answered a read.
+// pauseAtRestart is the time from the signal until the last device has answered. Each is sent a read at once.
 func pauseAtRestart(d *srpd, signal syscall.Signal, devices []string) (time.Duration, error) {
 	block, err := syscall.Mmap(-1, 0, 4096, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_ANON|syscall.MAP_PRIVATE)
 	if err != nil {
@@ -117,12 +117,14 @@ func pauseAtRestart(d *srpd, signal syscall.Signal, devices []string) (time.Dura
 	if err := d.restart(signal); err != nil {
 		return 0, err
 	}
+	answers := make(chan error, len(files))
 	for _, file := range files {
-		if _, err := file.ReadAt(block, 0); err != nil {
-			return 0, err
-		}
+		go func() { _, err := file.ReadAt(block, 0); answers <- err }()
 	}
-	return time.Since(began), nil
+	for range files {
+		err = cmp.Or(err, <-answers)
+	}
+	return time.Since(began), err
 }
 
 func withLogin(o options, spec string, use func(d *srpd, devices []string, took time.Duration) error) error {

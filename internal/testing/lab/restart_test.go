@@ -4,6 +4,7 @@ package lab
 
 import (
 	"bufio"
+	"bytes"
 	"fmt"
 	"os"
 	"os/exec"
@@ -28,14 +29,25 @@ func TestRestartWithManyDevices(t *testing.T) {
 		l.write(front, Stamp(Buffer(Block), 0, uint64(i+1)), 0)
 		fronts = append(fronts, front)
 	}
+	got := Buffer(count * Block)
 	for _, signal := range []syscall.Signal{syscall.SIGTERM, syscall.SIGKILL} {
 		began := time.Now()
 		l.Stop(signal)
 		l.Spawn()
-		for i := count - 1; i >= 0; i-- {
-			l.expect(fronts[i], Stamp(Buffer(Block), 0, uint64(i+1)), 0)
+		answers := make(chan error, count)
+		for i, front := range fronts {
+			go func() { _, err := front.ReadAt(got[i*Block:][:Block], 0); answers <- err }()
 		}
-		l.Within(fmt.Sprintf("a read from each of %d devices after the daemon is %v", count, signal), time.Since(began), 5*time.Second)
+		for range fronts {
+			l.Must(l.outcome(answers))
+		}
+		l.Within(fmt.Sprintf("the longest pause of %d devices after the daemon is %v", count, signal), time.Since(began), 5*time.Second)
+		for i, front := range fronts {
+			if !bytes.Equal(got[i*Block:][:Block], Stamp(make([]byte, Block), 0, uint64(i+1))) {
+				t.Fatalf("WRONG BYTES from %s", front.Name())
+			}
+		}
+		clear(got)
 	}
 }
 

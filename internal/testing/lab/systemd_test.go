@@ -98,7 +98,7 @@ func TestSystemd(t *testing.T) {
 	l.Target("target lun 2 64M; target lun 3 64M; target lun 4 32M")
 	// One filesystem by a partition's stable name, one by UUID, and one mounted by hand.
 	step("mounted from fstab", `srpd rescan >/dev/null; set -- $(srpd login -q array1 | tail -n 3)
-		echo , | sfdisk -q $1
+		echo 2048, | sfdisk -q $1
 		udevadm settle
 		mkfs.ext4 -q -L first $1p1; mkfs.ext4 -q $2; mkfs.ext4 -q $3
 		udevadm settle

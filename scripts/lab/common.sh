@@ -45,6 +45,8 @@ need_go_tool() {
 	GOBIN=$cache/bin go install "$2"
 }
 
+need_nfpm() { need_go_tool nfpm github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0; }
+
 # private_apt NAME [APT OPTION...] sets $apt to options for a state directory of our own, and
 # updates its lists if they are older than an hour. It needs no privilege.
 private_apt() {

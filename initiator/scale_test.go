@@ -139,3 +139,16 @@ func TestThousandsOfDownPathsDialSeldom(t *testing.T) {
 		t.Errorf("%d dials in a minute", dials)
 	}
 }
+
+func TestQuietDisksPinLittleAndNotForLong(t *testing.T) {
+	b := manyLUNs(t, 256)
+	before := b.fabric.PinnedBytes()
+	for _, d := range b.in.Disks() {
+		b.ok(start(d, initiator.OpWrite, 0, 4*kib, 1, false), start(d, initiator.OpRead, 0, 4*kib, 0, false))
+	}
+	if pinned := b.fabric.PinnedBytes() - before; pinned > 256*32*kib {
+		t.Errorf("%d bytes are pinned", pinned)
+	}
+	b.Run(40 * time.Second)
+	equal(t, "pinned bytes", b.fabric.PinnedBytes(), before)
+}

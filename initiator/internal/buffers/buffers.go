@@ -14,6 +14,8 @@ import (
 const (
 	PageBytes  = 4096
 	ChunkBytes = 1 << 20
+	// starterBytes is a power of two, so that aligned runs end inside it.
+	starterBytes = 32 << 10
 )
 
 // A Pool counts the chunks that all accounts have borrowed.
@@ -50,7 +52,10 @@ type Account struct {
 	chunks []*chunk
 	// reserve is outside the pool, so that the disk makes progress whatever other disks hold.
 	// Nothing may stay in it for longer than its request.
-	reserve     *chunk
+	reserve *chunk
+	// starter is a small chunk outside the pool, for a disk that has no other. Pinning a whole one for each
+	// of hundreds of quiet disks would be much of a takeover's time, and of the daemon's memory.
+	starter     *chunk
 	quarantined int64
 	closed      bool
 	short       bool
@@ -83,6 +88,9 @@ func (a *Account) borrow(length int64, unlimited bool) (Buffer, bool) {
 			return b, true
 		}
 	}
+	if b, ok := a.takeStarter(length); ok {
+		return b, true
+	}
 	p := a.pool
 	if !unlimited && len(a.chunks) >= p.accountLimit {
 		a.short = false
@@ -90,7 +98,7 @@ func (a *Account) borrow(length int64, unlimited bool) (Buffer, bool) {
 	}
 	var c *chunk
 	if unlimited || p.lent < p.limit {
-		c = newChunk(a)
+		c = newChunk(a, ChunkBytes)
 	}
 	if c == nil {
 		p.short, a.short = true, true
@@ -102,10 +110,22 @@ func (a *Account) borrow(length int64, unlimited bool) (Buffer, bool) {
 	return c.take(length)
 }
 
-// TakeReserve lends from the account's one chunk outside the pool.
+func (a *Account) takeStarter(length int64) (Buffer, bool) {
+	if len(a.chunks) > 0 || length > starterBytes {
+		return Buffer{}, false
+	}
+	if a.starter == nil {
+		if a.starter = newChunk(a, starterBytes); a.starter == nil {
+			return Buffer{}, false
+		}
+	}
+	return a.starter.take(length)
+}
+
+// TakeReserve lends from the account's one whole chunk outside the pool.
 func (a *Account) TakeReserve(length int64) (Buffer, bool) {
 	if a.reserve == nil {
-		if a.reserve = newChunk(a); a.reserve == nil {
+		if a.reserve = newChunk(a, ChunkBytes); a.reserve == nil {
 			return Buffer{}, false
 		}
 	}
@@ -114,14 +134,14 @@ func (a *Account) TakeReserve(length int64) (Buffer, bool) {
 
 // Unpin deregisters one chunk that no target is using, and reports whether there was one.
 func (a *Account) Unpin() bool {
-	return slices.ContainsFunc(a.chunks, (*chunk).unpin) || a.reserve != nil && a.reserve.unpin()
+	return slices.ContainsFunc(a.chunks, (*chunk).unpin) || a.reserve != nil && a.reserve.unpin() || a.starter != nil && a.starter.unpin()
 }
 
 // Shrink gives back the chunks that have been empty for so long.
 func (a *Account) Shrink(idle time.Duration) {
 	now := a.pool.now()
 	unmapped := func(c *chunk) bool {
-		if c.free < pagesPerChunk || now-c.emptiedAt < idle {
+		if c.free < c.pages() || now-c.emptiedAt < idle {
 			return false
 		}
 		c.unmap()
@@ -132,5 +152,8 @@ func (a *Account) Shrink(idle time.Duration) {
 	a.pool.lent += len(a.chunks)
 	if a.reserve != nil && unmapped(a.reserve) {
 		a.reserve = nil
+	}
+	if a.starter != nil && unmapped(a.starter) {
+		a.starter = nil
 	}
 }

@@ -40,13 +40,15 @@ type registration struct {
 	region transport.Region
 }
 
-func newChunk(owner *Account) *chunk {
-	mem, err := unix.Mmap(-1, 0, ChunkBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+func newChunk(owner *Account, bytes int) *chunk {
+	mem, err := unix.Mmap(-1, 0, bytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	if err != nil {
 		return nil
 	}
-	return &chunk{owner: owner, mem: mem, free: pagesPerChunk}
+	return &chunk{owner: owner, mem: mem, free: bytes / PageBytes}
 }
+
+func (c *chunk) pages() int { return len(c.mem) / PageBytes }
 
 func (c *chunk) unpin() (did bool) {
 	if c.exposed > 0 {
@@ -88,7 +90,7 @@ func (c *chunk) take(length int64) (Buffer, bool) {
 		return Buffer{}, false
 	}
 	align := 1 << bits.Len(uint(pages-1))
-	for first := 0; first < pagesPerChunk; {
+	for first := 0; first < c.pages(); {
 		word := c.used[first/64] >> (first % 64)
 		if skip := bits.TrailingZeros64(^word); skip > 0 {
 			first += (skip + align - 1) &^ (align - 1)
@@ -110,7 +112,7 @@ func (c *chunk) give(first, pages int) {
 	c.flip(first, pages)
 	c.free += pages
 	a.pool.pagesInUse -= pages
-	if c.free == pagesPerChunk {
+	if c.free == c.pages() {
 		c.emptiedAt = a.pool.now()
 		if a.closed {
 			a.Shrink(0)

@@ -202,7 +202,7 @@ func (d *Disk) Status() DiskStatus {
 	st := DiskStatus{
 		Info: d.info, Policy: d.policy, Conflicts: d.conflicts, Twin: d.in.isTwin(d),
 		Ops: d.stats.ops, Replays: d.replay.count, Unfenced: d.unfenced(),
-		Lost: d.loss.stands(), Loss: d.loss.status(), AtRisk: d.atRisk(),
+		Lost: d.loss.stands(), Loss: d.loss.status(), AtRisk: d.atRisk(), Stored: d.allStored(),
 		UnflushedBytes: d.cache.kept.Bytes() + d.cache.missing.Bytes(), MissingBytes: d.cache.missing.Bytes(),
 		BufferBytes: d.memory.Bytes(), Reservation: d.reservationStatus(),
 		Queued: d.admission.reads.Len() + d.admission.writes.Len() + d.queues.len() + d.flush.waiting.Len(),

@@ -129,6 +129,8 @@ type DiskStatus struct {
 	LostFor time.Duration
 	// AtRisk says that only this process has some acknowledged writes: its death would be a loss.
 	AtRisk bool
+	// Stored says that all that this host has written is known to be on the medium.
+	Stored bool
 	// MissingBytes is the part of UnflushedBytes that read back different, and awaits the next write or flush.
 	MissingBytes int64
 	Reservation  ReservationStatus

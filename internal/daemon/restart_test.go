@@ -254,3 +254,28 @@ func TestFullStateFolderIsShownAndDoesNotBlockPathUp(t *testing.T) {
 	s.start()
 	s.await(onePath)
 }
+
+func TestStopFlushesOnlyADiskThatNeedsIt(t *testing.T) {
+	s := loggedIn(t, "", 0)
+	flushesOfStop := func() (n int) {
+		s.loop.Call(func() { n = s.luns[0].Flushes })
+		s.stop()
+		return s.luns[0].Flushes - n
+	}
+	if c := s.client(0); c.do(nbd.OpWrite, block(1)) != nbd.OK || c.do(nbd.OpFlush, nil) != nbd.OK {
+		t.Fatal("cannot write")
+	}
+	if n := flushesOfStop(); n != 0 {
+		t.Errorf("%d flushes of a disk that had nothing to store", n)
+	}
+	s.start()
+	s.await(onePath)
+	if s.client(0).do(nbd.OpWrite, block(2)) != nbd.OK {
+		t.Fatal("cannot write")
+	}
+	s.stop()
+	got := []byte{0}
+	if s.luns[0].PeekMedium(got, 0); got[0] != 2 {
+		t.Errorf("the medium has %d after a stop", got[0])
+	}
+}

@@ -58,7 +58,7 @@ func (s *shutdown) quiesce(id initiator.DiskID, dev device) {
 	if dev.export != nil {
 		dev.export.Drain(ctx)
 	}
-	if st := s.engine.DiskStatus(id); serving && (!st.ReadOnly || st.UnflushedBytes > 0) {
+	if st := s.engine.DiskStatus(id); serving && !st.Stored && (!st.ReadOnly || st.UnflushedBytes > 0) {
 		ctx, cancel := context.WithTimeout(context.Background(), stopTimeout)
 		defer cancel()
 		if err := s.engine.Flush(ctx, id); err != nil {

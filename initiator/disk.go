@@ -114,6 +114,10 @@ func (d *Disk) refreshInfo() {
 		info.Rotational, info.Geometry = p.info.Rotational, geometryOf(&p.info)
 	}
 	if size > 0 {
+		if cached && !info.WriteCache && d.proof.writes > 0 {
+			d.wantFlush() // The cache may have come on before writes that were taken for stored.
+			d.work.Soon()
+		}
 		d.protected, info.WriteCache, info.CanTrim = protected, cached, trims
 		d.segmentBytes = max(int64(1)<<(bits.Len64(uint64(transfer))-1), minSegmentBytes)
 	}

@@ -113,3 +113,29 @@ func TestOnlyALUNOfTheSameModelIsSparedThePageHeaders(t *testing.T) {
 	equal(t, "headers", headersOf(2, sim.LUNConfig{Serial: "3"}), 0)
 	equal(t, "headers of another model", headersOf(3, sim.LUNConfig{Serial: "4", Model: "old"}), 5)
 }
+
+func TestLUNThatRefusesItsNeighboursPageLengthKeepsItsID(t *testing.T) {
+	short := sim.LUNConfig{SizeBytes: mib, Serial: "1"}
+	b := loggedIn(t, setup{lun: sim.LUNConfig{Serial: "a serial that is longer"}})
+	refusals := 0
+	b.fault = func(c sim.Command) (f sim.Fault) {
+		if c.LUN == 1 && isPage(c, 0x80) && c.Bytes > 16 {
+			f.Sense = sim.SenseBadField
+			refusals++
+		}
+		return f
+	}
+	_, disk := b.addDisk(1, short)
+	equal(t, "ID", disk.Info().ID, loggedIn(t, setup{lun: short}).disk.Info().ID)
+	equal(t, "refusals", refusals, 1)
+}
+
+func TestWriteCacheThatCameOnUnnoticedIsFlushed(t *testing.T) {
+	b := loggedIn(t, setup{})
+	b.lun.Change(func(c *sim.LUNConfig) { c.WriteCache = true })
+	b.ok(b.write(0, 512, 7))
+	b.Run(6 * time.Second)
+	got := []byte{0}
+	b.lun.PeekMedium(got, 0)
+	equal(t, "the medium", got[0], 7)
+}

@@ -170,6 +170,11 @@ func (v *Inspection) hear(data []byte, r scsi.Result) {
 }
 
 func (v *Inspection) record(q *question, data []byte, r scsi.Result) (again bool, err error) {
+	guessed := q.vpd && v.pageBytes[q.page] == 0 && v.asked > headerBytes
+	if a := r.Action(); guessed && (a == scsi.Unsupported || a == scsi.Fail || a == scsi.PathFault) {
+		v.pageBytes[q.page] = headerBytes // It may have refused only the length.
+		return true, nil
+	}
 	switch r.Action() {
 	case scsi.Done:
 		return v.parse(q, data)

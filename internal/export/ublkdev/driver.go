@@ -26,15 +26,13 @@ const (
 	// If the last daemon held every request, the kernel sees that it has gone only when one times out.
 	releaseTimeout = 5 * time.Second
 	releaseGap     = 10 * time.Millisecond
-	// controlsAtOnce bounds the threads that wait in the kernel while many devices are taken over.
-	controlsAtOnce = 8
 )
 
 // A Driver implements export.Driver.
 type Driver struct {
 	host     *blockdev.Host
 	server   ublk.Server
-	controls chan struct{}
+	controls *controlPool
 
 	mu     sync.Mutex
 	served map[ublk.Index]ublk.Info // So that a status need not ask the kernel about each.
@@ -42,7 +40,7 @@ type Driver struct {
 
 // NewDriver touches nothing in the kernel.
 func NewDriver(host *blockdev.Host) *Driver {
-	return &Driver{host: host, controls: make(chan struct{}, controlsAtOnce), served: map[ublk.Index]ublk.Info{}}
+	return &Driver{host: host, controls: newControlPool(), served: map[ublk.Index]ublk.Info{}}
 }
 
 func withControl(use func(*ublk.Control) error) error {
@@ -160,9 +158,7 @@ func (dr *Driver) create(info initiator.Info) (ublk.Index, error) {
 
 func (dr *Driver) takeOver(index ublk.Index, info initiator.Info, open openQueue) (l link, err error) {
 	for deadline := time.Now().Add(releaseTimeout); ; time.Sleep(releaseGap) {
-		dr.controls <- struct{}{}
-		err = withControl(func(c *ublk.Control) error { return l.recover(c, index, info, open) })
-		<-dr.controls
+		err = dr.controls.with(func(c *ublk.Control) error { return l.recover(c, index, info, open) })
 		if !ublk.IsHeld(err) {
 			return l, err
 		}

@@ -72,6 +72,11 @@ type guest struct {
 	err  error // Set before done is closed.
 }
 
+type hardware struct {
+	memory     string
+	processors int
+}
+
 func runHost() (err error) {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM, syscall.SIGQUIT, syscall.SIGPIPE)
 	defer stop()
@@ -158,7 +163,7 @@ func (h *host) runTests(run string, skip []string) error {
 		})
 		// The long counts test srpd, and a later kernel only how srpd meets it.
 		args = append(args, fmt.Sprint("-soak=", *soak && strings.HasPrefix(*kernels+",", h.kernel+",")))
-		tests := h.boot(os.Stdout, "3G", append(args, "-exports="+string(h.export), "-test.run="+run, "-test.skip="+strings.Join(skip, "|")))
+		tests := h.boot(os.Stdout, hardware{"3G", 2}, append(args, "-exports="+string(h.export), "-test.run="+run, "-test.skip="+strings.Join(skip, "|")))
 		h.serve(tests)
 		h.killPeer()
 		if tests.err == nil {
@@ -196,12 +201,12 @@ func (h *host) moveWire(wire, from, to string) error {
 	return errors.Join(os.Rename(a+from, a+to), os.Rename(b+from, b+to))
 }
 
-func (h *host) boot(console io.Writer, memory string, args []string) *guest {
+func (h *host) boot(console io.Writer, size hardware, args []string) *guest {
 	ctx, kill := context.WithCancel(h.ctx)
 	g := &guest{kill: kill, done: make(chan struct{})}
 	cmd := exec.CommandContext(ctx, "scripts/lab/vm", append([]string{"-k", h.kernel}, args...)...)
 	cmd.Dir, cmd.Stdout, cmd.Stderr = h.repo, console, console
-	cmd.Env = append(os.Environ(), "LAB_LOCKED=1", "LAB_MEM="+memory, "TMPDIR="+h.work,
+	cmd.Env = append(os.Environ(), "LAB_LOCKED=1", "LAB_MEM="+size.memory, fmt.Sprint("LAB_CPUS=", size.processors), "TMPDIR="+h.work,
 		"PATH="+h.path("bin")+":"+os.Getenv("PATH"))
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
@@ -249,9 +254,10 @@ func (h *host) serve(tests *guest) {
 func (h *host) do(request []string) error {
 	switch request[0] {
 	case "boot": // boot MEMORY
-		return h.bootPeer(request[1], "-d", h.path("disk"), "scripts/lab/peer", "plain")
+		return h.bootPeer(hardware{request[1], 2}, "-d", h.path("disk"), "scripts/lab/peer", "plain")
 	case "boot-systemd":
-		return h.bootPeer("1G", "-s", "-r", h.path("disk"), "scripts/lab/peer", "systemd")
+		// systemd keeps having the kernel patch its own code, which can crash a second emulated processor.
+		return h.bootPeer(hardware{"1G", 1}, "-s", "-r", h.path("disk"), "scripts/lab/peer", "systemd")
 	case "kill":
 		h.killPeer()
 		return nil
@@ -286,14 +292,14 @@ func (h *host) do(request []string) error {
 	return fmt.Errorf("unknown request %q", request)
 }
 
-func (h *host) bootPeer(memory string, args ...string) error {
+func (h *host) bootPeer(size hardware, args ...string) error {
 	h.killPeer()
 	console, err := os.Create(h.path("out/peer.log"))
 	if err != nil {
 		return err
 	}
 	args = append(append(h.wires("b", "a"), "-t", "3600"), args...)
-	peer := h.boot(console, memory, append(args, h.command("agent")...))
+	peer := h.boot(console, size, append(args, h.command("agent")...))
 	go func() {
 		<-peer.done
 		console.Close()

@@ -163,6 +163,7 @@ func TestWritingFourTimesMemory(t *testing.T) {
 	l.Must(os.WriteFile(outDir+"/sample", sample, 0o644))
 	l.On(Peer, `modprobe -a crc32_generic rdma_rxe rdma_ucm nbd
 		[[ $3 != ublk ]] || modprobe ublk_drv
+		dmesg -n 7 # So that a failure shows what the OOM killer saw.
 		ip link set eth0 address 02:00:00:00:00:02 mtu 9000 up
 		ip address add 192.0.2.2/24 dev eth0
 		# Unlike an adapter, Soft-RoCE allocates each packet, and crawls once it has lost some.

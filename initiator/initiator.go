@@ -56,6 +56,9 @@ type Options struct {
 	PoolBytes int64  // Buffer memory that all disks share; 0 means 1 GiB.
 	DiskBytes int64  // The most that one disk borrows; 0 means 96 MiB.
 	Seed      uint64 // Seeds the jitter of back-offs.
+	// MemoryIsShort, if set, is asked on the loop before more buffer memory is taken. While it says yes,
+	// disks make do with what they have, since the host may be able to free some only by writing to them.
+	MemoryIsShort func() bool
 
 	// Log must not block.
 	Log func(Event)
@@ -117,6 +120,7 @@ func New(sched reactor.Scheduler, dialer transport.Dialer, opts Options) *Initia
 
 		registrations: map[DiskID]Registration{},
 	}
+	in.pool.MemoryIsShort = opts.MemoryIsShort
 	maps.Copy(in.registrations, opts.Registrations)
 	in.changed.Bind(sched, func() {
 		if opts.Changed != nil {

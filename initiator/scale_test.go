@@ -152,3 +152,20 @@ func TestQuietDisksPinLittleAndNotForLong(t *testing.T) {
 	b.Run(40 * time.Second)
 	equal(t, "pinned bytes", b.fabric.PinnedBytes(), before)
 }
+
+func TestBuffersStopGrowingWhileMemoryIsShort(t *testing.T) {
+	short := true
+	b := loggedIn(t, setup{lun: cached, options: initiator.Options{MemoryIsShort: func() bool { return short }}})
+	burst := func() (all []*io) {
+		for i := range int64(32) {
+			all = append(all, b.write(i%4*mib, mib, byte(i)), b.read(i%4*mib, mib))
+		}
+		return all
+	}
+	b.succeed(500*ms, burst()...)
+	equal(t, "borrowed bytes", b.disk.Status().BufferBytes, 0)
+	short = false
+	b.Run(time.Second)
+	b.ok(burst()...)
+	equal(t, "borrows again", b.disk.Status().BufferBytes > mib, true)
+}

@@ -14,6 +14,7 @@ import (
 	"go.uber.org/zap"
 
 	"srpd/initiator"
+	"srpd/internal/process"
 	"srpd/internal/text"
 	"srpd/reactor"
 	"srpd/transport"
@@ -73,7 +74,7 @@ func Start(opts Options) (*Engine, error) {
 	}
 	e.initiator = initiator.New(loop, opts.NewDialer(loop), initiator.Options{
 		PoolBytes: opts.PoolBytes, Seed: rand.Uint64(), Log: e.logEvent, Changed: e.changed, Shared: opts.Shared,
-		Twins: opts.Twins, KeepLoss: true, InUse: e.askInUse, Registrations: opts.Registrations,
+		Twins: opts.Twins, KeepLoss: true, InUse: e.askInUse, Registrations: opts.Registrations, MemoryIsShort: process.MemoryIsShort,
 	})
 	return e, nil
 }

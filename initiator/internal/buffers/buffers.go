@@ -24,6 +24,23 @@ type Pool struct {
 	limit, accountLimit int
 	lent, pagesInUse    int
 	short               bool
+
+	// MemoryIsShort, if set, is asked before the pool grows. A yes holds for shortFor.
+	MemoryIsShort func() bool
+	askAt         time.Duration
+}
+
+const shortFor = 100 * time.Millisecond
+
+func (p *Pool) mayGrow() bool {
+	if p.lent >= p.limit || p.now() < p.askAt {
+		return false
+	}
+	if p.MemoryIsShort != nil && p.MemoryIsShort() {
+		p.askAt = p.now() + shortFor
+		return false
+	}
+	return true
 }
 
 // NewPool returns a pool of limitBytes, of which one account may borrow accountBytes.
@@ -97,7 +114,7 @@ func (a *Account) borrow(length int64, unlimited bool) (Buffer, bool) {
 		return Buffer{}, false
 	}
 	var c *chunk
-	if unlimited || p.lent < p.limit {
+	if unlimited || p.mayGrow() {
 		c = newChunk(a, ChunkBytes)
 	}
 	if c == nil {

@@ -53,7 +53,12 @@ func TestThinLUNStaysThinAndIsRetiredBesideMounts(t *testing.T) {
 		mkfs.ext4 -q -O ^has_journal lun1 256k >/dev/null; tee $(seq -f lun%g 2 $(($1 - 1))) <lun1 >/dev/null; target luns 1 $1 256K`, luns)
 	devices := l.Login(Spec)
 	retired, neighbours := devices[0], strings.Join(devices[1:], " ")
-	l.Sh("fallocate -p -l 16M $1; cmp -n 16M /dev/zero /dev/shm/lun0", retired)
+	punch := "fallocate -p -l 16M " + retired
+	if strings.HasPrefix(l.Sh("uname -r"), "6.1.") { // Its NBD driver can trim, but has no request for zeroing.
+		l.Refused(Here, punch, "unsupported")
+		punch = "blkdiscard " + retired
+	}
+	l.Sh(punch + "; cmp -n 16M /dev/zero /dev/shm/lun0")
 	if used := l.Sh("stat -c %b /dev/shm/lun0"); used != "0" {
 		t.Errorf("%s sectors are allocated after a hole was punched", used)
 	}

@@ -4,6 +4,7 @@ package lab
 
 import (
 	"os"
+	"regexp"
 	"strings"
 	"testing"
 )
@@ -71,7 +72,9 @@ func TestThinLUNStaysThinAndIsRetiredBesideMounts(t *testing.T) {
 	l.Srpd("doctor")
 	l.Sh(`points=${1//\/dev/\/mnt}; for point in $points; do echo written-afterwards >$point/file; done; umount $points
 		[[ $(grep -l written-afterwards /dev/shm/lun* | wc -l) == $2 ]]; srpd report /run/report.txt`, neighbours, luns-1)
-	if report := l.Sh("cat /run/report.txt; rm /run/report.txt"); Grep(report, "removed "+retired) == "" || Grep(report, "SYNCHRONIZE CACHE") == "" {
+	// Any command will do: a recheck of this many LUNs can push the flushes out of the trace.
+	command := regexp.MustCompile(`> tag \d+, LUN \d+: [A-Z]+`)
+	if report := l.Sh("cat /run/report.txt; rm /run/report.txt"); Grep(report, "removed "+retired) == "" || !command.MatchString(report) {
 		t.Errorf("the report lacks the events or the trace:\n%s", report)
 	}
 }

@@ -207,6 +207,13 @@ func TestFlushAndFUAReachTheTarget(t *testing.T) {
 			t.Fatal("an O_DSYNC write did not reach the target with FUA")
 		}
 	}
+
+	// The checks of one LUN are too few to push a flush out of the trace.
+	l.write(plain, buf, 0)
+	l.Must(plain.Sync())
+	if report := l.Sh("srpd report /run/report.txt >/dev/null; cat /run/report.txt; rm /run/report.txt"); Grep(report, "SYNCHRONIZE CACHE") == "" {
+		t.Errorf("the report's trace lacks the flush:\n%s", report)
+	}
 }
 
 func TestLUNPast2TiBOverIPv6(t *testing.T) {

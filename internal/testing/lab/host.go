@@ -21,7 +21,7 @@ import (
 )
 
 var (
-	kernels   = flag.String("kernels", "6.12,6.1", "kernel series to test, in order")
+	kernels   = flag.String("kernels", "6.12,6.1,latest", "kernel series to test, in order")
 	soak      = flag.Bool("soak", false, "run every test on every kernel and kind of device, with the long counts on the first kernel")
 	exports   = flag.String("exports", "device,ublk", "kinds of device to test, in order")
 	fronts    = flag.Bool("fronts", false, "keep every export moving between the engine's loop and two front loops")

@@ -41,8 +41,11 @@ func (p pass) unfit() string {
 	return "^TestUblk"
 }
 
-// repeated matches what a later pass runs every day: data and takeover, where kernels and devices differ most.
+// repeated matches what a later pass runs every day: data, takeover and growth, where kernels and devices differ most.
 func (p pass) repeated() string {
+	if p.kernel == "latest" {
+		return "^Test(Bytes|Discard|KillsUnder|LUNChanges|UblkGeometry|UblkPartitions)"
+	}
 	if p.export == config.ExportUblk {
 		return "^Test(Bytes|Fio|Filesystems|Discard|Flush|LUNPast|ReadOnly|ForcedLogout|Kills|Names|Ublk)"
 	}

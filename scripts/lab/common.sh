@@ -62,6 +62,26 @@ private_apt() {
 	touch "$dir/updated"
 }
 
+# suite_apt NAME SUITE... is private_apt for Debian's suites, whatever the host runs.
+suite_apt() {
+	unpack debian-archive-keyring
+	local keyring=/usr/share/keyrings/debian-archive-keyring.gpg list=$cache/$1.list
+	[[ -e $keyring ]] || keyring=$unpacked$keyring
+	printf "deb [arch=amd64 signed-by=$keyring] http://deb.debian.org/%s main\n" "${@:2}" >"$list"
+	private_apt "$1" -o "Dir::Etc::SourceList=$list" -o Dir::Etc::SourceParts=/dev/null -o Dir::State::Status=/dev/null
+}
+
+# kernel_apt SERIES is private_apt for the suite that has a kernel.
+kernel_apt() {
+	if [[ $1 == latest ]]; then
+		suite_apt backports 'debian trixie-backports'
+	elif grep -qx VERSION_CODENAME=bookworm /etc/os-release; then
+		private_apt host
+	else
+		suite_apt bookworm 'debian bookworm' 'debian-security bookworm-security'
+	fi
+}
+
 # unpack PACKAGE... puts those that the host lacks, with the dependencies it lacks, in $unpacked.
 unpack() (
 	exec 8>"$cache/unpack.lock"

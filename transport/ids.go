@@ -45,6 +45,9 @@ type PKey uint16
 // String gives 4 hex digits.
 func (k PKey) String() string { return fmt.Sprintf("%04x", uint16(k)) }
 
+// Partition drops the membership bit.
+func (k PKey) Partition() PKey { return k & 0x7fff }
+
 // A ServiceID selects a listener on an InfiniBand port.
 type ServiceID uint64
 
@@ -68,14 +71,39 @@ type Address struct {
 	DGID      GID
 	PKey      PKey
 	ServiceID ServiceID
-	Port      PortName // If zero, every active port is tried.
+	// The local port. PortGUID decides if it is set, since adapters get renamed. With neither, every
+	// active port is tried.
+	Port     PortName
+	PortGUID GUID
 
-	// RetryCount is how often the adapter resends a packet: 2 to 7, or 0 for 7.
+	// RetryCount is how often each end resends a packet: 2 to 7, or 0 to suit DialRequest.AckWait.
 	RetryCount uint8
 }
 
 // Native reports whether the login goes by InfiniBand service ID rather than by IP.
 func (a Address) Native() bool { return !a.Dest.IsValid() }
+
+// AnyPort reports whether the address leaves the local port open.
+func (a Address) AnyPort() bool { return a.PortGUID == 0 && a.Port == PortName{} }
+
+// LocalPort gives the form "mlx5_0:1@0200c0ffee000011", or the half of it that is set.
+func (a Address) LocalPort() string {
+	switch {
+	case a.PortGUID == 0:
+		return a.Port.String()
+	case a.Port == PortName{}:
+		return a.PortGUID.String()
+	}
+	return a.Port.String() + "@" + a.PortGUID.String()
+}
+
+// From reports whether the address names this local port.
+func (a Address) From(local Endpoint) bool {
+	if a.PortGUID != 0 {
+		return a.PortGUID == local.GID.GUID()
+	}
+	return a.Port == local.Port
+}
 
 // String names the far end.
 func (a Address) String() string {

@@ -28,7 +28,8 @@ type DialRequest struct {
 	Timeout time.Duration
 
 	// AckWait is how long the caller waits for a send to complete before it gives the connection
-	// up. The adapter resends a lost packet well within it. Zero means one second.
+	// up. The adapter resends a lost packet well within it, and the peer's gives up soon after it.
+	// Zero means one second.
 	AckWait time.Duration
 
 	// PrivateData builds the login request, which depends on the port that the route leaves by.
@@ -65,7 +66,7 @@ type Conn interface {
 	PostRecv(work []Work) (int, error)
 
 	// Close destroys the queue pair, then deregisters every region, then calls done. Only from
-	// then on is the peer sure to leave memory alone.
+	// then on is the peer sure to leave memory alone. done waits for nothing else.
 	Close(done func())
 }
 

@@ -24,7 +24,7 @@ type Port struct {
 	transport.Endpoint
 
 	InfiniBand bool   // The link layer; otherwise Ethernet.
-	State      string // "ACTIVE", "INIT", "DOWN" and so on.
+	State      string // "ACTIVE", "INIT", "DOWN" and so on, or Unresponsive.
 
 	// Of InfiniBand ports only.
 	LID, SMLID uint16
@@ -46,16 +46,15 @@ func (s Sysfs) dir(p transport.PortName) string {
 // List returns every port, ordered by device and number.
 func (s Sysfs) List() []Port {
 	var names []transport.PortName
-	rdmamapMu.Lock()
-	rdmamap.RdmaClassDir = s.class()
-	for _, device := range rdmamap.GetRdmaDeviceList() {
-		for _, port := range rdmamap.GetPorts(device) {
-			if n, err := strconv.Atoi(port); err == nil {
-				names = append(names, transport.PortName{Device: device, Number: n})
+	devices, _ := os.ReadDir(s.class())
+	for _, device := range devices {
+		numbers, _ := os.ReadDir(filepath.Join(s.class(), device.Name(), "ports"))
+		for _, number := range numbers {
+			if n, err := strconv.Atoi(number.Name()); err == nil {
+				names = append(names, transport.PortName{Device: device.Name(), Number: n})
 			}
 		}
 	}
-	rdmamapMu.Unlock()
 	slices.SortFunc(names, func(a, b transport.PortName) int {
 		return cmp.Or(cmp.Compare(a.Device, b.Device), cmp.Compare(a.Number, b.Number))
 	})
@@ -72,16 +71,15 @@ func (s Sysfs) List() []Port {
 func (s Sysfs) Find(name transport.PortName) (Port, bool) {
 	dir := s.dir(name)
 	p := Port{InfiniBand: text(dir, "link_layer") == "InfiniBand"}
-	if p.InfiniBand {
-		p.LID, p.SMLID, p.SMSL = uint16(number(dir, "lid")), uint16(number(dir, "sm_lid")), uint8(number(dir, "sm_sl"))
-	} else {
+	if !p.InfiniBand {
 		p.State = s.ethernetState(dir)
 	}
 	if p.State == "" {
-		var ok bool
-		if _, p.State, ok = strings.Cut(text(dir, "state"), ": "); !ok {
-			return Port{}, false
-		}
+		l := queryLink(dir)
+		p.State, p.LID, p.SMLID, p.SMSL = l.state, l.lid, l.smLID, l.smSL
+	}
+	if p.State == "" {
+		return Port{}, false
 	}
 	p.Port = name
 	if gid, err := netip.ParseAddr(text(dir, "gids/0")); err == nil {

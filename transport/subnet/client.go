@@ -79,6 +79,8 @@ func Open(sysfs ports.Sysfs, local ports.Port, timeout time.Duration) (*Client, 
 	switch {
 	case local.State == "DOWN":
 		return nil, ErrLinkDown
+	case local.State == ports.Unresponsive:
+		return nil, errors.New("the adapter does not answer")
 	case !local.Active() || local.SMLID == 0:
 		return nil, fmt.Errorf("%w has set up the port (its state is %s); start opensm, or the switch's manager",
 			ErrNoManager, local.State)
@@ -123,11 +125,14 @@ func (c *Client) Close() {
 // Done is closed once the client is of no more use, as when its adapter has left.
 func (c *Client) Done() <-chan struct{} { return c.done }
 
+// Local is the port that the client speaks from.
+func (c *Client) Local() transport.Endpoint { return c.local.Endpoint }
+
 // Partitions lists the local port's P_Keys in table order.
 func (c *Client) Partitions() []transport.PKey {
 	var keys []transport.PKey
 	for _, key := range c.pkeys {
-		if key&0x7fff != 0 && !slices.Contains(keys, key) {
+		if key.Partition() != 0 && !slices.Contains(keys, key) {
 			keys = append(keys, key)
 		}
 	}

@@ -40,6 +40,7 @@ import (
 	"errors"
 	"fmt"
 	"syscall"
+	"time"
 	"unsafe"
 
 	"srpd/transport"
@@ -47,7 +48,7 @@ import (
 
 // WatchPort calls changed whenever the port's state, LID, partitions or subnet manager change, or
 // a restarted manager asks its clients to register again, which sysfs does not show. It returns
-// when ctx ends or the adapter fails.
+// when ctx ends or the adapter fails or is being removed.
 func WatchPort(ctx context.Context, port transport.PortName, changed func()) error {
 	device, err := openDevice(port.Device)
 	if err != nil {
@@ -59,6 +60,9 @@ func WatchPort(ctx context.Context, port transport.PortName, changed func()) err
 		return err
 	}
 	defer func() { _ = poll.Close() }()
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	go cancelAtRemoval(ctx, cancel, int(device.cmd_fd))
 	defer context.AfterFunc(ctx, func() { _ = poll.Close() })()
 	raw, err := poll.SyscallConn()
 	if err != nil {
@@ -81,7 +85,23 @@ func WatchPort(ctx context.Context, port transport.PortName, changed func()) err
 			}
 		}
 	})
-	return fmt.Errorf("read the events of %s: %w", port.Device, cmp.Or(ctx.Err(), waitErr, err))
+	return fmt.Errorf("read the events of %s: %w", port.Device, cmp.Or(context.Cause(ctx), waitErr, err))
+}
+
+// cancelAtRemoval is for drivers that cannot revoke an open adapter. Their removal sends no event: it
+// deletes the device node, and waits for every program to close it.
+func cancelAtRemoval(ctx context.Context, cancel context.CancelCauseFunc, fd int) {
+	for tick := time.Tick(time.Second); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-tick:
+		}
+		var node syscall.Stat_t
+		if syscall.Fstat(fd, &node) == nil && node.Nlink == 0 {
+			cancel(transport.ErrNoDevice)
+		}
+	}
 }
 
 func openDevice(name string) (*C.struct_ibv_context, error) {

@@ -26,14 +26,16 @@ const (
 	portInfoRecordBytes = 28
 	pathRecordBytes     = 54
 
-	maskLID          = 1 << 0 // Of a NodeRecord or a PortInfoRecord.
-	maskCapabilities = 1 << 7
-	maskPathDGID     = 1 << 2
-	maskPathSGID     = 1 << 3
-	maskPathDLID     = 1 << 4
-	maskPathSLID     = 1 << 5
-	maskPathCount    = 1 << 12
-	maskPathPKey     = 1 << 13
+	maskLID            = 1 << 0 // Of a NodeRecord or a PortInfoRecord.
+	maskCapabilities   = 1 << 7
+	maskPathService    = 3 << 0
+	maskPathDGID       = 1 << 2
+	maskPathSGID       = 1 << 3
+	maskPathDLID       = 1 << 4
+	maskPathSLID       = 1 << 5
+	maskPathReversible = 1 << 11
+	maskPathCount      = 1 << 12
+	maskPathPKey       = 1 << 13
 
 	// capDeviceManagement marks a port that answers questions about its I/O unit.
 	capDeviceManagement = 1 << 19
@@ -192,7 +194,7 @@ func (c *Client) PathTo(ctx context.Context, lid LID, pkey transport.PKey) (Path
 		return Path{}, err
 	}
 	path, err := decodePath(reply)
-	if err == nil && path.PKey&0x7fff != pkey&0x7fff {
+	if err == nil && path.PKey.Partition() != pkey.Partition() {
 		return Path{}, malformed("asked for a path with P_Key %v and got %v", pkey, path.PKey)
 	}
 	path.PKey = pkey // Our own membership is what a login must name.
@@ -211,6 +213,63 @@ func (c *Client) Locate(ctx context.Context, gid transport.GID) (LID, error) {
 	}
 	path, err := decodePath(reply)
 	return path.LID, err
+}
+
+// A Route is a question for a path that a connection can use.
+type Route struct {
+	From, To transport.GID
+	PKey     transport.PKey
+	// Service lets the administrator choose a service level.
+	Service transport.ServiceID
+}
+
+// A PathRecord is the administrator's answer, as on the wire (15.2.5.16).
+type PathRecord [64]byte
+
+// WithPacketLifetime gives the record with a lifetime of 4.096 µs × 2^n.
+func (r PathRecord) WithPacketLifetime(n uint8) PathRecord {
+	const exactly = 2 << 6
+	r[56] = exactly | n
+	return r
+}
+
+// PathFor finds the path of a route. It gives ErrNoRecord if there is none in that partition.
+func (c *Client) PathFor(ctx context.Context, r Route) (PathRecord, error) {
+	const reversible = 0x80
+	query, template := newSAQuery(methodGet, attrPathRecord, 0,
+		maskPathService|maskPathDGID|maskPathSGID|maskPathReversible|maskPathCount|maskPathPKey)
+	be.PutUint64(template, uint64(r.Service))
+	copy(template[8:], r.To[:])
+	copy(template[24:], r.From[:])
+	template[49] = reversible | 1
+	be.PutUint16(template[50:], uint16(r.PKey))
+	reply, err := c.askSA(ctx, query)
+	if err != nil {
+		return PathRecord{}, err
+	}
+	record, err := reply.payload(saData, len(PathRecord{}))
+	if err != nil {
+		return PathRecord{}, err
+	}
+	path, err := decodePath(reply)
+	switch {
+	case err != nil:
+	case path.GID.GUID() != r.To.GUID():
+		err = malformed("asked for a path to %v and got one to %v", r.To, path.GID)
+	case path.PKey.Partition() != r.PKey.Partition():
+		err = malformed("the path was resolved in partition %v, not %v", path.PKey, r.PKey)
+	}
+	return PathRecord(record), err
+}
+
+// Ping reports whether the subnet administrator answers. A refusal is an answer.
+func (c *Client) Ping(ctx context.Context) error {
+	query, _ := newSAQuery(methodGet, attrClassPortInfo, 0, 0)
+	_, err := c.askSA(ctx, query)
+	if refusal := status(0); errors.As(err, &refusal) {
+		return nil
+	}
+	return err
 }
 
 func decodePath(m mad) (Path, error) {

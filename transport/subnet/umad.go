@@ -25,9 +25,6 @@ import (
 // generalQKey opens queue pair 1 of every port.
 const generalQKey = 0x80010000
 
-// openMu guards the globals that libibumad sets when it opens a port.
-var openMu sync.Mutex
-
 // A umad is a wire through one port's ib_umad file. The kernel resends, times out and joins RMPP
 // segments.
 type umad struct {
@@ -41,8 +38,6 @@ type umad struct {
 func openUMAD(port transport.PortName) (*umad, error) {
 	name := C.CString(port.Device)
 	defer C.free(unsafe.Pointer(name))
-	openMu.Lock()
-	defer openMu.Unlock()
 	C.umad_init()
 	fd, errno := C.umad_open_port(name, C.int(port.Number))
 	if fd < 0 {

@@ -38,13 +38,14 @@ func sockaddrs(a transport.Address, sysfs ports.Sysfs) (src, dst sockaddr, err e
 		return nil, nil, fmt.Errorf("%w with an InfiniBand port on this host: on RoCE or iWARP, "+
 			"give the target as dest=ADDRESS:PORT instead of dgid", transport.ErrNoDevice)
 	}
-	if a.Port != (transport.PortName{}) {
-		p, ok := sysfs.Find(a.Port)
-		switch {
-		case !ok || !p.InfiniBand:
-			return nil, nil, fmt.Errorf("%w with the InfiniBand port %s", transport.ErrNoDevice, a.Port)
-		case !p.Active():
-			return nil, nil, fmt.Errorf("%w: local port %s is %s", transport.ErrNoRoute, a.Port, p.State)
+	if !a.AnyPort() {
+		i := slices.IndexFunc(all, func(p ports.Port) bool { return p.InfiniBand && a.From(p.Endpoint) })
+		if i < 0 {
+			return nil, nil, fmt.Errorf("%w with the InfiniBand port %s", transport.ErrNoDevice, a.LocalPort())
+		}
+		p := all[i]
+		if !p.Active() {
+			return nil, nil, fmt.Errorf("%w: local port %s is %s", transport.ErrNoRoute, p.Port, p.State)
 		}
 		// The kernel takes the P_Key from the source, whose service ID must be left to it.
 		src = sockaddrIB(p.GID, a.PKey, 0, 0)

@@ -24,7 +24,8 @@ func addPort(t *testing.T, sysfs ports.Sysfs, device, linkLayer, state string) {
 	port := filepath.Join(root, "devices", device, "ports/1")
 	err := errors.Join(os.MkdirAll(port+"/gids", 0o755), os.MkdirAll(root+"/class/infiniband", 0o755),
 		os.Symlink("../../devices/"+device, root+"/class/infiniband/"+device))
-	for name, text := range map[string]string{"link_layer": linkLayer, "state": state, "gids/0": "fe80:0000:0000:0000:0200:c0ff:ee00:0021"} {
+	gid := "fe80:0000:0000:0000:0200:c0ff:ee00:" + strings.TrimPrefix(device, "hca") + "021"
+	for name, text := range map[string]string{"link_layer": linkLayer, "state": state, "gids/0": gid} {
 		err = errors.Join(err, os.WriteFile(filepath.Join(port, name), []byte(text+"\n"), 0o644))
 	}
 	if err != nil {
@@ -48,6 +49,11 @@ func TestSockaddrs(t *testing.T) {
 			native,
 			"1b00 8001 00000000 fe800000000000000200c0ffee000021 0000000000000000 0000000000000000 0000000000000000",
 			"1b00 8001 00000000 fe800000000000000200c0ffee000011 0102030405060708 ffffffffffffffff 0000000000000000",
+		},
+		{
+			transport.Address{DGID: native.DGID, PKey: 0xffff, Port: transport.PortName{Device: "renamed", Number: 1}, PortGUID: 0x0200c0ffee000021},
+			"1b00 ffff 00000000 fe800000000000000200c0ffee000021 0000000000000000 0000000000000000 0000000000000000",
+			"1b00 ffff 00000000 fe800000000000000200c0ffee000011 0000000000000000 ffffffffffffffff 0000000000000000",
 		},
 		{transport.Address{Dest: netip.MustParseAddrPort("192.0.2.1:5555")}, "", "0200 15b3 c0000201" + strings.Repeat("00", 20)},
 		{

@@ -7,7 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"unsafe"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -43,6 +43,9 @@ type conn struct {
 	dialled chan struct{}
 	delayed func(error) // DialRequest.CloseDelayed, until it has been called.
 
+	// Calls that the loop has handed to other goroutines.
+	registering, querying sync.WaitGroup
+
 	// Owned in turn by the dialling goroutine, the loop, and the destroying goroutine.
 	attempt
 
@@ -58,7 +61,7 @@ type attempt struct {
 	channel     *C.struct_rdma_event_channel
 	id          *C.struct_rdma_cm_id
 	hasAdapter  bool
-	files       *adapterFiles // Of a software adapter only.
+	files       *adapterFiles
 	pd          *C.struct_ibv_pd
 	completions *C.struct_ibv_comp_channel
 	cq          *C.struct_ibv_cq
@@ -222,31 +225,4 @@ func (c *conn) post(work []transport.Work, op transport.Opcode) (posted int, err
 		}
 	}
 	return posted, nil
-}
-
-func (c *conn) Register(mem []byte, access transport.Access) (transport.Region, error) {
-	flags := C.int(C.IBV_ACCESS_LOCAL_WRITE)
-	if access == transport.RemoteReadWrite {
-		flags |= C.IBV_ACCESS_REMOTE_READ | C.IBV_ACCESS_REMOTE_WRITE
-	}
-	start := unsafe.Pointer(unsafe.SliceData(mem))
-	mr, errno := C.srpd_reg_mr(c.pd, start, C.size_t(len(mem)), flags)
-	if mr == nil {
-		return transport.Region{}, failed("register memory", errno)
-	}
-	r := transport.Region{Addr: uint64(uintptr(start)), LKey: transport.LKey(mr.lkey), RKey: transport.RKey(mr.rkey)}
-	c.regions[r.LKey] = mr
-	return r, nil
-}
-
-func (c *conn) Deregister(r transport.Region) error {
-	mr, ok := c.regions[r.LKey]
-	if !ok {
-		panic("verbs: deregistering memory that is not registered")
-	}
-	if rc := C.ibv_dereg_mr(mr); rc != 0 {
-		return fmt.Errorf("deregister memory: %w", unix.Errno(rc))
-	}
-	delete(c.regions, r.LKey)
-	return nil
 }

@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strings"
 	"time"
 	"unsafe"
 
@@ -19,15 +20,8 @@ import (
 )
 
 const (
-	addressTimeout = 2 * time.Second
-	routeTimeout   = 5 * time.Second // A subnet administrator can be slow.
-	// goodbyeTimeout is how long a disconnect waits for the peer. Once the peer has answered, no
-	// command of this connection is still on its way to it.
-	goodbyeTimeout = 100 * time.Millisecond
 	// inlineBytes lets a command with one data descriptor travel inside its work request.
 	inlineBytes = 64
-	// releaseEvery is how often an adapter that refuses to free something is asked again.
-	releaseEvery = 250 * time.Millisecond
 )
 
 // dial connects from whichever port will do.
@@ -47,20 +41,19 @@ func (c *conn) connect(ctx context.Context, req transport.DialRequest) ([]byte, 
 	if err != nil {
 		return nil, err
 	}
-	if err := c.resolve(ctx, src, dst); err != nil {
+	if err := c.resolveAddress(ctx, src, dst); err != nil {
 		return nil, err
 	}
-	if err := c.checkPartition(req.Address); err != nil {
+	resends := resendsFor(req.AckWait)
+	if err := c.resolveRoute(ctx, req.Address, resends); err != nil {
 		return nil, err
 	}
-	// Set before the route, it would shorten the target's timeout too. Kernels before 5.1 refuse it,
-	// and keep the fabric's.
-	C.srpd_set_ack_timeout(c.id, C.uint8_t(ackTimeout(req.AckWait)))
+	c.setAckTimeout(resends.timeout)
 	login := req.PrivateData(c.local)
 	if err := c.createQueuePair(req.SendDepth, req.RecvDepth); err != nil {
 		return nil, err
 	}
-	retries := cmp.Or(req.Address.RetryCount, 7)
+	retries := cmp.Or(req.Address.RetryCount, resends.count)
 	if rc, errno := C.srpd_connect(c.id, unsafe.Pointer(&login[0]), C.int(len(login)), C.int(retries)); rc != 0 {
 		return nil, failed("connect", errno)
 	}
@@ -85,34 +78,6 @@ func (c *conn) begin(a transport.Address) (src, dst sockaddr, err error) {
 		return nil, nil, err
 	}
 	return src, dst, c.createID(a.Native())
-}
-
-// ackTimeout gives n for a resend after 4.096 µs × 2^n. The fabric's own is often 2 s, longer than the
-// caller waits. At most a third of the wait leaves room for an adapter's coarse timer; over a sixth
-// keeps the adapter's eight tries from running out first.
-func ackTimeout(wait time.Duration) (n uint8) {
-	const unit, least, most = 4096 * time.Nanosecond, 12, 19 // 17 ms to 2.1 s.
-	wait = cmp.Or(wait, time.Second)
-	for n = most; n > least && unit<<n > wait/3; {
-		n--
-	}
-	return n
-}
-
-// checkPartition is for ibacm, which librdmacm asks for the path without naming a partition. The
-// login would go in whichever one it answered for.
-func (c *conn) checkPartition(a transport.Address) error {
-	const partition = 0x7fff // Without the membership bit.
-	want, got := a.PKey, transport.PKey(C.srpd_path_pkey(c.id))
-	if !a.Native() {
-		want = transport.PKey(C.srpd_address_pkey(c.id))
-	}
-	// Ethernet has no partitions.
-	if want&partition == 0 || got&partition == 0 || want&partition == got&partition {
-		return nil
-	}
-	return fmt.Errorf("the path to the target was resolved in partition %s, not %s; stop ibacm and its socket, "+
-		"so that the kernel resolves it", got, want)
 }
 
 func (c *conn) createID(native bool) error {
@@ -143,34 +108,6 @@ func (b sockaddr) c() *C.struct_sockaddr {
 	return (*C.struct_sockaddr)(unsafe.Pointer(unsafe.SliceData(b)))
 }
 
-func (c *conn) resolve(ctx context.Context, src, dst sockaddr) error {
-	step := func(what string, rc C.int, err error, want C.enum_rdma_cm_event_type, timeout time.Duration) error {
-		if rc == 0 {
-			var e event
-			if e, err = c.await(ctx, timeout+time.Second); err == nil && e.kind != want {
-				err = e.asError()
-			}
-		}
-		if err != nil {
-			return fmt.Errorf("%w: %s: %w", transport.ErrNoRoute, what, err)
-		}
-		return nil
-	}
-	end := takeTurn()
-	rc, errno := C.rdma_resolve_addr(c.id, src.c(), dst.c(), C.int(addressTimeout.Milliseconds()))
-	end()
-	if err := step("no RDMA port of this host reaches that address", rc, errno, C.RDMA_CM_EVENT_ADDR_RESOLVED, addressTimeout); err != nil {
-		return err
-	}
-	if err := c.readEndpoint(); err != nil {
-		return err
-	}
-	end = takeTurn()
-	rc, errno = C.rdma_resolve_route(c.id, C.int(routeTimeout.Milliseconds()))
-	end()
-	return step("the fabric gave no path to it", rc, errno, C.RDMA_CM_EVENT_ROUTE_RESOLVED, routeTimeout)
-}
-
 func (c *conn) readEndpoint() error {
 	device := c.id.verbs.device
 	var gid C.union_ibv_gid
@@ -178,8 +115,10 @@ func (c *conn) readEndpoint() error {
 		return failed("read the local port's GID", errno)
 	}
 	node := binary.NativeEndian.AppendUint64(nil, uint64(C.ibv_get_device_guid(device)))
+	// libibverbs keeps the name that the adapter had when it was opened.
+	name, _ := os.ReadFile(C.GoString(&device.dev_path[0]) + "/ibdev")
 	c.local = transport.Endpoint{
-		Port:     transport.PortName{Device: C.GoString(C.ibv_get_device_name(device)), Number: int(c.id.port_num)},
+		Port:     transport.PortName{Device: cmp.Or(strings.TrimSpace(string(name)), C.GoString(C.ibv_get_device_name(device))), Number: int(c.id.port_num)},
 		GID:      transport.GID(gid),
 		NodeGUID: transport.GUID(binary.BigEndian.Uint64(node)),
 		IP:       sockaddr(C.GoBytes(unsafe.Pointer(C.srpd_local_addr(c.id)), unix.SizeofSockaddrInet6)).ip(),
@@ -219,63 +158,6 @@ func (c *conn) createQueuePair(sendDepth, recvDepth int) error {
 	return failed("create a queue pair", errno)
 }
 
-// destroy frees everything, the queue pair first.
-func (c *conn) destroy() {
-	if c.channel == nil {
-		return // It is made first.
-	}
-	if c.established && C.rdma_disconnect(c.id) == 0 && !c.peerLeft {
-		_, _ = c.await(context.Background(), goodbyeTimeout)
-	}
-	// The caller reuses the memory as soon as we return. An adapter that is being reset refuses to
-	// let go of it, and some drivers then claim to have destroyed a queue pair that they have not.
-	for err := c.release(); err != nil; err = c.release() {
-		if delayed := c.delayed; delayed != nil {
-			c.delayed = nil
-			c.dialer.loop.Post(func() { delayed(err) })
-		}
-		time.Sleep(releaseEvery)
-	}
-	defer takeTurn()()
-	if c.cq != nil {
-		C.ibv_destroy_cq(c.cq)
-	}
-	if c.completions != nil {
-		C.ibv_destroy_comp_channel(c.completions)
-	}
-	if c.pd != nil {
-		C.ibv_dealloc_pd(c.pd)
-	}
-	if c.id != nil {
-		c.destroyID()
-	}
-	C.rdma_destroy_event_channel(c.channel)
-	C.free(unsafe.Pointer(c.scratch))
-}
-
-// release frees what it can of the queue pair and the regions, and reports one that is left.
-func (c *conn) release() (err error) {
-	defer takeTurn()()
-	freed := func(what string, rc C.int) bool {
-		errno := unix.Errno(max(rc, -rc))
-		if errno == 0 || errno == unix.EIO { // EIO: the adapter is gone.
-			return true
-		}
-		err = fmt.Errorf("%s on %s: %w", what, c.local.Port, errno)
-		return false
-	}
-	// rdma_destroy_qp would hide a failure.
-	if c.id != nil && c.id.qp != nil && freed("destroy the queue pair", C.ibv_destroy_qp(c.id.qp)) {
-		c.id.qp = nil
-	}
-	for key, mr := range c.regions {
-		if freed("deregister memory", C.ibv_dereg_mr(mr)) {
-			delete(c.regions, key)
-		}
-	}
-	return err
-}
-
 // An event is a connection manager event, copied out and acknowledged.
 type event struct {
 	kind   C.enum_rdma_cm_event_type
@@ -285,6 +167,11 @@ type event struct {
 
 func (c *conn) takeEvent() (event, error) {
 	raw, err := c.getEvent()
+	// A bond has failed over. The connection may well survive that, and if not its probes will tell.
+	for err == nil && raw.event == C.RDMA_CM_EVENT_ADDR_CHANGE {
+		C.rdma_ack_cm_event(raw)
+		raw, err = c.getEvent()
+	}
 	if err != nil {
 		return event{}, err
 	}
@@ -331,8 +218,6 @@ func (e event) asError() error {
 		return transport.ErrDisconnected
 	case C.RDMA_CM_EVENT_DEVICE_REMOVAL:
 		return errAdapterGone
-	case C.RDMA_CM_EVENT_ADDR_CHANGE:
-		return errors.New("the local address moved to another port")
 	}
 	if e.status < 0 {
 		return unix.Errno(-e.status)

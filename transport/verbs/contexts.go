@@ -1,26 +1,25 @@
 package verbs
 
 // librdmacm opens an adapter on first use, and does not close it even when it has been removed,
-// unless another appears. Soft-RoCE's removal waits for that close. So once a removed adapter has no
-// connection left, /dev/null is put in place of its two files, for librdmacm to close when it likes.
-// Drivers of real adapters take the files away from us instead, so theirs are left alone.
+// unless another appears. The removal waits for that close if the driver cannot revoke a context, as with
+// Soft-RoCE, cxgb4 and hfi1. So once a removed adapter has no connection left, /dev/null is put in place
+// of its two files and empty memory in place of its mappings, for librdmacm to free when it likes.
 
 // #include "glue.h"
 import "C"
 
 import (
-	"os"
-	"path/filepath"
 	"sync"
 	"time"
 
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 )
 
 const sweepEvery = time.Second
 
-// opened is locked across every call in which librdmacm may open an adapter or close a software
-// one. Those calls block, so the loop never takes it.
+// opened is locked across every call in which librdmacm may open an adapter, and close those that have
+// gone. Those calls block, so the loop never takes it.
 var opened = struct {
 	sync.Mutex
 	byInode  map[uint64]*adapterFiles
@@ -31,13 +30,6 @@ type adapterFiles struct {
 	command, async int
 	node           unix.Stat_t
 	users          int
-}
-
-// software reports whether the adapter with this sysfs folder has no hardware of its own. Soft-RoCE
-// and Soft-iWARP have no device; on older kernels they borrow that of a "parent" interface.
-func software(dir string) bool {
-	has := func(name string) bool { _, err := os.Stat(filepath.Join(dir, name)); return err == nil }
-	return has("parent") || !has("device")
 }
 
 // getEvent reads an event. librdmacm opens an adapter only for the one that gives an ID its
@@ -55,14 +47,14 @@ func (c *conn) getEvent() (*C.struct_rdma_cm_event, error) {
 	return raw, nil
 }
 
-// holdLocked notes that the connection has an adapter, and counts it as a user of a software one.
+// holdLocked notes that the connection has an adapter, and counts it as a user.
 func (c *conn) holdLocked() {
 	if c.id.verbs == nil {
 		return
 	}
 	c.hasAdapter = true
 	var node unix.Stat_t
-	if !software(C.GoString(&c.id.verbs.device.ibdev_path[0])) || unix.Fstat(int(c.id.verbs.cmd_fd), &node) != nil {
+	if unix.Fstat(int(c.id.verbs.cmd_fd), &node) != nil {
 		return
 	}
 	if c.files = opened.byInode[node.Ino]; c.files == nil {
@@ -72,16 +64,12 @@ func (c *conn) holdLocked() {
 	c.files.users++
 }
 
-func (c *conn) destroyID() {
-	if c.files != nil || !c.hasAdapter {
-		opened.Lock()
-		defer opened.Unlock()
-	}
-	C.rdma_destroy_id(c.id)
-	if c.files != nil {
-		c.files.users--
-		sweepLocked()
-	}
+// leave comes after the user's ID is destroyed, which may have closed the files.
+func (f *adapterFiles) leave() {
+	opened.Lock()
+	defer opened.Unlock()
+	f.users--
+	sweepLocked()
 }
 
 // look reports whether the files are still the adapter's, and if so whether its device node has gone.
@@ -120,5 +108,26 @@ func (f *adapterFiles) blank() (done bool) {
 		return false
 	}
 	defer func() { _ = unix.Close(null) }()
-	return unix.Dup3(null, f.async, unix.O_CLOEXEC) == nil && unix.Dup3(null, f.command, unix.O_CLOEXEC) == nil
+	return blankMappings(f.node) == nil && unix.Dup3(null, f.async, unix.O_CLOEXEC) == nil && unix.Dup3(null, f.command, unix.O_CLOEXEC) == nil
+}
+
+// blankMappings replaces this process's mappings of a file, each of which would keep it open.
+func blankMappings(file unix.Stat_t) error {
+	self, err := procfs.Self()
+	if err != nil {
+		return err
+	}
+	mappings, err := self.ProcMaps()
+	if err != nil {
+		return err
+	}
+	for _, m := range mappings {
+		if m.Dev != file.Dev || m.Inode != file.Ino {
+			continue
+		}
+		if rc, errno := C.srpd_blank(C.uintptr_t(m.StartAddr), C.size_t(m.EndAddr-m.StartAddr)); rc != 0 {
+			return errno
+		}
+	}
+	return nil
 }

@@ -21,6 +21,7 @@ import (
 	"srpd/reactor"
 	"srpd/transport"
 	"srpd/transport/ports"
+	"srpd/transport/subnet"
 )
 
 // A Dialer makes connections that run on one loop.
@@ -28,12 +29,19 @@ type Dialer struct {
 	loop     *reactor.Loop
 	sysfs    ports.Sysfs
 	chooser  portChooser
+	resolver *subnet.Resolver
+
+	// Owned by the loop.
 	adapters map[*C.struct_ibv_context]*adapter
+	hung     map[*C.struct_ibv_context]bool
 }
 
 // NewDialer returns a dialer that looks local ports up in sysfs.
 func NewDialer(loop *reactor.Loop, sysfs ports.Sysfs) *Dialer {
-	return &Dialer{loop: loop, sysfs: sysfs, adapters: map[*C.struct_ibv_context]*adapter{}}
+	return &Dialer{
+		loop: loop, sysfs: sysfs, resolver: subnet.NewResolver(sysfs),
+		adapters: map[*C.struct_ibv_context]*adapter{}, hung: map[*C.struct_ibv_context]bool{},
+	}
 }
 
 // Dial implements transport.Dialer.
@@ -90,25 +98,39 @@ var errAdapterGone = errors.New("the RDMA adapter failed or was removed")
 func (a *adapter) takeEvent(reactor.Events) {
 	var port C.int
 	event, errno := C.srpd_take_async_event(a.context, &port)
-	gone := event == C.IBV_EVENT_DEVICE_FATAL || event < 0 && !transient(errno)
-	// The event may be older than the connections, so ask how the port is now.
-	down := event == C.IBV_EVENT_PORT_ERR && C.srpd_port_is_down(a.context, port) != 0
-	for _, c := range slices.Clone(a.conns) {
-		switch {
-		case gone:
-			c.fail(errAdapterGone)
-		case down && c.local.Port.Number == int(port):
-			c.fail(fmt.Errorf("local port %s went down", c.local.Port))
-		}
+	switch {
+	case event == C.IBV_EVENT_DEVICE_FATAL || event < 0 && !transient(errno):
+		failAll(slices.Clone(a.conns), errAdapterGone)
+	case event == C.IBV_EVENT_PORT_ERR:
+		a.checkPort(port)
 	}
 }
 
-// checkPresence is for Soft-RoCE, whose removal may wait for us before it sends any event.
+// checkPort asks how the port is now, since the event may be older than the connections. The answer can
+// be slow.
+func (a *adapter) checkPort(port C.int) {
+	conns := slices.DeleteFunc(slices.Clone(a.conns), func(c *conn) bool { return c.local.Port.Number != int(port) })
+	if len(conns) == 0 {
+		return
+	}
+	down := fmt.Errorf("local port %s went down", conns[0].local.Port)
+	conns[0].querying.Go(func() { // Its ID keeps the adapter open.
+		if C.srpd_port_is_down(a.context, port) != 0 {
+			a.loop.Post(func() { failAll(conns, down) })
+		}
+	})
+}
+
+// checkPresence is for drivers whose removal may wait for us before it sends any event.
 func (a *adapter) checkPresence(files *adapterFiles) {
 	if _, removed := files.look(); removed {
-		for _, c := range slices.Clone(a.conns) {
-			c.fail(errAdapterGone)
-		}
+		failAll(slices.Clone(a.conns), errAdapterGone)
+	}
+}
+
+func failAll(conns []*conn, err error) {
+	for _, c := range conns {
+		c.fail(err)
 	}
 }
 

@@ -1,5 +1,8 @@
 #include "glue.h"
 
+#include <string.h>
+#include <sys/mman.h>
+
 // Without this, libibverbs keeps the objects of an adapter that has been removed.
 __attribute__((constructor)) static void free_objects_of_removed_adapters(void)
 {
@@ -80,8 +83,36 @@ struct sockaddr *srpd_local_addr(struct rdma_cm_id *id) { return rdma_get_local_
 
 uint16_t srpd_address_pkey(struct rdma_cm_id *id) { return be16toh(id->route.addr.addr.ibaddr.pkey); }
 
-// Returns 0 on iWARP, which has no path record.
-uint16_t srpd_path_pkey(struct rdma_cm_id *id) { return id->route.num_paths ? be16toh(id->route.path_rec->pkey) : 0; }
+struct rdma_ib_addr *srpd_ib_addr(struct rdma_cm_id *id) { return &id->route.addr.addr.ibaddr; }
+
+int srpd_set_path(struct rdma_cm_id *id, void *record)
+{
+	struct ibv_path_data path = { .flags = IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL };
+
+	memcpy(&path.path, record, sizeof path.path);
+	return rdma_set_option(id, RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, &path, sizeof path);
+}
+
+// rdma_resolve_route asks ibacm first, on RoCE too, unless the adapter is iWARP. It has no switch for
+// that, and reads nothing else of the adapter.
+int srpd_resolve_route_in_kernel(struct rdma_cm_id *id, int timeout_ms)
+{
+	struct ibv_context *real = id->verbs, context = *real;
+	struct ibv_device device = *real->device;
+	int rc;
+
+	device.transport_type = IBV_TRANSPORT_IWARP;
+	context.device = &device;
+	id->verbs = &context;
+	rc = rdma_resolve_route(id, timeout_ms);
+	id->verbs = real;
+	return rc;
+}
+
+int srpd_blank(uintptr_t start, size_t length)
+{
+	return mmap((void *)start, length, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == MAP_FAILED;
+}
 
 int srpd_set_ack_timeout(struct rdma_cm_id *id, uint8_t exponent)
 {

@@ -16,7 +16,7 @@ import (
 // A portChooser remembers the local port by which each native address last let us in.
 type portChooser struct {
 	mu     sync.Mutex
-	worked map[transport.Address]transport.PortName
+	worked map[transport.Address]transport.GUID
 }
 
 // dial calls try with each candidate port filled in, until one connects. If none does, it returns the
@@ -27,55 +27,56 @@ type portChooser struct {
 func (p *portChooser) dial(ctx context.Context, a transport.Address, sysfs ports.Sysfs,
 	try func(transport.Address) (transport.Endpoint, error),
 ) (local transport.Endpoint, err error) {
-	if !a.Native() || a.Port != (transport.PortName{}) {
+	if !a.Native() || !a.AnyPort() {
 		return try(a)
 	}
-	key := transport.Address{DGID: a.DGID, PKey: a.PKey, ServiceID: a.ServiceID}
+	key := transport.Address{DGID: a.DGID, ServiceID: a.ServiceID}
 	p.mu.Lock()
 	known := p.worked[key]
 	p.mu.Unlock()
 
-	names := activePorts(sysfs, known)
-	if len(names) == 0 {
+	candidates := activePorts(sysfs, known)
+	if len(candidates) == 0 {
 		return try(a) // Which says what the host lacks.
 	}
-	for _, a.Port = range names {
+	for _, port := range candidates {
+		a.Port, a.PortGUID = port.Port, port.GID.GUID()
 		from, failure := try(a)
 		if failure == nil {
-			p.remember(key, a.Port)
+			p.remember(key, a.PortGUID)
 			return from, nil
 		}
 		if err == nil || progress(failure) > progress(err) {
 			local, err = from, failure
 		}
-		if ctx.Err() != nil || a.Port == known && !errors.Is(failure, transport.ErrNoRoute) {
+		if ctx.Err() != nil || a.PortGUID == known && !errors.Is(failure, transport.ErrNoRoute) {
 			break
 		}
 	}
 	return local, err
 }
 
-func (p *portChooser) remember(key transport.Address, port transport.PortName) {
+func (p *portChooser) remember(key transport.Address, port transport.GUID) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.worked == nil {
-		p.worked = map[transport.Address]transport.PortName{}
+		p.worked = map[transport.Address]transport.GUID{}
 	}
 	p.worked[key] = port
 }
 
 // activePorts lists the active InfiniBand ports, with first at the head if it is one of them.
-func activePorts(sysfs ports.Sysfs, first transport.PortName) (names []transport.PortName) {
+func activePorts(sysfs ports.Sysfs, first transport.GUID) (active []ports.Port) {
 	for _, p := range sysfs.List() {
 		switch {
 		case !p.InfiniBand || !p.Active():
-		case p.Port == first:
-			names = slices.Insert(names, 0, first)
+		case p.GID.GUID() == first:
+			active = slices.Insert(active, 0, p)
 		default:
-			names = append(names, p.Port)
+			active = append(active, p)
 		}
 	}
-	return names
+	return active
 }
 
 // progress ranks failures by how far the attempt came.

@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
 	"testing"
 
 	"srpd/transport"
@@ -62,27 +60,5 @@ func TestNativeLoginChoosesItsPort(t *testing.T) {
 	})
 	if tries != 1 || err == nil {
 		t.Errorf("a closed connection tried %d ports, and ended with %v", tries, err)
-	}
-}
-
-func TestOnlySoftwareAdaptersAreTracked(t *testing.T) {
-	for _, c := range []struct {
-		files []string
-		want  bool
-	}{
-		{[]string{"device"}, false},
-		{[]string{"parent"}, true},
-		{[]string{"device", "parent"}, true},
-		{nil, true},
-	} {
-		dir := t.TempDir()
-		for _, name := range c.files {
-			if err := os.WriteFile(filepath.Join(dir, name), nil, 0o644); err != nil {
-				t.Fatal(err)
-			}
-		}
-		if software(dir) != c.want {
-			t.Errorf("an adapter with %v: software is %v", c.files, !c.want)
-		}
 	}
 }

@@ -31,8 +31,14 @@ func DefaultInitiatorExt(a transport.Address) transport.GUID {
 // SamePath reports whether two specs would make the same session. Their limits do not count, and one
 // that names no local port matches any.
 func SamePath(a, b initiator.Target) bool {
-	x, y, anyPort := a.Address.Port, b.Address.Port, transport.PortName{}
-	return (x == y || x == anyPort || y == anyPort) && keyOf(a) == keyOf(b)
+	return samePort(a.Address, b.Address) && keyOf(a) == keyOf(b)
+}
+
+func samePort(a, b transport.Address) bool {
+	if a.PortGUID != 0 && b.PortGUID != 0 {
+		return a.PortGUID == b.PortGUID
+	}
+	return a.AnyPort() || b.AnyPort() || a.Port == b.Port
 }
 
 // A pathKey is what makes two specs the same path, the local port aside.
@@ -44,7 +50,7 @@ type pathKey struct {
 
 func keyOf(t initiator.Target) pathKey {
 	a := t.Address
-	a.Port, a.RetryCount = transport.PortName{}, 0
+	a.Port, a.PortGUID, a.RetryCount = transport.PortName{}, 0, 0
 	if a.Native() { // Partitions that reach one target share a session.
 		a.PKey = 0
 	}
@@ -64,6 +70,11 @@ func ParseTarget(s string) (t initiator.Target, notes []string, err error) {
 		return initiator.Target{}, nil, err
 	}
 	_, byIP := fields["dest"]
+	if !byIP {
+		if t.Address.PortGUID, err = cutPortGUID(fields); err != nil {
+			return initiator.Target{}, nil, err
+		}
+	}
 	for _, key := range targetKeys {
 		value, given := fields[key]
 		if !given {
@@ -89,6 +100,26 @@ func ParseTarget(s string) (t initiator.Target, notes []string, err error) {
 		return initiator.Target{}, nil, err
 	}
 	return t, notes, nil
+}
+
+// cutPortGUID takes the GUID out of port=GUID or port=NAME@GUID, and leaves the name.
+func cutPortGUID(fields map[string]string) (transport.GUID, error) {
+	name, digits, both := strings.Cut(fields["port"], "@")
+	if !both {
+		// All 16 digits, or a target's IP port would pass for one.
+		guid, err := ParseGUID(name)
+		if err == nil && guid != 0 && len(name) >= 16 {
+			delete(fields, "port")
+			return guid, nil
+		}
+		return 0, nil
+	}
+	fields["port"] = name
+	guid, err := ParseGUID(digits)
+	if err != nil {
+		return 0, fmt.Errorf("port: %w", err)
+	}
+	return guid, nil
 }
 
 var (
@@ -171,8 +202,8 @@ func FormatTarget(t initiator.Target) string {
 	a := t.Address
 	if a.Native() {
 		fmt.Fprintf(&b, ",dgid=%s,pkey=%s,service_id=%s", a.DGID, a.PKey, a.ServiceID)
-		if a.Port != (transport.PortName{}) {
-			fmt.Fprintf(&b, ",port=%s", a.Port)
+		if !a.AnyPort() {
+			fmt.Fprintf(&b, ",port=%s", a.LocalPort())
 		}
 	} else {
 		fmt.Fprintf(&b, ",dest=%s", a.Dest)

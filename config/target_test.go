@@ -161,3 +161,28 @@ func TestSamePath(t *testing.T) {
 		}
 	}
 }
+
+func TestLocalPortByGUID(t *testing.T) {
+	const base = "id_ext=1,ioc_guid=1,dgid=fe80::21,service_id=1,port="
+	parse := func(port string) initiator.Target {
+		target, _, err := ParseTarget(base + port)
+		if again, _, _ := ParseTarget(FormatTarget(target)); err != nil || again != target {
+			t.Fatalf("%s: %v, and it reads back as %+v", port, err, again)
+		}
+		return target
+	}
+	known := parse("mlx5_0:1@0200c0ffee000011")
+	for port, same := range map[string]bool{
+		"mlx5_0:1": true, "0200:C0FF:EE00:0011": true, "ibp1s0/1@0x0200c0ffee000011": true,
+		"mlx5_0:2": false, "0200c0ffee000012": false, "mlx5_0:1@0200c0ffee000012": false,
+	} {
+		if SamePath(known, parse(port)) != same {
+			t.Errorf("%s: the same path is %v", port, !same)
+		}
+	}
+	for _, port := range []string{"5555", "mlx5_0:1@", "mlx5_0:1@x", "@0200c0ffee000011", "0000000000000000"} {
+		if _, _, err := ParseTarget(base + port); err == nil || !strings.Contains(err.Error(), "port") {
+			t.Errorf("%s: got %v", port, err)
+		}
+	}
+}

@@ -19,6 +19,10 @@ const (
 	patientLogin = 8 * time.Second
 	patientEvery = 16
 
+	// An unused port is asked rarely, after eagerRefusals that allow for a target that is still starting.
+	unusedDialEvery = time.Minute
+	eagerRefusals   = 7
+
 	// firstLoginLimit bounds the wait of AwaitLogin, and spinUpLimit its wait for a LUN to start.
 	firstLoginLimit = 30 * time.Second
 	spinUpLimit     = 10 * time.Second
@@ -33,6 +37,9 @@ type loginState struct {
 	took     time.Duration
 	timeouts int
 	waiters  []loginWaiter
+	siblings siblingState
+	// unused says that the target serves this host on other ports only.
+	unused bool
 }
 
 type loginWaiter struct {
@@ -47,19 +54,36 @@ func (s *Session) iuBytes() int {
 	return iuSizes[s.login.step]
 }
 
+// dialIfDue runs at each tick with no channel.
+func (s *Session) dialIfDue(now time.Duration) {
+	if now < s.retryAt {
+		return
+	}
+	asked := s.retryAt == 0 // As by Rescan.
+	s.login.unused = s.portUnused()
+	if s.login.unused && !asked && s.failures >= eagerRefusals && now < s.errAt+unusedDialEvery {
+		s.retryAt = now + time.Second // To see whether the other ports still serve.
+		return
+	}
+	s.dial()
+}
+
+// portUnused reports whether this port of the target has only ever refused us, while another has let us
+// in. Linux's target advertises itself on every port of its adapters, enabled or not.
+func (s *Session) portUnused() bool {
+	var reject *transport.RejectError
+	if s.logins > 0 || len(s.paths) > 0 || !s.target.Address.Native() || !errors.As(s.err, &reject) || reject.Reason != transport.RejectByConsumer {
+		return false
+	}
+	return slices.ContainsFunc(s.in.sessions, func(o *Session) bool { return o.Up() && o.target.TargetID() == s.target.TargetID() })
+}
+
 func (s *Session) dial() {
 	target, shared := s.target, s.in.opts.Shared
 	request := srp.LoginRequest{IUBytes: s.iuBytes(), Target: target.TargetID()}
 	request.Immediate = request.IUBytes >= srp.ImmediateOffset+512
 
-	// A plain login closes every channel between the same two port IDs. That is wanted for this
-	// session's old channel, but not for a sibling that reaches the target by another address.
-	var siblings []PortID
-	for _, o := range s.in.sessions {
-		if o != s && o.Up() && o.target.TargetID() == target.TargetID() {
-			siblings = append(siblings, o.target.InitiatorID(o.local))
-		}
-	}
+	spared := s.siblingsToSpare()
 	timeout := min(max(quickLogin, 3*s.login.took), patientLogin)
 	if s.logins == 0 && (s.login.timeouts == 0 || len(s.paths) == 0) || s.login.timeouts%patientEvery == patientEvery-1 {
 		timeout = patientLogin
@@ -73,7 +97,7 @@ func (s *Session) dial() {
 		PrivateData: func(local transport.Endpoint) []byte {
 			r := request
 			r.Initiator = target.InitiatorID(local)
-			r.MultiChannel = slices.Contains(siblings, r.Initiator) || shared != nil && shared(target, local)
+			r.MultiChannel = slices.Contains(spared, r.Initiator) || shared != nil && shared(target, local)
 			if target.Address.Native() {
 				return r.Native()
 			}

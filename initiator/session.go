@@ -89,8 +89,11 @@ func (s *Session) Configure(settings Settings) {
 	s.listSoon()
 }
 
-// Retune takes the optional limits of t. Those of the connection apply from the next login.
+// Retune takes the partition, the local port and the optional limits of t. Those of the connection apply
+// from the next login.
 func (s *Session) Retune(t Target) {
+	a := &s.target.Address
+	a.PKey, a.PortGUID = t.Address.PKey, t.Address.PortGUID
 	s.target.MaxIUBytes, s.target.QueueSize, s.target.Address.RetryCount = t.MaxIUBytes, t.QueueSize, t.Address.RetryCount
 	s.target.MaxPerLUN, s.target.MaxTransferBytes = t.MaxPerLUN, t.MaxTransferBytes
 	s.Configure(s.settings)
@@ -154,8 +157,8 @@ func (s *Session) tick() {
 	case s.ch == nil && s.role == renewing:
 		s.setRole(active)
 	case s.ch == nil:
-		if s.role == active && now >= s.retryAt {
-			s.dial()
+		if s.role == active {
+			s.dialIfDue(now)
 		}
 	case s.stopping():
 		busy := slices.ContainsFunc(s.paths, func(p *lunPath) bool { return p.unit.InFlight() > 0 && !p.unit.Stalled() })
@@ -192,7 +195,7 @@ func (e channelEvents) ProbeLUN() descriptors.LUN { return e.s.idleUnit().LUN() 
 
 // connected runs when a channel has come up.
 func (s *Session) connected(took time.Duration) {
-	s.login.took, s.login.timeouts = took, 0
+	s.login.took, s.login.timeouts, s.login.unused = took, 0, false
 	s.logins, s.upAt = s.logins+1, s.in.now()
 	s.failures, s.loggedAt, s.trustedAt = 0, 0, 0
 	if s.flaps > 1 {
@@ -215,7 +218,8 @@ func (s *Session) lost(age time.Duration, err error) {
 	s.lun0.ChannelLost()
 	s.resetScan()
 	s.in.changed.Soon()
-	if s.evictions++; age >= stableAge || !errors.Is(err, transport.ErrDisconnected) && !errors.Is(err, channel.ErrLoggedOut) {
+	s.login.siblings.channelLost(s.in.now(), err)
+	if s.evictions++; age >= stableAge || !endedByTarget(err) {
 		s.evictions = 0
 	}
 	if err == nil {
@@ -243,6 +247,7 @@ func (s *Session) attemptFailed(err error) {
 	}
 	s.err, s.errAt = err, now
 	s.failures, s.evictions = s.failures+1, 0
+	s.login.unused = s.portUnused()
 	s.backOff()
 	s.reportLogin()
 }
@@ -279,7 +284,7 @@ func (s *Session) finish() {
 func (s *Session) Status() SessionStatus {
 	st := SessionStatus{
 		Local: s.local, Err: s.err, ErrAge: s.in.now() - s.errAt, Scanned: s.scan.stage == scanDone,
-		Reconnects: max(s.logins, 1) - 1, Failures: s.failures,
+		Reconnects: max(s.logins, 1) - 1, Failures: s.failures, Unused: s.login.unused,
 	}
 	switch {
 	case s.role >= closing:

@@ -38,6 +38,8 @@ type SessionStatus struct {
 	// Evictions counts the connections in a row that the target has ended within a minute, while taking
 	// every login. It does so when another host logs in under the same name.
 	Evictions int
+	// Unused says that this port of the target has only ever refused logins, while another serves.
+	Unused bool
 }
 
 // A PathState says whether a session can carry a LUN's I/O.

@@ -1,6 +1,7 @@
 package initiator
 
 import (
+	"cmp"
 	"encoding/binary"
 	"encoding/hex"
 	"fmt"
@@ -16,6 +17,8 @@ type Target struct {
 	InitiatorExt   transport.GUID
 	// OldIOClass selects the port ID layout of targets that report I/O class ff00.
 	OldIOClass bool
+	// ZeroIDOnIWARP keeps the initiator port ID zero, which earlier versions gave every host there.
+	ZeroIDOnIWARP bool
 
 	// Optional limits; zero leaves each to the target.
 	MaxIUBytes       int // Largest information unit to ask for.
@@ -39,7 +42,12 @@ func (t Target) InitiatorID(local transport.Endpoint) PortID {
 		// Topspin and Cisco targets accept only this form.
 		return PortID(transport.NewGID(0, local.NodeGUID))
 	}
-	return t.portID(t.InitiatorExt, local.GID.GUID())
+	guid := local.GID.GUID()
+	if guid == 0 && t.InitiatorExt == 0 && !t.ZeroIDOnIWARP {
+		// An iWARP port's GID is its MAC address, followed by zeroes. A RoCE port in a bond may have no first GID.
+		guid = cmp.Or(transport.GUID(binary.BigEndian.Uint64(local.GID[:])), local.NodeGUID)
+	}
+	return t.portID(t.InitiatorExt, guid)
 }
 
 func (t Target) portID(ext, guid transport.GUID) PortID {

@@ -56,7 +56,7 @@ The command fails only if no local port could be scanned.`,
 		},
 	}
 	flags := cmd.Flags()
-	flags.BoolVarP(&lines, "connection-strings", "c", false, `print what "ibsrpdm -c" prints: a string to log in with for each target`)
+	flags.BoolVarP(&lines, "connection-strings", "c", false, `print a string to log in with for each path, as "ibsrpdm -c" does; from several local ports, with port=`)
 	flags.StringVarP(&device, "device", "d", "", "scan only from `DEVICE`: mlx5_0, mlx5_0:1 or /dev/infiniband/umad0")
 	flags.Uint8VarP(&port, "port", "p", 0, "scan only from port number `N`")
 	flags.DurationVarP(&timeout, "timeout", "t", discovery.DefaultTimeout, "how long to wait for each answer")
@@ -114,6 +114,8 @@ func runDiscover(cmd *cobra.Command, scan *discovery.Scan, lines, asJSON bool) e
 			switch t := f.Target; {
 			case asJSON:
 				result.Targets = append(result.Targets, newDiscoveredTarget(r, f))
+			case lines && len(scan.Ports) > 1:
+				fmt.Fprintf(out, "%s,port=%s\n", f.Line(immediateBytes), text.Clean(r.Local.String()))
 			case lines:
 				fmt.Fprintln(out, f.Line(immediateBytes))
 			default:

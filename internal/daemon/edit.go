@@ -52,6 +52,14 @@ func (e *edit) connect(t *target, spec initiator.Target, stage pathStage) *path 
 	return p
 }
 
+// retune gives p another spec of the same path.
+func (e *edit) retune(p *path, spec initiator.Target) {
+	if p.spec != spec {
+		p.spec = spec
+		e.send(engine.Retune(p.session, spec))
+	}
+}
+
 func (e *edit) rename(p *path, name string) {
 	p.name = name
 	e.send(engine.Rename(p.session, name))
@@ -105,6 +113,16 @@ func (e *edit) setSharing(t *target, s initiator.Sharing) {
 	t.sharing = s
 	for _, p := range t.paths {
 		e.send(engine.Configure(p.session, e.settingsOf(p)))
+	}
+}
+
+// revertTargets takes back keepAsLogin and setSharing, given copies of the targets from before them.
+func (e *edit) revertTargets(before map[*target]target) {
+	for t, was := range before {
+		t.origin = was.origin
+		if t.sharing != was.sharing {
+			e.setSharing(t, was.sharing)
+		}
 	}
 }
 
@@ -206,12 +224,18 @@ func (e *edit) configure(t *target, c config.Target) (changed bool) {
 		if p.target != t {
 			e.leave(p)
 			e.join(t, p)
-			p.stage, changed = accepted, true
+			changed = true
 		}
-		if p.spec != spec {
-			e.send(engine.Retune(p.session, spec))
-			p.spec, changed = spec, true
+		p.stage = accepted
+		// Of two spellings of one path, the first gives the partition.
+		spec.Address.PKey = c.Paths[slices.IndexFunc(c.Paths, func(o initiator.Target) bool { return config.SamePath(o, spec) })].Address.PKey
+		// What the file cannot say stays as it is.
+		spec.ZeroIDOnIWARP = p.spec.ZeroIDOnIWARP
+		if spec.Address.PortGUID == 0 && spec.Address.Port == p.spec.Address.Port {
+			spec.Address.PortGUID = p.spec.Address.PortGUID
 		}
+		changed = changed || p.spec != spec
+		e.retune(p, spec)
 	}
 	return changed
 }

@@ -85,6 +85,7 @@ func (l *login) plan(ctx context.Context) (err error) {
 		if err != nil {
 			return invalid("%v", err)
 		}
+		spec = withPortGUID(spec, l.opts.Sysfs.List())
 		l.specs, l.notes, l.name = []initiator.Target{spec}, append(l.notes, notes...), cmp.Or(l.Name, discovery.NameOf(spec))
 		return nil
 	}
@@ -149,7 +150,7 @@ func (l *login) begin(ctx context.Context) error {
 		err = cmp.Or(err, l.conflict(&draft), m.checkRoom(t, len(fresh)))
 	}
 	// With no RDMA device either, that is the first thing to say.
-	if err == nil && len(fresh) > 0 && len(l.opts.Sysfs.List()) > 0 {
+	if err == nil && len(fresh) > 0 && len(l.watcher.LocalPorts()) > 0 {
 		err = l.drivers[draft.effective().Export].Available()
 	}
 	if err != nil {
@@ -159,12 +160,8 @@ func (l *login) begin(ctx context.Context) error {
 		if t == nil && len(fresh) > 0 {
 			t = e.addTarget(draft)
 		}
-		stage := onTrial
-		if draft.origin == control.OriginConfig {
-			stage = accepted
-		}
 		for _, spec := range fresh {
-			l.paths = append(l.paths, e.connect(t, spec, stage))
+			l.paths = append(l.paths, e.connect(t, spec, onTrial))
 		}
 		for _, p := range l.paths {
 			if p.stage == onTrial {
@@ -172,7 +169,6 @@ func (l *login) begin(ctx context.Context) error {
 				l.tried = append(l.tried, p)
 			}
 		}
-		e.allowAutoLogin(l.name)
 	})
 	return nil
 }
@@ -265,6 +261,10 @@ func (l *login) end(ctx context.Context, err error) ([]export.Export, error) {
 	}
 	defer leave()
 	v := l.model.view()
+	before := map[*target]target{}
+	for _, p := range l.paths {
+		before[p.target] = *p.target
+	}
 	decided, err := l.endTrials(cmp.Or(err, l.checkReadOnly(v)))
 	var exports []export.Export
 	if err == nil {
@@ -282,9 +282,12 @@ func (l *login) end(ctx context.Context, err error) ([]export.Export, error) {
 	}
 	if err != nil {
 		l.logFailure(decided, err)
+		l.model.update(func(e *edit) { e.revertTargets(before) })
 		l.undo(context.WithoutCancel(ctx), decided)
 		return nil, err
 	}
+	l.model.update(func(e *edit) { e.allowAutoLogin(l.name) })
+	l.reconciler.poke()
 	for _, p := range l.paths {
 		if warning := l.reconciler.clashOf(p); warning != "" {
 			l.notes = append(l.notes, warning)

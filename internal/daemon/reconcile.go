@@ -183,6 +183,7 @@ func (r *reconciler) followAliases(v view) {
 
 func (r *reconciler) logInToDiscovered() {
 	m := r.model
+	r.followSubnet() // Or a path that has moved would look like a new one.
 	if !m.config.Discovery.AutoLogin {
 		return
 	}

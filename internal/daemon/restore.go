@@ -147,6 +147,7 @@ func (r *restore) restoreTargets(e *edit) {
 		var t *target
 		for _, stored := range record.Paths {
 			spec, _, _ := config.ParseTarget(stored.Spec) // Load has checked it.
+			spec.ZeroIDOnIWARP = !stored.OwnID
 			if keep, hasDisks := needed[stored.Name]; !keep && (!mayMove || !hasDisks) && !r.stillWanted(record.Origin, spec) {
 				continue
 			}

@@ -32,7 +32,7 @@ func (v view) targetRecords() []state.Target {
 		}
 		for _, p := range t.paths {
 			if p.stage == accepted {
-				record.Paths = append(record.Paths, state.Path{Name: p.name, Spec: config.FormatTarget(p.spec), Disabled: p.disabled})
+				record.Paths = append(record.Paths, state.Path{Name: p.name, Spec: config.FormatTarget(p.spec), Disabled: p.disabled, OwnID: !p.spec.ZeroIDOnIWARP})
 			}
 		}
 		if len(record.Paths) > 0 {

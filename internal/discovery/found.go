@@ -94,7 +94,7 @@ func NameOf(t initiator.Target) string {
 }
 
 // newFound reads a service entry, and reports whether it is an SRP target.
-func newFound(local transport.PortName, path subnet.Path, ioc subnet.Controller, s subnet.Service) (Found, bool, error) {
+func newFound(local transport.Endpoint, path subnet.Path, ioc subnet.Controller, s subnet.Service) (Found, bool, error) {
 	if s.Name.Cut {
 		return Found{}, false, fmt.Errorf("its name %q does not end in a NUL", s.Name.Value)
 	}
@@ -112,7 +112,7 @@ func newFound(local transport.PortName, path subnet.Path, ioc subnet.Controller,
 		return Found{}, false, fmt.Errorf("its name %q has no hex number after %s", s.Name.Value, servicePrefix)
 	}
 	t := initiator.Target{
-		Address:    transport.Address{DGID: path.GID, PKey: path.PKey, ServiceID: s.ID, Port: local},
+		Address:    transport.Address{DGID: path.GID, PKey: path.PKey, ServiceID: s.ID, Port: local.Port, PortGUID: local.GID.GUID()},
 		IDExt:      transport.GUID(idExt),
 		IOCGUID:    ioc.GUID,
 		OldIOClass: ioc.IOClass == ioClassOld,

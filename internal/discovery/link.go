@@ -136,7 +136,7 @@ func (l *link) scan(ctx context.Context, waiters []chan struct{}) {
 		l.announce(changed.Load())
 		probes := make([]*probe, len(lids))
 		for i, lid := range lids {
-			probes[i] = newProbe(l.client, l.name, lid)
+			probes[i] = newProbe(l.client, l.client.Local(), lid)
 		}
 		l.tasks.Go(func() {
 			for _, p := range probes {
@@ -245,7 +245,7 @@ func (l *link) follow(ctx context.Context, n subnet.Notice, heard time.Time) boo
 	}
 	l.table.trapped(lid, heard)
 	found, began := false, time.Now()
-	if sweep(ctx, []*probe{newProbe(l.client, l.name, lid)}, func(r *Remote) {
+	if sweep(ctx, []*probe{newProbe(l.client, l.client.Local(), lid)}, func(r *Remote) {
 		found = len(r.Found) > 0
 		if l.record(r, began) && found {
 			l.log.Info("a target port has joined the subnet", zap.Stringer("remote", r))

@@ -63,7 +63,7 @@ func (r *Remote) String() string {
 
 type probe struct {
 	fabric fabric
-	local  transport.PortName
+	local  transport.Endpoint
 	lid    subnet.LID
 	// settled is closed once there is no point in waiting for the probe: it is done or it is late.
 	settled chan struct{}
@@ -72,7 +72,7 @@ type probe struct {
 	result  Remote
 }
 
-func newProbe(f fabric, local transport.PortName, lid subnet.LID) *probe {
+func newProbe(f fabric, local transport.Endpoint, lid subnet.LID) *probe {
 	p := &probe{fabric: f, local: local, lid: lid, settled: make(chan struct{}), done: make(chan struct{})}
 	p.settle = sync.OnceFunc(func() { close(p.settled) })
 	return p
@@ -109,7 +109,7 @@ func (p *probe) run(ctx context.Context, abort context.CancelCauseFunc) {
 	}
 	others.Wait()
 
-	r := Remote{Local: p.local, LID: p.lid}
+	r := Remote{Local: p.local.Port, LID: p.lid}
 	for _, part := range parts {
 		if part.GID != (transport.GID{}) {
 			r.GID = part.GID

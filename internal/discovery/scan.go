@@ -188,7 +188,7 @@ func (s *Scan) scanPort(ctx context.Context, ps *portScan) error {
 		return err
 	}
 	for _, lid := range lids {
-		ps.probes = append(ps.probes, newProbe(client, ps.local.Port, lid))
+		ps.probes = append(ps.probes, newProbe(client, ps.local.Endpoint, lid))
 	}
 	s.asked.Add(int64(len(lids)))
 	listed()

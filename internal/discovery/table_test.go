@@ -15,7 +15,7 @@ import (
 var sampleGID = transport.NewGID(0xfe80<<48, 0x0200c0ffee000011)
 
 func sampleFound(name string, pkey transport.PKey, sendBytes uint32) (Found, bool, error) {
-	return newFound(transport.PortName{Device: "mlx5_0", Number: 1}, subnet.Path{GID: sampleGID, PKey: pkey},
+	return newFound(transport.Endpoint{Port: transport.PortName{Device: "mlx5_0", Number: 1}}, subnet.Path{GID: sampleGID, PKey: pkey},
 		subnet.Controller{GUID: 0x0200c0ffee000010, IOClass: ioClassSRP, SendBytes: sendBytes},
 		subnet.Service{Name: subnet.Text{Value: name}, ID: 0x66})
 }

@@ -56,10 +56,10 @@ type Watcher struct {
 	changed  wake.Signal
 	pollNow  wake.Signal
 
-	pollMu sync.Mutex // Makes polls take turns, and guards seen.
-	seen   []ports.Port
+	pollMu sync.Mutex // Makes polls take turns.
 
 	mu       sync.Mutex
+	seen     []ports.Port
 	watchers map[transport.PortName]*portWatcher
 }
 
@@ -129,13 +129,13 @@ func (w *Watcher) poll() {
 		return
 	}
 	now := w.sysfs.List()
-	if !slices.Equal(now, w.seen) {
+	if !slices.Equal(now, w.LocalPorts()) {
 		defer w.changed.Raise()
 	}
-	w.seen = now
 
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	w.seen = now
 	for name, pw := range w.watchers {
 		if !slices.ContainsFunc(now, func(p ports.Port) bool { return p.Port == name && p.InfiniBand }) {
 			pw.log.Info("InfiniBand port has gone")
@@ -160,6 +160,13 @@ func (w *Watcher) portWatchers() []*portWatcher {
 	return slices.SortedFunc(maps.Values(w.watchers), func(a, b *portWatcher) int {
 		return cmp.Or(cmp.Compare(a.name.Device, b.name.Device), cmp.Compare(a.name.Number, b.name.Number))
 	})
+}
+
+// LocalPorts lists the ports of every kind, as the latest poll saw them. It never waits for an adapter.
+func (w *Watcher) LocalPorts() []ports.Port {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.seen
 }
 
 // Found lists every way to every target, by local port and then by LID.

@@ -28,11 +28,7 @@ func (e *exam) logins() (all []login) {
 	if e.StatusErr != nil && e.ConfigErr == nil {
 		for _, t := range e.Config.Targets {
 			for _, target := range t.Paths {
-				l := login{target: target}
-				if target.Address.Port.Device != "" {
-					l.port = target.Address.Port.String()
-				}
-				all = append(all, l)
+				all = append(all, login{target: target})
 			}
 		}
 	}
@@ -51,7 +47,7 @@ func (e *exam) clashes() {
 			continue
 		}
 		for _, p := range e.ports {
-			if l.port != "" && l.port != p.Port.String() {
+			if a := l.target.Address; l.port != "" && l.port != p.Port.String() || !a.AnyPort() && !a.From(p.Endpoint) {
 				continue
 			}
 			if host, held := discovery.KernelHolds(e.Sysfs, l.target, p.Endpoint); held {
@@ -75,6 +71,10 @@ func (e *exam) evictions() {
 	const telling = 3
 	for _, t := range e.Status.Targets {
 		for _, p := range t.Paths {
+			if p.InitiatorID == (initiator.PortID{}).String() {
+				e.add(Warn, "identity", p.Name+" logs in with the initiator port ID zero, as earlier versions did on iWARP; hosts that share it evict each other",
+					fmt.Sprintf(`admit the ID that "srpd identity %s" prints on the target; then unmount, "srpd logout %s", and log in again`, p.Name, t.Name))
+			}
 			if p.Evictions >= telling {
 				e.add(Warn, "identity", fmt.Sprintf("the target has ended the last %d connections of %s soon after their login; "+
 					"another host may be logging in as %s", p.Evictions, p.Name, p.InitiatorID),

@@ -2,15 +2,20 @@ package doctor
 
 import (
 	"cmp"
+	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
 	"srpd/config"
+	"srpd/internal/discovery"
 	"srpd/transport/ports"
+	"srpd/transport/subnet"
 )
 
 // defaultPoolBytes is the initiator's pool when the config names no size.
@@ -100,21 +105,47 @@ func (e *exam) links() {
 		switch {
 		case p.Active():
 			e.ok("port", "%s is active: %s, %s", p.Port, layer, cmp.Or(e.Sysfs.Rate(p.Port), "unknown rate"))
+		case p.State == ports.Unresponsive:
+			e.add(Fail, "port", fmt.Sprintf("the adapter of %s does not answer", p.Port), "read the kernel's log, and reset the adapter")
 		case !p.InfiniBand || p.State == "DOWN": // Other states are the subnet manager's to mend.
 			e.add(idle, "port", fmt.Sprintf("%s is %s (%s)", p.Port, p.State, layer), fix)
 		}
 	}
 }
 
+// subnetManagers asks each port's manager, since a port stays active when its manager dies.
 func (e *exam) subnetManagers() {
-	for _, p := range e.ports {
-		switch {
-		case !p.InfiniBand || p.State == "DOWN":
-		case p.Active() && p.SMLID != 0:
-			e.ok("subnet manager", "%s is managed from LID %d", p.Port, p.SMLID)
-		default:
-			e.add(Fail, "subnet manager", fmt.Sprintf("%s has a link (%s), but no subnet manager has set it up", p.Port, p.State),
-				"start opensm on one host of this fabric, or turn on the switch's subnet manager")
+	const check, start = "subnet manager", "start opensm on one host of this fabric, or turn on the switch's subnet manager"
+	answers := make([]error, len(e.ports))
+	var asking sync.WaitGroup
+	for i, p := range e.ports {
+		if p.InfiniBand && p.Active() && p.SMLID != 0 {
+			asking.Go(func() { answers[i] = askManager(e.Sysfs, p) })
 		}
 	}
+	asking.Wait()
+	for i, p := range e.ports {
+		switch err := answers[i]; {
+		case !p.InfiniBand || p.State == "DOWN" || p.State == ports.Unresponsive:
+		case !p.Active() || p.SMLID == 0:
+			e.add(Fail, check, fmt.Sprintf("%s has a link (%s), but no subnet manager has set it up", p.Port, p.State), start)
+		case err == nil:
+			e.ok(check, "%s is managed from LID %d, which answers", p.Port, p.SMLID)
+		case errors.Is(err, subnet.ErrNoManager):
+			e.add(Fail, check, fmt.Sprintf("%s: %v", p.Port, err), start)
+		case errors.Is(err, subnet.ErrNoUMAD): // The modules' check says so.
+		default:
+			e.add(Warn, check, fmt.Sprintf("%s: the manager at LID %d could not be asked: %v", p.Port, p.SMLID, err),
+				"run this command as root, with the port's /dev/infiniband/umad* file in reach")
+		}
+	}
+}
+
+func askManager(sysfs ports.Sysfs, port ports.Port) error {
+	client, err := subnet.Open(sysfs, port, discovery.DefaultTimeout)
+	if err != nil {
+		return err
+	}
+	defer client.Close()
+	return client.Ping(context.Background())
 }

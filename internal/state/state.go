@@ -95,6 +95,8 @@ type Path struct {
 	Name     string `json:"name"`
 	Spec     string `json:"spec"`
 	Disabled bool   `json:"disabled,omitempty"`
+	// OwnID is unset for the paths of earlier versions, which keep the initiator port ID zero on iWARP.
+	OwnID bool `json:"own_id,omitempty"`
 }
 
 // Load reads the state. With no file it is empty.

@@ -68,26 +68,75 @@ func TestAdapterThatWillNotLetGo(t *testing.T) {
 	l.LogOutAndStop()
 }
 
-func TestSlowTeardownDoesNotStallTheLoop(t *testing.T) {
+func TestFailoverDoesNotWaitForTheConnectionManager(t *testing.T) {
+	l := Start(t, LocalPair)
+	l.Target("target lun 0 16M")
+	dir, logged := l.startOnAdapterShim()
+	device := l.twoPaths()
+	load := l.StartLoad(device)
+	l.Must(os.WriteFile(filepath.Join(dir, "rdma_destroy_id"), nil, 0o644))
+	for port := range 2 {
+		l.Target("target off $1", port)
+		l.AwaitState(device, control.DeviceDegraded)
+		load.AwaitProgress()
+		l.Target("target on $1", port)
+		l.AwaitState(device, control.DeviceUp)
+	}
+	if len(logged("rdma_destroy_id")) == 0 {
+		t.Error("no teardown was held up")
+	}
+	l.Must(os.Remove(filepath.Join(dir, "rdma_destroy_id")))
+	load.Finish()
+	l.LogOutAndStop()
+}
+
+func TestHungAdapterStallsNoOther(t *testing.T) {
+	l := Start(t, LocalPair)
+	l.Target("target lun 0 16M; target lun 1 16M; target hide 0 1; target hide 1 0")
+	dir, logged := l.startOnAdapterShim()
+	onHung, onOther := l.Login(Spec)[0], l.Login(Spec1)[0]
+	load := l.StartLoad(onOther)
+	l.Must(os.WriteFile(filepath.Join(dir, "rxe0"), nil, 0o644))
+	read := make(chan error, 1)
+	go func() { _, err := Here("dd if=" + onHung + " of=/dev/null bs=8M count=1 iflag=direct"); read <- err }()
+	l.Await("a registration to hang", Patience, func() bool { return len(logged("rxe0")) > 0 })
+	l.AwaitState(onHung, control.DeviceHolding)
+	load.AwaitProgress()
+	l.Within("stall on the other adapter", load.TakeStall(), 2*time.Second)
+	l.Target("target off 1; target on 1")
+	load.AwaitProgress()
+
+	l.Must(os.Remove(filepath.Join(dir, "rxe0")))
+	l.Must(l.receive("the read on the adapter that hung", read))
+	load.Finish()
+	l.LogOutAndStop()
+}
+
+// Soft-RoCE loses its GIDs when a bond fails over, so the shim makes the events.
+func TestBondFailoverEndsNoConnection(t *testing.T) {
 	l := Start(t, Local)
 	l.Target("target lun 0 16M")
 	dir, logged := l.startOnAdapterShim()
+	l.Must(os.WriteFile(filepath.Join(dir, "rdma_get_cm_event"), nil, 0o644))
 	device := l.Login(Spec)[0]
-	l.Login(Spec + ",initiator_ext=0000000000000002")
-	l.Must(os.WriteFile(filepath.Join(dir, "rdma_destroy_id"), nil, 0o644))
-	l.Srpd("path", "down", l.Status().Targets[0].Paths[0].Name)
-	l.Await("the teardown to stick", Patience, func() bool { return len(logged("rdma_destroy_id")) > 0 })
-
-	// The other path's disconnection is an event for the loop.
+	whileDialling := len(logged("rdma_get_cm_event"))
 	l.Target("target off")
-	l.Await("the loop to take it", Patience, func() bool {
-		log, _ := os.ReadFile(daemonLog)
-		return strings.Contains(string(log), "connection lost")
-	})
-	l.Must(os.Remove(filepath.Join(dir, "rdma_destroy_id")))
+	l.AwaitState(device, control.DeviceHolding)
+	log, err := os.ReadFile(daemonLog)
+	l.Must(err)
+	if lost := Grep(string(log), "connection lost"); whileDialling == 0 || !strings.Contains(lost, "the target closed") {
+		t.Errorf("after %d failovers: %s", whileDialling, lost)
+	}
 	l.Target("target on")
-	l.StartLoad(device).Finish()
+	l.AwaitState(device, control.DeviceUp)
 	l.LogOutAndStop()
+}
+
+func TestRoCELoginNeverAsksIbacm(t *testing.T) {
+	l := Start(t, Local)
+	l.Target("target lun 0 16M")
+	l.hangIbacm()
+	l.Login(Spec)
 }
 
 // The simulated target stands in for the verbs layer, so only here can its garbage be seen.

@@ -30,6 +30,8 @@ const (
 	Remote
 	// Serving has the target in this guest, with a port on each wire, for an initiator in the peer.
 	Serving
+	// Subnet has the target in this guest, behind an InfiniBand switch. Each end has two ports.
+	Subnet
 )
 
 // Tests run one at a time and share a guest, and a layout while they can.
@@ -100,7 +102,11 @@ func (l *Lab) arrange(want Layout) {
 	if want == layout {
 		return
 	}
-	l.Sh("target down")
+	if layout == Subnet {
+		l.Sh("fabric down")
+	} else {
+		l.Sh("target down")
+	}
 	layout, targetMachine = want, Here
 	switch want {
 	case Bare:
@@ -111,6 +117,9 @@ func (l *Lab) arrange(want Layout) {
 	case LocalPair:
 		l.KillPeer()
 		l.Sh("modprobe dummy; for n in lab0 lab1; do [[ -d /sys/class/net/$n ]] || ip link add $n type dummy; done; target up lab0 lab1")
+	case Subnet:
+		l.KillPeer()
+		l.Sh("fabric up defer=1")
 	case Serving:
 		l.Sh("target up eth0 eth1")
 	case Remote:

@@ -32,13 +32,16 @@ func passesOf(kernels, exports []string) (all []pass) {
 	return all
 }
 
-// unfit matches the tests that are about the other kind of device, or about none.
-func (p pass) unfit() string {
-	if p.export == config.ExportUblk {
-		return "^Test(NBD|Socket|DaemonRestartsUnderQemu|FirstLoginPage|Discovery|Native|KernelMAD|KernelSession|WatchingEthernet|" +
-			"RefusedLogins|HostNotReady|DownPaths|ReloadMoves)"
+// unfit matches the tests that are about the other kind of device or about none, and those that the kernel cannot run.
+func (p pass) unfit() (pattern string) {
+	if p.kernel != "6.12" { // The subnet's module is built for no other.
+		pattern = "^TestSubnet|"
 	}
-	return "^TestUblk"
+	if p.export == config.ExportUblk {
+		return pattern + "^Test(NBD|Socket|DaemonRestartsUnderQemu|FirstLoginPage|KernelSession|WatchingEthernet|" +
+			"RefusedLogins|HostNotReady|DownPaths|ReloadMoves|Subnet(List|Partition|Adapter|Login|Failed|Manager|Port))"
+	}
+	return pattern + "^TestUblk"
 }
 
 // repeated matches what a later pass runs every day: data, takeover and growth, where kernels and devices differ most.
@@ -47,7 +50,7 @@ func (p pass) repeated() string {
 		return "^Test(Bytes|Discard|KillsUnder|LUNChanges|UblkGeometry|UblkPartitions)"
 	}
 	if p.export == config.ExportUblk {
-		return "^Test(Bytes|Fio|Filesystems|Discard|Flush|LUNPast|ReadOnly|ForcedLogout|Kills|Names|Ublk)"
+		return "^Test(Bytes|Fio|Filesystems|Discard|Flush|LUNPast|ReadOnly|ForcedLogout|Kills|Names|SubnetFaults|Ublk)"
 	}
 	return "^Test(Bytes|Discard|Flush|LUNPast|ReadOnly|HoldTime|Kills)"
 }

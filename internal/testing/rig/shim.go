@@ -20,9 +20,7 @@ const (
 	shimUMAD Shim = "umad"
 	// Verbs stands in for libibverbs: ibsrpdm needs it, and it gives srpd port events.
 	Verbs Shim = "verbs"
-	// NativeLogin checks a native login as it reaches librdmacm, and sends it by IP instead.
-	NativeLogin Shim = "native"
-	// Adapter makes the real libibverbs refuse to free things, and records ACK timeouts.
+	// Adapter makes the real libibverbs refuse to free things or hang, and records ACK timeouts.
 	Adapter Shim = "adapter"
 )
 

@@ -6,13 +6,18 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/signal"
 	"path/filepath"
 	"runtime/debug"
 	"strings"
+	"syscall"
 
 	"github.com/spf13/cobra"
 
 	"srpd/internal/control"
+	"srpd/internal/export/blockdev"
+	"srpd/internal/export/nbddev/resize"
+	"srpd/internal/export/ublkdev"
 	"srpd/internal/text"
 )
 
@@ -27,6 +32,15 @@ func buildVersion() string {
 		return info.Main.Version
 	}
 	return "devel"
+}
+
+func isAgent() bool { return len(os.Args) == 2 && os.Args[1] == blockdev.AgentCommand }
+
+// runAgent is the daemon's helper process.
+func runAgent() {
+	// Neither a shutdown's sweep of signals nor the daemon's end should cut a job short.
+	signal.Ignore(syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGPIPE)
+	blockdev.RunAgent(os.Stdin, os.Stdout, ublkdev.RunJob)
 }
 
 // Exit codes. Scripts depend on them.
@@ -53,6 +67,14 @@ const exitCodeHelp = `Exit codes:
   8  the target has no persistent reservations`
 
 func main() {
+	if isAgent() {
+		runAgent()
+		return
+	}
+	if len(os.Args) == 2 && os.Args[1] == resize.Command {
+		resize.RunHelper(os.Stdin, os.Stdout)
+		return
+	}
 	root := newRootCommand()
 	if filepath.Base(os.Args[0]) == fenceAgentName {
 		root.SetArgs(append([]string{"fence-agent"}, os.Args[1:]...))

@@ -22,9 +22,6 @@ import (
 	"srpd/internal/control"
 	"srpd/internal/daemon"
 	"srpd/internal/events"
-	"srpd/internal/export/blockdev"
-	"srpd/internal/export/nbddev/resize"
-	"srpd/internal/export/ublkdev"
 	"srpd/internal/metrics"
 	"srpd/internal/process"
 )
@@ -53,19 +50,7 @@ and their I/O waits for the next daemon.`,
 	}
 	cmd.Flags().StringVar(&configPath, "config", config.DefaultPath, "read the config from `FILE`")
 	cmd.Flags().StringVar(&metricsListen, "metrics-listen", "", "serve Prometheus metrics at `ADDR`, such as 127.0.0.1:9717")
-	agent := &cobra.Command{
-		Use: blockdev.AgentCommand, Hidden: true, Args: cobra.NoArgs,
-		Run: func(*cobra.Command, []string) {
-			// Neither a shutdown's sweep of signals nor the daemon's end may cut a job short.
-			signal.Ignore(syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGPIPE)
-			blockdev.RunAgent(os.Stdin, os.Stdout, ublkdev.RunJob)
-		},
-	}
-	resizer := &cobra.Command{
-		Use: resize.Command, Hidden: true, Args: cobra.NoArgs,
-		Run: func(*cobra.Command, []string) { resize.RunHelper(os.Stdin, os.Stdout) },
-	}
-	return []*cobra.Command{cmd, agent, resizer}
+	return []*cobra.Command{cmd}
 }
 
 func runDaemon(g *globals, metricsListen string, load func() (*config.Config, error)) error {
@@ -116,11 +101,6 @@ func runDaemon(g *globals, metricsListen string, load func() (*config.Config, er
 	for _, warning := range process.Protect() {
 		log.Warn(warning.Error())
 	}
-	stopCalming, err := process.CalmMonitor()
-	if err != nil {
-		log.Warn(err.Error())
-	}
-	defer stopCalming()
 	if err := d.Start(); err != nil {
 		return err
 	}

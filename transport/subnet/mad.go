@@ -90,6 +90,7 @@ type status uint16
 const (
 	statusBusy        status = 0x0001
 	statusRedirect    status = 0x0002
+	statusUnsupported status = 0x000c
 	statusNoResources status = 0x0100 // From the SA only, as is the next.
 	statusNoRecords   status = 0x0300
 )

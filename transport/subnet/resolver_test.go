@@ -34,9 +34,11 @@ func TestResolverKeepsTheLastGoodRecord(t *testing.T) {
 			}
 		}
 		gone := func(*fakeWire, packet) {}
-		denies := func(w *fakeWire, p packet) {
-			be.PutUint16(p.mad[4:], uint16(statusNoRecords))
-			w.answer(p, p.mad)
+		refuses := func(s status) manager {
+			return func(w *fakeWire, p packet) {
+				be.PutUint16(p.mad[4:], uint16(s))
+				w.answer(p, p.mad)
+			}
 		}
 
 		for _, step := range []struct {
@@ -46,13 +48,14 @@ func TestResolverKeepsTheLastGoodRecord(t *testing.T) {
 			err     error
 		}{
 			{"no manager, and nothing known", gone, 0, ErrNoManager},
+			{"only the kernel of its host", refuses(statusUnsupported), 0, ErrNoManager},
 			{"another partition", answers(3, 0xffff, 0), 0, ErrMalformed},
 			{"a slow first answer", answers(3, 0x0001, 3*time.Second), 3, nil},
 			{"a new LID", answers(4, 0x8001, 0), 4, nil},
 			{"no manager", gone, 4, nil},
 			{"a slow answer", answers(5, 0x8001, 3*time.Second), 4, nil},
 			{"serves the next attempt", gone, 5, nil},
-			{"no such path", denies, 0, ErrNoRecord},
+			{"no such path", refuses(statusNoRecords), 0, ErrNoRecord},
 			{"is not forgotten", gone, 0, ErrNoManager},
 		} {
 			over := make(chan struct{})

@@ -244,6 +244,10 @@ func (c *Client) PathFor(ctx context.Context, r Route) (PathRecord, error) {
 	template[49] = reversible | 1
 	be.PutUint16(template[50:], uint16(r.PKey))
 	reply, err := c.askSA(ctx, query)
+	if errors.Is(err, statusUnsupported) {
+		// Every administrator has path records. This is the kernel of a host whose manager has ended.
+		err = fmt.Errorf("%w answers at LID %d", ErrNoManager, c.manager.lid)
+	}
 	if err != nil {
 		return PathRecord{}, err
 	}
@@ -262,11 +266,10 @@ func (c *Client) PathFor(ctx context.Context, r Route) (PathRecord, error) {
 	return PathRecord(record), err
 }
 
-// Ping reports whether the subnet administrator answers. A refusal is an answer.
+// Ping asks for the path from the port to itself. Any answer of the administrator's will do.
 func (c *Client) Ping(ctx context.Context) error {
-	query, _ := newSAQuery(methodGet, attrClassPortInfo, 0, 0)
-	_, err := c.askSA(ctx, query)
-	if refusal := status(0); errors.As(err, &refusal) {
+	_, err := c.PathFor(ctx, Route{From: c.local.GID, To: c.local.GID, PKey: 0x7fff})
+	if refusal := status(0); errors.As(err, &refusal) || errors.Is(err, ErrNoRecord) {
 		return nil
 	}
 	return err

@@ -90,8 +90,11 @@ func (l *login) plan(ctx context.Context) (err error) {
 		return nil
 	}
 	l.name = cmp.Or(l.Name, l.Target)
+	// A port's first scan may have found only some of the ways to the target so far.
+	scanning := slices.ContainsFunc(l.watcher.Ports(), func(p control.DiscoveryPort) bool { return p.Scans == 0 && p.LastError == "" })
 	l.lookUp()
-	if len(l.specs) == 0 && l.watcher.Rescan(ctx) == nil {
+	if (scanning || len(l.specs) == 0) && l.watcher.Rescan(ctx) == nil {
+		l.specs = nil
 		l.lookUp()
 	}
 	if len(l.specs) == 0 {

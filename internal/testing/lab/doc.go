@@ -1,4 +1,5 @@
-// Package lab tests the srpd binary in QEMU guests, against Linux's own SRP target on Soft-RoCE.
+// Package lab tests the srpd binary in QEMU guests, against Linux's own SRP target on Soft-RoCE and
+// on a software InfiniBand subnet.
 //
 //	go test -tags lab -v -timeout 30m ./internal/testing/lab [-run X] [-kernels 6.1] [-soak]
 //

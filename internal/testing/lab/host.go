@@ -101,6 +101,10 @@ func runHost() (err error) {
 			return err
 		}
 	}
+	tests, err := exec.CommandContext(ctx, h.self, "-test.list=^Test").Output()
+	if err != nil {
+		return err
+	}
 	lock, err := takeLock()
 	if err != nil {
 		return err
@@ -116,7 +120,13 @@ func runHost() (err error) {
 		if i > 0 && !*soak && run == "" {
 			run = p.repeated()
 		}
-		err = errors.Join(err, h.runTests(run, skip))
+		guests, badPattern := guestsOf(strings.Fields(string(tests)), run, skip)
+		if badPattern != nil {
+			return badPattern
+		}
+		for _, skip := range guests {
+			err = errors.Join(err, h.runTests(run, skip))
+		}
 	}
 	return err
 }

@@ -31,6 +31,7 @@ const (
 	// Serving has the target in this guest, with a port on each wire, for an initiator in the peer.
 	Serving
 	// Subnet has the target in this guest, behind an InfiniBand switch. Each end has two ports.
+	// Such a test's name starts with TestSubnet.
 	Subnet
 )
 
@@ -102,11 +103,7 @@ func (l *Lab) arrange(want Layout) {
 	if want == layout {
 		return
 	}
-	if layout == Subnet {
-		l.Sh("fabric down")
-	} else {
-		l.Sh("target down")
-	}
+	l.Sh("target down")
 	layout, targetMachine = want, Here
 	switch want {
 	case Bare:
@@ -118,7 +115,6 @@ func (l *Lab) arrange(want Layout) {
 		l.KillPeer()
 		l.Sh("modprobe dummy; for n in lab0 lab1; do [[ -d /sys/class/net/$n ]] || ip link add $n type dummy; done; target up lab0 lab1")
 	case Subnet:
-		l.KillPeer()
 		l.Sh("fabric up defer=1")
 	case Serving:
 		l.Sh("target up eth0 eth1")

@@ -3,9 +3,11 @@
 package lab
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -39,7 +41,7 @@ func (p pass) unfit() (pattern string) {
 	}
 	if p.export == config.ExportUblk {
 		return pattern + "^Test(NBD|Socket|DaemonRestartsUnderQemu|FirstLoginPage|KernelSession|WatchingEthernet|" +
-			"RefusedLogins|HostNotReady|DownPaths|ReloadMoves|Subnet(List|Partition|Adapter|Login|Failed|Manager|Port))"
+			"RefusedLogins|HostNotReady|DownPaths|ReloadMoves|Subnet(List|Partition|Adapter|Login|Failed|Manager|Port|Lost))"
 	}
 	return pattern + "^TestUblk"
 }
@@ -53,6 +55,34 @@ func (p pass) repeated() string {
 		return "^Test(Bytes|Fio|Filesystems|Discard|Flush|LUNPast|ReadOnly|ForcedLogout|Kills|Names|SubnetFaults|Ublk)"
 	}
 	return "^Test(Bytes|Discard|Flush|LUNPast|ReadOnly|HoldTime|Kills)"
+}
+
+// guestsOf shares out the tests that run and skip select, and gives for each guest what it must skip.
+// Those on the InfiniBand subnet get one of their own: ib_core and ib_srpt are loaded differently there.
+func guestsOf(tests []string, run string, skip []string) (skips [][]string, err error) {
+	top, _, _ := strings.Cut(run, "/")
+	wanted, runErr := regexp.Compile(top)
+	unwanted, skipErr := regexp.Compile(strings.Join(skip, "|"))
+	if err := errors.Join(runErr, skipErr); err != nil {
+		return nil, err
+	}
+	var onRoCE, onSubnet []string
+	for _, name := range tests {
+		switch {
+		case !wanted.MatchString(name) || unwanted.MatchString(name):
+		case strings.HasPrefix(name, "TestSubnet"):
+			onSubnet = append(onSubnet, name)
+		default:
+			onRoCE = append(onRoCE, name)
+		}
+	}
+	if len(onRoCE) > 0 {
+		skips = append(skips, slices.Concat(skip, []string{"^TestSubnet"}))
+	}
+	if len(onSubnet) > 0 {
+		skips = append(skips, slices.Concat(skip, []string{"^(" + strings.Join(onRoCE, "|") + ")$"}))
+	}
+	return skips, nil
 }
 
 // overUblk reports whether this guest's pass is of ublk devices.

@@ -2,11 +2,9 @@
 package config
 
 import (
-	"errors"
 	"fmt"
-	"io"
-	"io/fs"
-	"os"
+	"os/user"
+	"strconv"
 	"time"
 
 	"srpd/initiator"
@@ -22,7 +20,6 @@ const (
 )
 
 const (
-	maxFileBytes   = 8 << 20 // Holds MaxTargets with MaxPaths each.
 	maxLUNs        = 4096
 	minBufferBytes = 128 << 20
 	maxIOThreads   = 64
@@ -69,7 +66,7 @@ type Discovery struct {
 	Interval  time.Duration // Between scans that no event asked for.
 }
 
-// A Config is a whole file, checked.
+// A Config is all its files, checked.
 type Config struct {
 	Defaults  Options
 	Targets   []Target
@@ -85,7 +82,8 @@ type Config struct {
 	// Notes name what was accepted but has no effect.
 	Notes []string
 	// Lines says where each option is set.
-	Lines map[OptionName]int
+	Lines   map[OptionName]Place
+	Sources Sources
 }
 
 // An OptionName is a key of a [[target]], or of [defaults] if Target is empty.
@@ -107,28 +105,18 @@ func Default() *Config {
 	}
 }
 
-// Load reads and checks a file. The error has a line for each mistake, with its place. It wraps
-// fs.ErrNotExist only if that very file is missing.
-func Load(path string) (*Config, error) {
-	data, err := readFile(path)
+// SocketGroupID looks SocketGroup up on this host. It is -1 if there is none.
+func (c *Config) SocketGroupID() (int, error) {
+	name := c.SocketGroup
+	if name == "" {
+		return -1, nil
+	}
+	if group, err := user.LookupGroup(name); err == nil {
+		name = group.Gid
+	}
+	id, err := strconv.ParseUint(name, 10, 31)
 	if err != nil {
-		if cause, ok := errors.AsType[*fs.PathError](err); ok {
-			err = cause.Err
-		}
-		return nil, fmt.Errorf("read %s: %w", path, err)
+		return 0, fmt.Errorf("socket_group: this host has no group named %s", quote(name))
 	}
-	return decode(path, data)
-}
-
-func readFile(path string) ([]byte, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	data, err := io.ReadAll(io.LimitReader(f, maxFileBytes+1))
-	if len(data) > maxFileBytes {
-		return nil, fmt.Errorf("the file is larger than %d MiB", maxFileBytes>>20)
-	}
-	return data, err
+	return int(id), nil
 }

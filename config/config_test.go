@@ -52,6 +52,10 @@ auto_login = true
 interval = "5s"
 `
 
+func decode(file string, data []byte) (*Config, error) {
+	return decodeFiles([]File{{file, data}}, readRules)
+}
+
 func mustTarget(t *testing.T, spec string) initiator.Target {
 	t.Helper()
 	target, _, err := ParseTarget(spec)
@@ -81,16 +85,17 @@ func TestEveryKey(t *testing.T) {
 	for name, file := range map[string]string{
 		"plain":            wholeFile,
 		"saved on Windows": "\ufeff" + strings.ReplaceAll(wholeFile, "\n", "\r\n"),
+		"UTF-16":           "\xff\xfe" + strings.Join(strings.Split(wholeFile, ""), "\x00") + "\x00",
 		"no last newline":  strings.TrimSpace(wholeFile),
 	} {
 		got, err := decode("f", []byte(file))
 		if err != nil {
 			t.Fatal(err)
 		}
-		if line := got.Lines[OptionName{Key: "read_only"}]; line == 0 || !strings.Contains(strings.Split(file, "\n")[line-1], "read_only") {
+		if line := got.Lines[OptionName{Key: "read_only"}].Line; line == 0 || !strings.Contains(strings.Split(wholeFile, "\n")[line-1], "read_only") {
 			t.Errorf("%s: read_only is not on line %d", name, line)
 		}
-		if got.Lines = nil; !reflect.DeepEqual(got, want) {
+		if got.Lines, got.Sources = nil, (Sources{}); !reflect.DeepEqual(got, want) {
 			t.Errorf("%s:\ngot  %+v\nwant %+v", name, got, want)
 		}
 	}
@@ -140,7 +145,11 @@ func TestMistakesGiveLineAndRemedy(t *testing.T) {
 		"buffer_bytes = 512":                   `f:1: buffer_bytes: 512 is not between "128MiB" and "1TiB"`,
 		"metrics_listen = 9717":                "f:1: metrics_listen: want an address and a port.*",
 		"[discovery]\nrules = ['d',\n'x']":     "f:3: rules: .*",
-		"\xff\xfe[\x00":                        "f:1: the file is in UTF-16.*",
+		"[[lun]]\ntarget = 'a'\nlun = 0":       "f:3: lun .* write number",
+		"[[lun]]\ntarget = 'a'\nluns = [0]":    "f:3: luns: .* write number",
+		"[[lun]]\nname = 'db'":                 "f:2: name .* write alias .*",
+		target + "lun = [0]":                   "f:4: lun .* write luns",
+		target + "target = 'b'":                "f:4: target .* write name",
 		"[defaults]\rhold = '1s'":              "f:1: .* not CR alone",
 		"\n[defaults":                          "f:2: not valid TOML.*",
 		"defaults = {}\ndefaults.hold = '1s'":  "f:2: toml: .*",
@@ -222,8 +231,13 @@ func TestRulesFileFollowsInlineRules(t *testing.T) {
 
 func TestShippedExampleChangesNothing(t *testing.T) {
 	const path = "../deploy/srpd.toml"
-	if c, err := Load(path); err != nil || !reflect.DeepEqual(c, Default()) {
-		t.Fatalf("got %+v, %v", c, err)
+	shipped, err := Load(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	shipped.Sources = Sources{}
+	if !reflect.DeepEqual(shipped, Default()) {
+		t.Fatalf("got %+v", shipped)
 	}
 	data, err := os.ReadFile(path)
 	if err != nil {

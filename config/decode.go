@@ -1,7 +1,6 @@
 package config
 
 import (
-	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -12,6 +11,7 @@ import (
 	"github.com/pelletier/go-toml/v2/unstable"
 
 	"srpd/initiator"
+	"srpd/internal/text"
 )
 
 // The keys of each table.
@@ -29,44 +29,55 @@ const maxMistakes = 20
 
 // A decoder fills a Config from a tree. It carries on after a mistake, to report them together.
 type decoder struct {
-	file     string
-	config   *Config
-	mistakes []*lineError
+	files     []File
+	readRules func(path string) ([]byte, error)
+	config    *Config
+	mistakes  []*lineError
 
 	// Where each name and path was first seen.
-	names map[string]int
+	names map[string]*node
 	paths map[pathKey][]listedPath
 }
 
-func decode(file string, data []byte) (*Config, error) {
-	d := decoder{file: file, config: Default(), names: map[string]int{}, paths: map[pathKey][]listedPath{}}
-	data = bytes.TrimPrefix(data, []byte(byteOrderMark))
-	root, mistake := parseTree(data)
-	if mistake == nil {
-		if d.top(root); len(d.mistakes) == 0 {
-			mistake = checkTOML(data)
+func decodeFiles(files []File, readRules func(path string) ([]byte, error)) (*Config, error) {
+	d := decoder{files: files, readRules: readRules, config: Default(), names: map[string]*node{}, paths: map[pathKey][]listedPath{}}
+	d.config.Sources.TOML = files
+	root := &node{kind: unstable.Table}
+	for i := range files {
+		if tree := d.parseFile(i); tree != nil {
+			d.merge(root, tree)
 		}
 	}
-	if mistake != nil {
-		d.mistakes = append(d.mistakes, mistake)
-	}
 	if len(d.mistakes) == 0 {
-		return d.config, nil
+		d.top(root)
 	}
-	slices.SortStableFunc(d.mistakes, func(a, b *lineError) int { return cmp.Compare(a.line, b.line) })
+	for i := 0; i < len(files) && len(d.mistakes) == 0; i++ {
+		if mistake := checkTOML(text.Decode(files[i].Data)); mistake != nil {
+			mistake.file = i
+			d.mistakes = append(d.mistakes, mistake)
+		}
+	}
+	if len(d.mistakes) > 0 {
+		return nil, d.report()
+	}
+	return d.config, nil
+}
+
+func (d *decoder) report() error {
+	slices.SortStableFunc(d.mistakes, func(a, b *lineError) int { return cmp.Or(cmp.Compare(a.file, b.file), cmp.Compare(a.line, b.line)) })
 	var errs []error
 	for _, m := range d.mistakes[:min(len(d.mistakes), maxMistakes)] {
-		errs = append(errs, fmt.Errorf("%s:%w", file, m))
+		errs = append(errs, fmt.Errorf("%s:%w", d.files[m.file].Path, m))
 	}
 	if len(d.mistakes) > maxMistakes {
-		errs = append(errs, fmt.Errorf("%s: and more mistakes", file))
+		errs = append(errs, fmt.Errorf("%s: and more mistakes", d.files[0].Path))
 	}
-	return nil, errors.Join(errs...)
+	return errors.Join(errs...)
 }
 
 func (d *decoder) fail(n *node, format string, args ...any) {
 	if len(d.mistakes) <= maxMistakes {
-		d.mistakes = append(d.mistakes, &lineError{n.line, fmt.Sprintf(format, args...)})
+		d.mistakes = append(d.mistakes, &lineError{n.file, n.line, fmt.Sprintf(format, args...)})
 	}
 }
 
@@ -80,13 +91,23 @@ func (d *decoder) check(n *node, err error) bool {
 }
 
 func (d *decoder) note(n *node, note string) {
-	d.config.Notes = append(d.config.Notes, fmt.Sprintf("%s:%d: %s", d.file, n.line, note))
+	if d.files != nil { // Or else the table has been read before.
+		d.config.Notes = append(d.config.Notes, fmt.Sprintf("%s:%d: %s", d.files[n.file].Path, n.line, note))
+	}
 }
 
 // unknown explains a key that is misplaced or misspelt.
 func (d *decoder) unknown(n *node, valid []string) {
 	var advice string
 	switch key := n.key; {
+	case key == "lun" && !n.isTableList() && slices.Contains(valid, "number"):
+		advice = "is not a key of [[lun]]; write number"
+	case key == "lun" && !n.isTableList() && slices.Contains(valid, "luns"):
+		advice = "is not an option; write luns"
+	case key == "target" && !n.isTableList() && slices.Contains(valid, "name"):
+		advice = "is not a key of [[target]]; write name"
+	case key == "name" && slices.Contains(valid, "alias"):
+		advice = "is not a key of [[lun]]; write alias for the LUN's name, or target for its target's"
 	case slices.Contains(topKeys, key):
 		advice = "belongs at the top of the file, before any [table]"
 	case slices.Contains(optionKeys, key):
@@ -203,9 +224,9 @@ func (d *decoder) recordLines(target string, table *node) {
 			continue
 		}
 		if d.config.Lines == nil {
-			d.config.Lines = map[OptionName]int{}
+			d.config.Lines = map[OptionName]Place{}
 		}
-		d.config.Lines[OptionName{target, n.key}] = n.line
+		d.config.Lines[OptionName{target, n.key}] = d.place(n)
 	}
 }
 
@@ -253,10 +274,10 @@ func (d *decoder) name(n *node) string {
 	if !d.check(n, err) || !d.check(n, CheckName(name)) {
 		return ""
 	}
-	if line, taken := d.names[name]; taken {
-		d.fail(n, "name: %s is already used on line %d; to give a target several paths, list them all in its paths", quote(name), line)
+	if earlier, taken := d.names[name]; taken {
+		d.fail(n, "name: %s is already used on %s; to give a target several paths, list them all in its paths", quote(name), d.seenAt(earlier, n))
 	}
-	d.names[name] = n.line
+	d.names[name] = n
 	return name
 }
 
@@ -284,10 +305,10 @@ func (d *decoder) targetPaths(list *node) []initiator.Target {
 	return paths
 }
 
-// A listedPath is a path and the line that it is on.
+// A listedPath is a path and where it is.
 type listedPath struct {
 	initiator.Target
-	line int
+	at *node
 }
 
 // checkRepeat refuses a path that is listed twice. Two spellings of one path are allowed, and the
@@ -296,11 +317,11 @@ func (d *decoder) checkRepeat(n *node, path initiator.Target) {
 	key := keyOf(path)
 	for _, earlier := range slices.Backward(d.paths[key]) {
 		if earlier.Address.Port == path.Address.Port && earlier.Address.PKey == path.Address.PKey && earlier.OldIOClass == path.OldIOClass {
-			d.fail(n, "paths: this path is already on line %d, and the two logins would evict each other", earlier.line)
+			d.fail(n, "paths: this path is already on %s, and the two logins would evict each other", d.seenAt(earlier.at, n))
 			break
 		}
 	}
-	d.paths[key] = append(d.paths[key], listedPath{path, n.line})
+	d.paths[key] = append(d.paths[key], listedPath{path, n})
 }
 
 func (d *decoder) discovery(table *node) {
@@ -348,7 +369,12 @@ func (d *decoder) rulesFile(n *node) (Rules, error) {
 		return nil, err
 	}
 	if !filepath.IsAbs(path) {
-		path = filepath.Join(filepath.Dir(d.file), path)
+		path = filepath.Join(filepath.Dir(d.files[n.file].Path), path)
 	}
-	return LoadRules(path)
+	data, err := d.readRules(path)
+	if err != nil {
+		return nil, err
+	}
+	d.config.Sources.Rules = File{path, data}
+	return parseRulesFile(path, data)
 }

@@ -32,9 +32,17 @@ type LUNName struct {
 	Number initiator.LUN
 }
 
+func (n LUNName) String() string {
+	if n.WWID != "" {
+		return n.WWID
+	}
+	return fmt.Sprintf("LUN %v of %s", n.Number, n.Target)
+}
+
 // A LUN is a [[lun]] table.
 type LUN struct {
 	Alias string
+	At    Place
 	table *node
 }
 
@@ -50,12 +58,23 @@ func (l LUN) Apply(o Options) Options {
 	return o
 }
 
-// Line is where the table sets a key, or 0.
-func (l LUN) Line(key string) int {
+// Place is where the table sets a key, if it does.
+func (l LUN) Place(key string) (_ Place, set bool) {
 	if n := l.table.entry(key); n != nil {
-		return n.line
+		return Place{l.At.File, n.line}, true
 	}
-	return 0
+	return Place{}, false
+}
+
+// Settings gives the alias and the options that the table sets, as written.
+func (l LUN) Settings() map[string]string {
+	all := map[string]string{}
+	for _, n := range l.table.items {
+		if n.key == "alias" || slices.Contains(optionKeys, n.key) {
+			all[n.key] = n.text
+		}
+	}
+	return all
 }
 
 // LUNsFor gives the tables that apply to a LUN. The last takes precedence.
@@ -87,7 +106,7 @@ func (d *decoder) lunTables(list *node) {
 		case byWWID == byTarget || byTarget != byNumber:
 			d.fail(table, `a [[lun]] needs either wwid, or both target and number`)
 		case repeated:
-			d.fail(table, "this LUN already has a [[lun]] on line %d", earlier.table.line)
+			d.fail(table, "this LUN already has a [[lun]] on %s", d.seenAt(earlier.table, table))
 		default:
 			d.config.LUNs[name] = l
 		}
@@ -95,7 +114,7 @@ func (d *decoder) lunTables(list *node) {
 }
 
 func (d *decoder) lunTable(table *node) (name LUNName, l LUN) {
-	l.table = table
+	l.table, l.At = table, d.place(table)
 	o := d.config.Defaults
 	for _, n := range table.items {
 		var err error
@@ -103,9 +122,7 @@ func (d *decoder) lunTable(table *node) (name LUNName, l LUN) {
 		case n.key == "wwid":
 			name.WWID, err = n.wwid()
 		case n.key == "target":
-			if name.Target, err = n.str(); err == nil {
-				err = CheckName(name.Target)
-			}
+			name.Target, err = d.targetOfLUN(n)
 		case n.key == "number":
 			first, last, ok := n.lunRange()
 			if name.Number = initiator.LUN(first); !ok || first != last {
@@ -113,6 +130,8 @@ func (d *decoder) lunTable(table *node) (name LUNName, l LUN) {
 			}
 		case n.key == "alias":
 			l.Alias, err = d.alias(n)
+		case n.key == "luns":
+			err = errors.New("it holds for a whole target; to pick this table's LUN, write number")
 		case slices.Contains(sessionKeys, n.key):
 			err = errors.New("it holds for a whole target, so it belongs under [defaults] or [[target]]")
 		default:
@@ -124,19 +143,43 @@ func (d *decoder) lunTable(table *node) (name LUNName, l LUN) {
 	return name, l
 }
 
-// wwid also takes the names that udev gives.
+// targetOfLUN accepts a name that the config lacks, since a login or discovery may bring it.
+func (d *decoder) targetOfLUN(n *node) (string, error) {
+	name, err := n.str()
+	if err != nil {
+		return "", err
+	}
+	return name, CheckName(name)
+}
+
+// NearestTarget gives advice for a misspelt name, or nothing if there is no other.
+func NearestTarget(name string, known []string) string {
+	if len(known) == 0 {
+		return ""
+	}
+	return "; the nearest is " + nearest(name, known)
+}
+
+var wwidSpellings = strings.NewReplacer("/dev/disk/by-id/", "", "wwn-0x", "3", "0x", "3", "naa.", "3", "eui.", "2", "scsi-", "")
+
+// ParseWWID takes a WWID as srpd shows it, or one of the names that udev gives.
+func ParseWWID(s string) (wwid string, ok bool) {
+	wwid = wwidSpellings.Replace(strings.ToLower(strings.TrimSpace(s)))
+	return wwid, wwidPattern.MatchString(wwid)
+}
+
 func (n *node) wwid() (string, error) {
 	s, err := n.str()
-	s = strings.NewReplacer("/dev/disk/by-id/", "", "wwn-0x", "3", "0x", "3", "naa.", "3", "eui.", "2", "scsi-", "").Replace(strings.ToLower(strings.TrimSpace(s)))
-	if err == nil && !wwidPattern.MatchString(s) {
+	wwid, ok := ParseWWID(s)
+	if err == nil && !ok {
 		err = fmt.Errorf(`want a WWID as "srpd list" shows it, not %s`, n.describe())
 	}
-	return s, err
+	return wwid, err
 }
 
 func (d *decoder) alias(n *node) (string, error) {
 	alias, err := n.str()
-	switch line, taken := d.names[alias]; {
+	switch earlier, taken := d.names[alias]; {
 	case err != nil:
 		return "", err
 	case !aliasPattern.MatchString(alias):
@@ -144,8 +187,8 @@ func (d *decoder) alias(n *node) (string, error) {
 	case aliasClash.MatchString(alias):
 		return "", fmt.Errorf("%s would be taken for a device or a partition", quote(alias))
 	case taken:
-		return "", fmt.Errorf("%s is already used on line %d", quote(alias), line)
+		return "", fmt.Errorf("%s is already used on %s", quote(alias), d.seenAt(earlier, n))
 	}
-	d.names[alias] = n.line
+	d.names[alias] = n
 	return alias, nil
 }

@@ -1,20 +1,15 @@
 package config
 
 import (
-	"bytes"
-	"encoding/binary"
 	"errors"
 	"fmt"
-	"io"
-	"os"
 	"regexp"
 	"slices"
 	"strings"
-	"syscall"
 	"unicode"
-	"unicode/utf16"
 
 	"srpd/initiator"
+	"srpd/internal/text"
 )
 
 // maxRulesBytes holds about 10,000 rules that each name a whole target.
@@ -78,18 +73,22 @@ func (r Rules) first(t *initiator.Target) Rule {
 // LoadRules reads a regular file of at most 1 MiB. A missing file is an error, where srp_daemon would
 // allow everything: a mistyped path should not log in to the whole subnet.
 func LoadRules(path string) (Rules, error) {
-	f, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0) // A pipe would wait for a writer.
+	data, err := readRules(path)
 	if err != nil {
-		return nil, fmt.Errorf("read rules: %w", err)
+		return nil, err
 	}
-	defer func() { _ = f.Close() }()
-	if info, err := f.Stat(); err == nil && !info.Mode().IsRegular() {
-		return nil, fmt.Errorf("read rules: %s is not a regular file", path)
-	}
-	data, err := io.ReadAll(io.LimitReader(f, maxRulesBytes+1))
+	return parseRulesFile(path, data)
+}
+
+func readRules(path string) ([]byte, error) {
+	data, err := readRegular(path, maxRulesBytes)
 	if err != nil {
-		return nil, fmt.Errorf("read rules: %w", err)
+		return nil, fmt.Errorf("read rules: %s: %w", path, withoutPath(err))
 	}
+	return data, nil
+}
+
+func parseRulesFile(path string, data []byte) (Rules, error) {
 	rules, err := ParseRules(data)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
@@ -102,7 +101,7 @@ func ParseRules(data []byte) (Rules, error) {
 	if len(data) > maxRulesBytes {
 		return nil, errors.New("a rules file may hold at most 1 MiB")
 	}
-	lines := strings.Split(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(decodeRules(data)), "\n")
+	lines := strings.Split(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(text.Decode(data))), "\n")
 	var rules Rules
 	for i := 0; i < len(lines); i++ {
 		first := i + 1
@@ -126,26 +125,6 @@ func ParseRules(data []byte) (Rules, error) {
 		rules = append(rules, rule)
 	}
 	return rules, nil
-}
-
-// decodeRules undoes the UTF-16 that Windows tools write.
-func decodeRules(data []byte) string {
-	var order binary.ByteOrder
-	switch {
-	case len(data)%2 != 0:
-		return string(data)
-	case bytes.HasPrefix(data, []byte{0xff, 0xfe}):
-		order = binary.LittleEndian
-	case bytes.HasPrefix(data, []byte{0xfe, 0xff}):
-		order = binary.BigEndian
-	default:
-		return string(data)
-	}
-	units := make([]uint16, len(data)/2)
-	for i := range units {
-		units[i] = order.Uint16(data[2*i:])
-	}
-	return string(utf16.Decode(units))
 }
 
 // trimRule removes a comment, outer blanks, a byte-order mark and DOS's end-of-file mark.

@@ -3,6 +3,8 @@ package config
 import (
 	"strconv"
 	"strings"
+
+	"github.com/agnivade/levenshtein"
 )
 
 const maxQuotedBytes = 80
@@ -20,7 +22,7 @@ func nearest(word string, valid []string) string {
 	word = strings.ToLower(word[:min(len(word), maxQuotedBytes)])
 	best, bestCost := "", 0
 	for _, v := range valid {
-		cost := 2 * editDistance(word, v)
+		cost := 2 * levenshtein.ComputeDistance(word, v)
 		if len(word) >= 3 && (strings.Contains(v, word) || strings.Contains(word, v)) {
 			cost = min(cost, 3) // A shortened or lengthened word is nearer than two typing errors.
 		}
@@ -29,22 +31,4 @@ func nearest(word string, valid []string) string {
 		}
 	}
 	return best
-}
-
-func editDistance(a, b string) int {
-	row := make([]int, len(b)+1)
-	for j := range row {
-		row[j] = j
-	}
-	for i := range len(a) {
-		diagonal := row[0]
-		row[0] = i + 1
-		for j := range len(b) {
-			if a[i] != b[j] {
-				diagonal++
-			}
-			diagonal, row[j+1] = row[j+1], min(diagonal, row[j]+1, row[j+1]+1)
-		}
-	}
-	return row[len(b)]
 }

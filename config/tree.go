@@ -13,6 +13,7 @@ import (
 // A node is a TOML value that knows its line, which go-toml's decoder does not pass on.
 type node struct {
 	key   string
+	file  int // Counts the config's files.
 	line  int
 	kind  unstable.Kind // Every table is a Table and every array an Array, however it was written.
 	text  string        // A scalar: a string's content, or anything else as written.
@@ -31,11 +32,19 @@ func (n *node) entry(key string) *node {
 	return nil
 }
 
-// A lineError is a mistake at a place in the file.
-type lineError struct {
-	line    int
-	message string
+func (n *node) isTable() bool { return n.kind == unstable.Table }
+
+func (n *node) isTableList() bool {
+	return n.kind == unstable.Array && len(n.items) > 0 && n.items[0].isTable()
 }
+
+// A lineError is a mistake at a place in a file.
+type lineError struct {
+	file, line int
+	message    string
+}
+
+func mistakeAt(line int, message string) *lineError { return &lineError{line: line, message: message} }
 
 func (e *lineError) Error() string { return fmt.Sprintf("%d: %s", e.line, e.message) }
 
@@ -46,9 +55,6 @@ type treeBuilder struct {
 }
 
 func parseTree(data []byte) (*node, *lineError) {
-	if bytes.HasPrefix(data, []byte("\xff\xfe")) || bytes.HasPrefix(data, []byte("\xfe\xff")) {
-		return nil, &lineError{1, "the file is in UTF-16: save it as UTF-8"}
-	}
 	var b treeBuilder
 	for i, c := range data {
 		if c == '\n' {
@@ -84,7 +90,7 @@ func (b *treeBuilder) lineAt(offset uint32) int {
 func (b *treeBuilder) syntaxError(data []byte) *lineError {
 	cause, ok := errors.AsType[*unstable.ParserError](b.parser.Error())
 	if !ok {
-		return &lineError{1, b.parser.Error().Error()}
+		return mistakeAt(1, b.parser.Error().Error())
 	}
 	line := b.lineAt(uint32(len(data)))
 	if len(cause.Highlight) > 0 {
@@ -102,7 +108,7 @@ func (b *treeBuilder) syntaxError(data []byte) *lineError {
 	case bytes.ContainsRune(source, '=') && !bytes.ContainsAny(source, `"'`):
 		message += `; text, durations and GUIDs go in quotes, as in hold = "10m"`
 	}
-	return &lineError{line, message}
+	return mistakeAt(line, message)
 }
 
 // descend follows a dotted key from a table, and returns the entry that it names. A new entry's
@@ -120,7 +126,7 @@ func (b *treeBuilder) descend(n *node, expr *unstable.Node) (*node, *lineError) 
 		next := n.entry(key)
 		if next == nil {
 			if len(n.items) == maxEntries {
-				return nil, &lineError{line, fmt.Sprintf("more than %d keys in one table", maxEntries)}
+				return nil, mistakeAt(line, fmt.Sprintf("more than %d keys in one table", maxEntries))
 			}
 			next = &node{key: key, line: line}
 			n.items = append(n.items, next)
@@ -131,7 +137,7 @@ func (b *treeBuilder) descend(n *node, expr *unstable.Node) (*node, *lineError) 
 }
 
 func redefined(n *node, line int) *lineError {
-	return &lineError{line, fmt.Sprintf("%s is already set on line %d", quote(n.key), n.line)}
+	return mistakeAt(line, fmt.Sprintf("%s is already set on line %d", quote(n.key), n.line))
 }
 
 func (b *treeBuilder) keyLine(expr *unstable.Node) int {
@@ -206,5 +212,5 @@ func checkTOML(data []byte) *lineError {
 	if placed, ok := errors.AsType[*toml.DecodeError](err); ok {
 		line, _ = placed.Position()
 	}
-	return &lineError{line, err.Error()}
+	return mistakeAt(line, err.Error())
 }

@@ -18,9 +18,12 @@ contents:
   - { src: deploy/srpd.service, dst: /usr/lib/systemd/system/srpd.service }
   - { src: deploy/srpd-unmount.service, dst: /usr/lib/systemd/system/srpd-unmount.service }
   - { src: deploy/srpd-release.service, dst: /usr/lib/systemd/system/srpd-release.service }
+  - { src: deploy/srpd-wait.service, dst: /usr/lib/systemd/system/srpd-wait.service }
+  - { src: deploy/srpd-wait@.service, dst: /usr/lib/systemd/system/srpd-wait@.service }
   - { src: deploy/modules-load.conf, dst: /usr/lib/modules-load.d/srpd.conf }
   - { src: deploy/59-srpd.rules, dst: /usr/lib/udev/rules.d/59-srpd.rules }
   - { src: deploy/srpd.toml, dst: /etc/srpd/srpd.toml, type: config|noreplace }
+  - { dst: /etc/srpd/conf.d, type: dir }
   - { src: deploy/alerts.yml, dst: /usr/share/srpd/alerts.yml }
   - { src: docs/*, dst: /usr/share/doc/srpd/ }
   - { src: NOTICES, dst: /usr/share/doc/srpd/NOTICES }

@@ -191,6 +191,7 @@ func (d *Disk) Close() {
 	d.memory.Close()
 	for _, p := range d.paths {
 		p.unbind()
+		p.inspectSoon() // The LUN may still be there, and is found as a new disk.
 	}
 	in.disks = without(in.disks, d)
 	delete(in.byID, d.info.ID)

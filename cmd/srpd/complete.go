@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"strings"
@@ -66,6 +67,13 @@ func deviceNames(s control.Status) (names []string) {
 		if names = append(names, deviceLabel(d)); d.Alias != "" {
 			names = append(names, d.Alias)
 		}
+	}
+	return names
+}
+
+func detachedNames(s control.Status) (names []string) {
+	for _, d := range s.Detached {
+		names = append(names, cmp.Or(d.Alias, d.ID))
 	}
 	return names
 }

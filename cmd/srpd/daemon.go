@@ -3,13 +3,13 @@ package main
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"net"
 	"net/http"
 	"os"
 	"os/signal"
 	"path/filepath"
 	"runtime"
+	"strings"
 	"syscall"
 	"time"
 
@@ -73,9 +73,11 @@ func runDaemon(g *globals, metricsListen string, load func() (*config.Config, er
 	if err != nil {
 		return err
 	}
+	var metricsServer metrics.Server
 	d, err := daemon.Open(daemon.Options{
-		Version: buildVersion(), StateDir: g.stateDir, SocketDir: filepath.Join(filepath.Dir(socket), "exports"),
+		Version: buildVersion(), StateDir: g.stateDir, SocketDir: exportsDir(socket),
 		ResizeDir: resizeDir(socket), NamesDir: namesDir(socket),
+		ConfigCopy: strings.TrimSuffix(socket, ".sock") + "-config.json", MetricsErr: metricsServer.Err,
 		Sysfs: g.sysfs, LoadConfig: load, Log: log, LogLevel: level,
 	})
 	if err != nil {
@@ -92,22 +94,17 @@ func runDaemon(g *globals, metricsListen string, load func() (*config.Config, er
 		return err
 	}
 	defer func() { _ = listener.Close() }()
-	var metricsListener net.Listener
-	if address := cmp.Or(metricsListen, d.MetricsListen()); address != "" {
-		if metricsListener, err = net.Listen("tcp", address); err != nil {
-			return fmt.Errorf("serve metrics: %w", err)
-		}
-	}
 	for _, warning := range process.Protect() {
 		log.Warn(warning.Error())
 	}
+	configuredAddress := d.MetricsListen()
 	if err := d.Start(); err != nil {
 		return err
 	}
 	defer serveHTTP(listener, control.Handler(d), log)()
-	if metricsListener != nil {
-		log.Info("serving metrics", zap.Stringer("address", metricsListener.Addr()))
-		defer serveHTTP(metricsListener, metrics.Handler(d.Status, g.sysfs), log)()
+	defer serveReadOnly(g.socket, d, log)()
+	if address := cmp.Or(metricsListen, configuredAddress); address != "" {
+		defer metricsServer.Start(address, metrics.Handler(d.Status, g.sysfs), log)()
 	}
 	log.Info("ready", zap.String("version", buildVersion()), zap.String("socket", socket))
 	notify(systemd.SdNotifyReady)
@@ -116,8 +113,9 @@ func runDaemon(g *globals, metricsListen string, load func() (*config.Config, er
 	return nil
 }
 
-func resizeDir(socket string) string { return filepath.Join(filepath.Dir(socket), "resize") }
-func namesDir(socket string) string  { return filepath.Join(filepath.Dir(socket), "names") }
+func exportsDir(socket string) string { return filepath.Join(filepath.Dir(socket), "exports") }
+func resizeDir(socket string) string  { return filepath.Join(filepath.Dir(socket), "resize") }
+func namesDir(socket string) string   { return filepath.Join(filepath.Dir(socket), "names") }
 
 // awaitStop feeds systemd's watchdog for as long as the event loop turns.
 func awaitStop(d *daemon.Daemon, signals <-chan os.Signal, log *zap.Logger) {
@@ -145,5 +143,16 @@ func notify(state string) { _, _ = systemd.SdNotify(false, state) }
 func serveHTTP(l net.Listener, h http.Handler, log *zap.Logger) (stop func()) {
 	server := &http.Server{Handler: h, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: time.Minute, ErrorLog: zap.NewStdLog(log)}
 	go func() { _ = server.Serve(l) }()
+	return func() { _ = server.Close() }
+}
+
+func serveReadOnly(socket string, r control.Reader, log *zap.Logger) (stop func()) {
+	l, err := control.ListenReadOnly(socket)
+	if err != nil {
+		log.Warn("only root can run health, list and top", zap.Error(err))
+		return func() {}
+	}
+	server := &http.Server{Handler: control.ReadOnlyHandler(r), ErrorLog: zap.NewStdLog(log)}
+	go func() { _ = control.ServePublic(server, l) }()
 	return func() { _ = server.Close() }
 }

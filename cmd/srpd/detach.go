@@ -26,6 +26,9 @@ the device is mounted, open or held.`,
 				return err
 			}
 			showNotes(cmd, result.Notes...)
+			if !result.Modified {
+				showNotes(cmd, "it was detached already")
+			}
 			return showResult(cmd, g, result, func(p *page) { p.linef(`Detached. "srpd attach %s" brings it back.`, result.ID) })
 		},
 	}
@@ -35,16 +38,16 @@ the device is mounted, open or held.`,
 
 func newAttachCommand(g *globals) *cobra.Command {
 	return &cobra.Command{
-		Use:   "attach ID|WWID|ALIAS|TARGET",
+		Use:   "attach DEVICE|TARGET",
 		Short: "Give a detached disk its device again",
 		Long: `Give a detached disk its device again. "srpd list" shows such LUNs under their paths.
 A target stands for all that were detached from it, but not for an array's management LUN.`,
 		Example:           "  srpd attach array1",
 		Args:              takesArgs(1, 1, "one disk or target"),
-		ValidArgsFunction: completeFromStatus(g, targetNames),
+		ValidArgsFunction: completeFromStatus(g, targetNames, detachedNames),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			stop := showWaiting(cmd, "Attaching")
-			result, err := g.client().Attach(cmd.Context(), control.NameRequest{Name: args[0]})
+			result, err := g.client().Attach(cmd.Context(), control.NameRequest{Name: followDeviceLink(args[0])})
 			stop()
 			if err != nil {
 				return err

@@ -1,10 +1,12 @@
 package main
 
 import (
+	"context"
 	"fmt"
 
 	"github.com/spf13/cobra"
 
+	"srpd/internal/control"
 	"srpd/internal/doctor"
 )
 
@@ -14,7 +16,8 @@ func newDoctorCommand(g *globals) *cobra.Command {
 		Use:   "doctor",
 		Short: "Check this host, and say how to fix what is wrong",
 		Long: `Check privileges, the memlock limit, kernel modules, RDMA ports, the subnet manager,
-clashes with the kernel's ib_srp, the config file and the daemon's targets and devices.
+clashes with the kernel's ib_srp, the config and whether it is in force, the daemon's
+targets and devices, and their lines in fstab and crypttab.
 It changes nothing and needs no daemon. It exits 1 if a check fails; warnings do not count.`,
 		Example: `  sudo srpd doctor
   srpd doctor --json | jq '.findings[] | select(.level != "ok")'`,
@@ -25,6 +28,7 @@ It changes nothing and needs no daemon. It exits 1 if a check fails; warnings do
 			host.Version, host.ConfigFile = buildVersion(), file
 			host.Config, host.ConfigErr = loadConfigToCheck(file)
 			host.Status, host.StatusErr = g.status(cmd.Context())
+			host.Unapplied = unappliedChanges(cmd.Context(), g, host.StatusErr)
 			report := host.Examine()
 			var rows []pageRow
 			failures := 0
@@ -47,4 +51,15 @@ It changes nothing and needs no daemon. It exits 1 if a check fails; warnings do
 	}
 	addConfigFlag(cmd, &file)
 	return cmd
+}
+
+// unappliedChanges leaves a failure to the checks of the daemon and the config.
+func unappliedChanges(ctx context.Context, g *globals, statusErr error) []control.Change {
+	if statusErr != nil {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
+	defer cancel()
+	preview, _ := g.client().PreviewReload(ctx)
+	return preview.Changes
 }

@@ -3,7 +3,6 @@ package main
 // The commands that show what has happened.
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -49,7 +48,8 @@ up to 1 MiB, so they outlive a restart and need no daemon. With --json, each is 
 }
 
 func describeEvent(e events.Event) string {
-	parts := slices.DeleteFunc([]string{cmp.Or(e.Device, e.Disk), e.Message, e.Error}, func(s string) bool { return s == "" })
+	subject := strings.TrimSpace(control.Device{Path: e.Device, ID: e.Disk, Alias: e.Alias}.Label())
+	parts := slices.DeleteFunc([]string{subject, e.Message, e.Error}, func(s string) bool { return s == "" })
 	return text.Clean(fmt.Sprintf("%s %-5s %s", e.Time.Local().Format(preciseTime), e.Level, strings.Join(parts, ": ")))
 }
 

@@ -34,17 +34,19 @@ It exits 0 whenever the daemon answers; "srpd doctor" exits 1 on a fault.`,
 			if err != nil {
 				return err
 			}
-			return showStatus(cmd, g, status)
+			return showStatus(cmd, g, status, status)
 		},
 	}
 }
 
-func showStatus(cmd *cobra.Command, g *globals, status control.Status) error {
+// showStatus takes the status itself as result, or an answer that holds it.
+func showStatus[Result any](cmd *cobra.Command, g *globals, result Result, status control.Status) error {
 	if len(status.Targets) == 0 && !g.json {
 		showNotes(cmd, `no target is logged in; add one with "srpd login"`)
 	}
-	return showResult(cmd, g, status, func(p *page) {
+	return showResult(cmd, g, result, func(p *page) {
 		renderDevices(p, status.Devices)
+		renderDetached(p, status.Detached)
 		renderUnserved(p, status.Unserved)
 		renderTargets(p, status.Targets)
 		renderSubnet(p, status)
@@ -52,11 +54,40 @@ func showStatus(cmd *cobra.Command, g *globals, status control.Status) error {
 			p.gap()
 			p.linef(`%s is not logged in, and has WRITES LOST: %s; "srpd acknowledge" it`, l.ID, l.Reason)
 		}
-		if status.StateError != "" {
-			p.gap()
-			p.linef("The state folder is out of date: %s", status.StateError)
-		}
+		renderDaemonFaults(p, status)
 	})
+}
+
+func renderDaemonFaults(p *page, status control.Status) {
+	if status.StateError != "" {
+		p.gap()
+		p.linef("The state folder is out of date: %s", status.StateError)
+	}
+	if status.MetricsError != "" {
+		p.gap()
+		p.linef("warning: %s", status.MetricsError)
+	}
+	if len(status.Config.UnmatchedLUNs) > 0 {
+		p.gap()
+		p.each("warning: %s", status.Config.UnmatchedLUNs)
+	}
+	if status.Config.Error != "" {
+		p.gap()
+		p.linef(`THE CONFIG IS REFUSED, and the last good one is in force. Correct it, then run "srpd reload":`)
+		p.each("    %s", strings.Split(status.Config.Error, "\n"))
+	}
+}
+
+func renderDetached(p *page, disks []control.DetachedDisk) {
+	if len(disks) == 0 {
+		return
+	}
+	var rows []pageRow
+	for _, d := range disks {
+		rows = append(rows, pageRow{cells: []string{d.ID, d.Alias}})
+	}
+	p.gap()
+	p.table([]string{"DETACHED", "ALIAS"}, rows)
 }
 
 // deviceLabel is what a user calls a device, even one that is not exported yet.
@@ -100,6 +131,7 @@ func deviceRemarks(d control.Device) (remarks []string) {
 		}
 	}
 	remark(d.Alias != "", "alias %s", d.Alias)
+	remark(d.LUNSizeBytes > 0, "the LUN has %s", binarySize(float64(d.LUNSizeBytes)))
 	remark(d.Reason != "", "%s%s", d.Reason, when(" (since %s)", d.HeldSince))
 	remark(d.Lost, `WRITES LOST%s: %s; flushes fail until "srpd acknowledge %s"`, when(" (seen at %s)", d.LostAt), d.LossReason, d.ID)
 	remark(d.MissingBytes > 0, "%d unflushed bytes are not on the LUN as this host wrote them; its next write or flush replays them", d.MissingBytes)

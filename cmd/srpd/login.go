@@ -50,12 +50,15 @@ that setting under a live device.`,
 			if t := result.Target; t.State == control.TargetNoLUNs {
 				showNotes(cmd, noLUNsRemark(t))
 			}
+			if (quiet || g.json) && len(qemuDisks(result.Devices)) > 0 {
+				showNotes(cmd, fmt.Sprintf("given the plain URI, qemu fails its I/O at a restart of srpd; 'srpd qemu %s' prints options with which it waits", result.Target.Name))
+			}
 			return showResult(cmd, g, result, func(p *page) { renderLogin(p, result, quiet) })
 		},
 	}
 	flags := cmd.Flags()
 	flags.BoolVarP(&quiet, "quiet", "q", false, "print only the device paths or URIs, in LUN order")
-	flags.StringVar(&req.Name, "name", "", "call the target `NAME`; an existing name gains a path")
+	flags.StringVar(&req.Name, "name", "", "call the target `NAME`; an existing name gains a path, and a repeated login renames")
 	flags.BoolVar(&req.ReadOnly, "read-only", false, "refuse writes to its disks")
 	flags.StringVar(&req.Export, "export", "", "`KIND` of export: device (/dev/nbdX), ublk (/dev/ublkbN) or socket (for qemu)")
 	flags.StringVar(&req.Sharing, "sharing", "", "`WHO` writes its disks: exclusive (this host alone) or shared (other hosts too)")
@@ -80,7 +83,8 @@ func renderLogin(p *page, result control.LoginResult, quiet bool) {
 	renderDevices(p, result.Devices)
 	if disks := qemuDisks(result.Devices); len(disks) > 0 {
 		p.gap()
-		p.linef("With these options qemu waits through a restart of srpd; for libvirt, see 'srpd qemu --libvirt %s'.", result.Target.Name)
+		p.linef("Given the plain URI, qemu fails its I/O at a restart of srpd.")
+		p.linef("With these options it waits; for libvirt, see 'srpd qemu --libvirt %s'.", result.Target.Name)
 		for _, d := range disks {
 			p.linef("    %s", d.Qemu)
 		}

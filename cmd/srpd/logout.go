@@ -29,6 +29,9 @@ A target from the config file comes back at the next reload or restart.`,
 				return err
 			}
 			showNotes(cmd, result.Notes...)
+			if !result.Modified {
+				showNotes(cmd, "it was logged out already")
+			}
 			return showResult(cmd, g, result, func(p *page) {
 				p.each("Detached %s.", result.Devices)
 				p.each("Closed path %s.", result.Paths)

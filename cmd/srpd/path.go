@@ -11,12 +11,12 @@ func newPathCommand(g *globals) *cobra.Command {
 	set := func(cmd *cobra.Command, args []string) error {
 		req.Path, req.Enabled = args[0], cmd.Name() == "up"
 		stop := showWaiting(cmd, "Waiting for the path")
-		status, err := g.client().SetPath(cmd.Context(), req)
+		result, err := g.client().SetPath(cmd.Context(), req)
 		stop()
 		if err != nil {
 			return err
 		}
-		return showStatus(cmd, g, status)
+		return showStatus(cmd, g, result, result.Status)
 	}
 	onePath := takesArgs(1, 1, `one path, as named by "srpd list"`)
 	down := &cobra.Command{

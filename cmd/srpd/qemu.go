@@ -1,11 +1,9 @@
 package main
 
 import (
-	"cmp"
 	"encoding/xml"
 	"fmt"
 	"net/url"
-	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -37,11 +35,11 @@ The options suit -drive, -blockdev and --image-opts.`,
 		Args:              takesArgs(1, 1, "one target or device"),
 		ValidArgsFunction: completeFromStatus(g, targetNames, deviceNames),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			status, err := g.status(cmd.Context())
+			shown, err := g.client().Show(cmd.Context(), control.NameRequest{Name: followDeviceLink(args[0])})
 			if err != nil {
 				return err
 			}
-			disks := qemuDisks(devicesNamed(status, args[0]))
+			disks := qemuDisks(shown.Devices)
 			if len(disks) == 0 {
 				return &control.Error{Code: control.CodeNotFound, Message: fmt.Sprintf(
 					"%.200q has no socket export; see 'srpd list', or log in with --export socket", args[0])}
@@ -61,20 +59,6 @@ The options suit -drive, -blockdev and --image-opts.`,
 	}
 	cmd.Flags().BoolVar(&libvirt, "libvirt", false, "print <disk> elements for libvirt 9.2 or later")
 	return cmd
-}
-
-// devicesNamed gives a target's devices in LUN order, or else the one with that path, ID or alias.
-func devicesNamed(status control.Status, name string) (devices []control.Device) {
-	luns := map[string]uint64{}
-	for _, d := range status.Devices {
-		if i := slices.IndexFunc(d.Paths, func(l control.PathLUN) bool { return l.Target == name }); i >= 0 {
-			luns[d.ID], devices = d.Paths[i].LUN, append(devices, d)
-		} else if name == d.ID || name == d.Path || name == d.Alias && name != "" {
-			devices = append(devices, d)
-		}
-	}
-	slices.SortStableFunc(devices, func(a, b control.Device) int { return cmp.Compare(luns[a.ID], luns[b.ID]) })
-	return devices
 }
 
 func qemuDisks(devices []control.Device) (disks []qemuDisk) {

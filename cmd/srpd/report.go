@@ -15,6 +15,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 
+	"srpd/config"
 	"srpd/internal/events"
 )
 
@@ -115,6 +116,10 @@ func (r *report) gather(configFile string) {
 	r.linef("srpd report of %s", time.Now().Format(time.RFC3339))
 	r.run("version")
 	for _, name := range []string{"/proc/version", "/etc/os-release", configFile} {
+		r.file(name)
+	}
+	dropIns, _ := config.DropIns(configFile) // doctor says why not.
+	for _, name := range dropIns {
 		r.file(name)
 	}
 	r.run("doctor", "--config", configFile)

@@ -22,12 +22,12 @@ argument, examine every target and scan the InfiniBand subnet too.`,
 				req.Target = followDeviceLink(args[0])
 			}
 			stop := showWaiting(cmd, "Scanning")
-			status, err := g.client().Rescan(cmd.Context(), req)
+			result, err := g.client().Rescan(cmd.Context(), req)
 			stop()
 			if err != nil {
 				return err
 			}
-			return showStatus(cmd, g, status)
+			return showStatus(cmd, g, result, result.Status)
 		},
 	}
 }

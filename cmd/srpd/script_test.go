@@ -40,6 +40,7 @@ func TestScripts(t *testing.T) {
 			env.Setenv("SRPD_SOCKET", filepath.Join(env.WorkDir, "run/c.sock"))
 			env.Setenv("SRPD_STATE_DIR", filepath.Join(env.WorkDir, "state"))
 			env.Setenv("SRPD_SYSFS", filepath.Join(env.WorkDir, "sys"))
+			env.Values[simulationKey{}] = &simulation{}
 			env.Setenv("GORACE", "atexit_sleep_ms=0")
 			env.Setenv("IDS", "id_ext=0200c0ffee000010,ioc_guid=0200c0ffee000010")
 			status, err := os.ReadFile("testdata/status.json")
@@ -50,6 +51,7 @@ func TestScripts(t *testing.T) {
 		},
 		Cmds: map[string]func(*testscript.TestScript, bool, []string){
 			"exits": scriptExits, "serve": scriptServe, "port": scriptPort, "await": scriptAwait, "fetch": scriptFetch,
+			"simulate": scriptSimulate, "expand": scriptExpand, "pick": scriptPick, "twice": scriptTwice,
 		},
 	})
 }
@@ -170,16 +172,20 @@ func (s *scriptedService) Logout(_ context.Context, r control.LogoutRequest) (co
 	return scriptedAnswer[control.LogoutResult](s, "logout", r)
 }
 
-func (s *scriptedService) Rescan(_ context.Context, r control.RescanRequest) (control.Status, error) {
-	return scriptedAnswer[control.Status](s, "rescan", r)
+func (s *scriptedService) Rescan(_ context.Context, r control.RescanRequest) (control.StatusResult, error) {
+	return scriptedAnswer[control.StatusResult](s, "rescan", r)
 }
 
 func (s *scriptedService) Reload(context.Context) (control.ReloadResult, error) {
 	return scriptedAnswer[control.ReloadResult](s, "reload", struct{}{})
 }
 
-func (s *scriptedService) SetPath(_ context.Context, r control.PathRequest) (control.Status, error) {
-	return scriptedAnswer[control.Status](s, "path", r)
+func (s *scriptedService) PreviewReload(context.Context) (control.ReloadResult, error) {
+	return scriptedAnswer[control.ReloadResult](s, "preview", struct{}{})
+}
+
+func (s *scriptedService) SetPath(_ context.Context, r control.PathRequest) (control.StatusResult, error) {
+	return scriptedAnswer[control.StatusResult](s, "path", r)
 }
 
 func (s *scriptedService) Detach(_ context.Context, r control.DetachRequest) (control.DetachResult, error) {

@@ -26,9 +26,11 @@ type topFrame struct {
 type topDevice struct {
 	ID               string    `json:"id"`
 	Device           string    `json:"device"`
+	Alias            string    `json:"alias,omitempty"`
 	State            string    `json:"state"`
 	Read             topRate   `json:"read"`
 	Write            topRate   `json:"write"`
+	Flush            topRate   `json:"flush"`
 	ErrorsPerSecond  float64   `json:"errors_per_second"`
 	RetriesPerSecond float64   `json:"retries_per_second"`
 	Queued           int       `json:"queued"`
@@ -76,31 +78,41 @@ With --json, each report is one line.`,
 	return cmd
 }
 
+// runTop needs a daemon at first. Later it waits through a restart, and counts no report meanwhile.
 func runTop(cmd *cobra.Command, g *globals, interval time.Duration, count uint) error {
 	before, err := g.status(cmd.Context())
 	if err != nil {
 		return err
 	}
-	then := time.Now()
-	for n := uint(0); count == 0 || n < count; n++ {
+	then, away := time.Now(), false
+	for n := uint(0); count == 0 || n < count; {
 		time.Sleep(interval)
 		after, err := g.status(cmd.Context())
 		if err != nil {
-			return err
+			if !away {
+				showNotes(cmd, "waiting for the daemon: "+err.Error())
+			}
+			away = true
+			continue
 		}
 		now := time.Now()
-		frame := topFrame{now, now.Sub(then).Seconds(), topDevices(before, after, now.Sub(then).Seconds())}
-		if g.json {
-			err = encodeResult(cmd.OutOrStdout(), frame, "")
-		} else {
-			err = drawTop(cmd.OutOrStdout(), frame)
+		if !away { // Or else the counters have begun anew, at an unknown time.
+			seconds := now.Sub(then).Seconds()
+			if err := showTop(cmd, g, topFrame{now, seconds, topDevices(before, after, seconds)}); err != nil {
+				return err
+			}
+			n++
 		}
-		if err != nil {
-			return err
-		}
-		before, then = after, now
+		before, then, away = after, now, false
 	}
 	return nil
+}
+
+func showTop(cmd *cobra.Command, g *globals, frame topFrame) error {
+	if g.json {
+		return encodeResult(cmd.OutOrStdout(), frame, "")
+	}
+	return drawTop(cmd.OutOrStdout(), frame)
 }
 
 func topDevices(before, after control.Status, seconds float64) []topDevice {
@@ -112,8 +124,9 @@ func topDevices(before, after control.Status, seconds float64) []topDevice {
 	for _, d := range after.Devices {
 		old := earlier[d.ID]
 		row := topDevice{
-			ID: d.ID, Device: deviceLabel(d), State: string(d.State), Queued: d.Queued, Paths: []topPath{},
+			ID: d.ID, Device: deviceLabel(d), Alias: d.Alias, State: string(d.State), Queued: d.Queued, Paths: []topPath{},
 			Read: rateBetween(old.IO["read"], d.IO["read"], seconds), Write: rateBetween(old.IO["write"], d.IO["write"], seconds),
+			Flush: rateBetween(old.IO["flush"], d.IO["flush"], seconds),
 		}
 		for op, now := range d.IO {
 			since := ioSince(old.IO[op], now)

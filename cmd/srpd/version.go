@@ -58,5 +58,29 @@ func writeConfigPage(from, to string) error {
 	}
 	_, body, _ := strings.Cut(markdownLink.ReplaceAllString(string(page), "$1"), "\n")
 	head := fmt.Sprintf("%% SRPD.TOML 5 \"\" \"srpd %s\" \"File Formats\"\n# NAME\nsrpd.toml - the config file of srpd(8)\n\n# DESCRIPTION\n", buildVersion())
-	return os.WriteFile(to, md2man.Render([]byte(head+body)), 0o644)
+	return os.WriteFile(to, md2man.Render([]byte(head+tablesAsLists(body))), 0o644)
+}
+
+var markdownTable = regexp.MustCompile(`(?m)(^\|.*\n)+`)
+
+// tablesAsLists makes a paragraph of each row, since man cannot fold a table into a terminal's width.
+func tablesAsLists(page string) string {
+	cells := func(row string) []string { return strings.Split(strings.Trim(row, "|"), "|") }
+	return markdownTable.ReplaceAllStringFunc(page, func(table string) string {
+		rows := strings.Split(strings.TrimSpace(table), "\n")
+		header := cells(rows[0])
+		var list strings.Builder
+		for _, row := range rows[min(len(rows), 2):] {
+			values := cells(row)
+			last := len(values) - 1
+			fmt.Fprintf(&list, "%s\n: %s", strings.TrimSpace(values[0]), strings.TrimSpace(values[last]))
+			for i := 1; i < min(last, len(header)); i++ {
+				if value := strings.TrimSpace(values[i]); value != "" {
+					fmt.Fprintf(&list, " %s: %s.", strings.TrimSpace(header[i]), value)
+				}
+			}
+			list.WriteString("\n\n")
+		}
+		return list.String()
+	})
 }

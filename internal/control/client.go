@@ -24,8 +24,9 @@ var (
 
 // A Client is the Service of a daemon in another process. It keeps no connection between calls.
 type Client struct {
-	socket string
-	http   http.Client
+	socket  string
+	anyUser bool
+	http    http.Client
 }
 
 var _ Service = (*Client)(nil)
@@ -47,7 +48,7 @@ func (c *Client) dial(ctx context.Context) (net.Conn, error) {
 	conn, err := new(net.Dialer).DialContext(ctx, "unix", c.socket)
 	if err == nil {
 		// The daemon would hang up on us without a word.
-		if daemon, err := peerOf(conn.(*net.UnixConn)); err != nil || os.Geteuid() == 0 || int(daemon.Uid) == os.Geteuid() {
+		if daemon, err := peerOf(conn.(*net.UnixConn)); c.anyUser || err != nil || os.Geteuid() == 0 || int(daemon.Uid) == os.Geteuid() {
 			return conn, nil
 		}
 		conn.Close()
@@ -64,7 +65,21 @@ func (c *Client) dial(ctx context.Context) (net.Conn, error) {
 
 // Status implements Service.
 func (c *Client) Status(ctx context.Context) (Status, error) {
-	return exchange[Status](ctx, c, http.MethodGet, "/v1/status", nil)
+	return read(c, func(c *Client) (Status, error) { return exchange[Status](ctx, c, http.MethodGet, "/v1/status", nil) })
+}
+
+// read turns to the read-only socket, for a user who may not use the other.
+func read[Result any](c *Client, call func(*Client) (Result, error)) (Result, error) {
+	result, err := call(c)
+	if !errors.Is(err, ErrNoPrivilege) {
+		return result, err
+	}
+	public := NewClient(ReadOnlySocket(c.socket))
+	public.anyUser = true
+	if _, statErr := os.Stat(public.socket); statErr != nil {
+		return result, err
+	}
+	return call(public)
 }
 
 // Login implements Service.
@@ -78,18 +93,13 @@ func (c *Client) Logout(ctx context.Context, req LogoutRequest) (LogoutResult, e
 }
 
 // Rescan implements Service.
-func (c *Client) Rescan(ctx context.Context, req RescanRequest) (Status, error) {
-	return post[Status](ctx, c, "/v1/rescan", req)
-}
-
-// Reload implements Service.
-func (c *Client) Reload(ctx context.Context) (ReloadResult, error) {
-	return post[ReloadResult](ctx, c, "/v1/reload", struct{}{})
+func (c *Client) Rescan(ctx context.Context, req RescanRequest) (StatusResult, error) {
+	return post[StatusResult](ctx, c, "/v1/rescan", req)
 }
 
 // SetPath implements Service.
-func (c *Client) SetPath(ctx context.Context, req PathRequest) (Status, error) {
-	return post[Status](ctx, c, "/v1/path", req)
+func (c *Client) SetPath(ctx context.Context, req PathRequest) (StatusResult, error) {
+	return post[StatusResult](ctx, c, "/v1/path", req)
 }
 
 // Acknowledge implements Service.

@@ -42,16 +42,16 @@ func (e echo) Logout(_ context.Context, r LogoutRequest) (LogoutResult, error) {
 	return LogoutResult{Notes: []string{fmt.Sprint(r)}}, e.err
 }
 
-func (e echo) Rescan(_ context.Context, r RescanRequest) (Status, error) {
-	return Status{Version: fmt.Sprint(r)}, e.err
+func (e echo) Rescan(_ context.Context, r RescanRequest) (StatusResult, error) {
+	return StatusResult{Status: Status{Version: fmt.Sprint(r)}}, e.err
 }
 
 func (e echo) Reload(context.Context) (ReloadResult, error) {
 	return ReloadResult{Added: []string{"a"}}, e.err
 }
 
-func (e echo) SetPath(_ context.Context, r PathRequest) (Status, error) {
-	return Status{Version: fmt.Sprint(r)}, e.err
+func (e echo) SetPath(_ context.Context, r PathRequest) (StatusResult, error) {
+	return StatusResult{Status: Status{Version: fmt.Sprint(r)}}, e.err
 }
 
 func (e echo) Acknowledge(_ context.Context, r DeviceRequest) (DeviceResult, error) {

@@ -26,8 +26,16 @@ type DetachRequest struct {
 
 // A DetachResult has the ID by which the disk can be attached again.
 type DetachResult struct {
-	ID    string   `json:"id"`
-	Notes []string `json:"notes"`
+	Modified bool     `json:"modified"`
+	ID       string   `json:"id"`
+	Notes    []string `json:"notes"`
+}
+
+// A DetachedDisk has no device until it is attached.
+type DetachedDisk struct {
+	ID    string `json:"id"`
+	WWID  string `json:"wwid"`
+	Alias string `json:"alias,omitempty"`
 }
 
 // A NameRequest names a target, a path or a device.
@@ -37,12 +45,15 @@ type NameRequest struct {
 
 // An AttachResult lists the devices that are back.
 type AttachResult struct {
-	Devices []Device `json:"devices"`
-	Notes   []string `json:"notes"`
+	Modified bool     `json:"modified"`
+	Devices  []Device `json:"devices"`
+	Notes    []string `json:"notes"`
 }
 
 // A ShowResult is the part of a Status that concerns one name.
 type ShowResult struct {
+	// Device is the ID, if the name is a device's.
+	Device   string    `json:"device,omitempty"`
 	Targets  []Target  `json:"targets"`
 	Devices  []Device  `json:"devices"`
 	Settings []Setting `json:"settings"`
@@ -84,7 +95,7 @@ func (c *Client) Attach(ctx context.Context, req NameRequest) (AttachResult, err
 
 // Show implements Service.
 func (c *Client) Show(ctx context.Context, req NameRequest) (ShowResult, error) {
-	return post[ShowResult](ctx, c, "/v1/show", req)
+	return read(c, func(c *Client) (ShowResult, error) { return post[ShowResult](ctx, c, "/v1/show", req) })
 }
 
 // Trace implements Service.

@@ -17,30 +17,45 @@ type Health struct {
 	Version string `json:"version"`
 }
 
-// Handler serves the API. Every failure is answered with an Error.
-func Handler(s Service) http.Handler {
-	mux, probe := http.NewServeMux(), NewProbe(s.Status)
-	route(mux, http.MethodGet, "/v1/status", noRequest(s.Status))
+// ReadOnlyHandler serves the routes that change nothing, and send nothing to a target.
+func ReadOnlyHandler(r Reader) http.Handler {
+	return readRoutes(r, "this socket is read-only, and has no route %.80q")
+}
+
+func readRoutes(r Reader, noRoute string) *http.ServeMux {
+	mux, probe := http.NewServeMux(), NewProbe(r.Status)
+	route(mux, http.MethodGet, "/v1/status", noRequest(r.Status))
 	route(mux, http.MethodGet, "/v1/health", noRequest(func(ctx context.Context) (Health, error) {
 		status, err := probe.Status(ctx)
 		return Health{status.Version}, err
 	}))
+	route(mux, http.MethodPost, "/v1/show", r.Show)
+	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
+		reply(w, http.StatusNotFound, &Error{CodeNotFound, fmt.Sprintf(noRoute, r.URL.Path)})
+	})
+	return mux
+}
+
+// Handler serves the API. Every failure is answered with an Error.
+func Handler(s Service) http.Handler {
+	mux := readRoutes(s, "this daemon has no route %.80q; its API is under /v1")
 	route(mux, http.MethodPost, "/v1/login", s.Login)
 	route(mux, http.MethodPost, "/v1/logout", s.Logout)
 	route(mux, http.MethodPost, "/v1/rescan", s.Rescan)
-	route(mux, http.MethodPost, "/v1/reload", noRequest(s.Reload))
+	route(mux, http.MethodPost, "/v1/reload", func(ctx context.Context, req ReloadRequest) (ReloadResult, error) {
+		if req.DryRun {
+			return s.PreviewReload(ctx)
+		}
+		return s.Reload(ctx)
+	})
 	route(mux, http.MethodPost, "/v1/path", s.SetPath)
 	route(mux, http.MethodPost, "/v1/detach", s.Detach)
 	route(mux, http.MethodPost, "/v1/attach", s.Attach)
-	route(mux, http.MethodPost, "/v1/show", s.Show)
 	route(mux, http.MethodPost, "/v1/trace", s.Trace)
 	route(mux, http.MethodPost, "/v1/acknowledge", s.Acknowledge)
 	route(mux, http.MethodPost, "/v1/accept", s.Accept)
 	route(mux, http.MethodPost, "/v1/reservation", s.Reservation)
 	route(mux, http.MethodPost, "/v1/inspect", s.Inspect)
-	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
-		reply(w, http.StatusNotFound, &Error{CodeNotFound, fmt.Sprintf("this daemon has no route %.80q; its API is under /v1", r.URL.Path)})
-	})
 	return mux
 }
 

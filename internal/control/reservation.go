@@ -51,6 +51,7 @@ func (r Reservation) HeldBy() string {
 
 // A ReservationResult shows the LUN after the call.
 type ReservationResult struct {
+	Modified    bool        `json:"modified"`
 	Device      Device      `json:"device"`
 	Reservation Reservation `json:"reservation"`
 	Notes       []string    `json:"notes"`

@@ -2,26 +2,36 @@
 package control
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"time"
 )
 
+// Reader is the part of a Service that every user may call.
+type Reader interface {
+	Status(ctx context.Context) (Status, error)
+	// Show describes one target or device in full.
+	Show(ctx context.Context, req NameRequest) (ShowResult, error)
+}
+
 // Service is what the daemon does for its callers. It is safe for concurrent use.
 type Service interface {
-	Status(ctx context.Context) (Status, error)
+	Reader
 	Login(ctx context.Context, req LoginRequest) (LoginResult, error)
 	Logout(ctx context.Context, req LogoutRequest) (LogoutResult, error)
 	// Rescan returns once every session that is up has examined its LUNs again.
-	Rescan(ctx context.Context, req RescanRequest) (Status, error)
+	Rescan(ctx context.Context, req RescanRequest) (StatusResult, error)
 	Reload(ctx context.Context) (ReloadResult, error)
-	SetPath(ctx context.Context, req PathRequest) (Status, error)
+	// PreviewReload gives the answer that Reload would, and changes nothing.
+	PreviewReload(ctx context.Context) (ReloadResult, error)
+	SetPath(ctx context.Context, req PathRequest) (StatusResult, error)
 	// Acknowledge clears a device's loss, so that its flushes succeed again.
 	Acknowledge(ctx context.Context, req DeviceRequest) (DeviceResult, error)
 	// Detach removes one device and leaves its neighbours. Attach brings back what a name stands for.
 	Detach(ctx context.Context, req DetachRequest) (DetachResult, error)
 	Attach(ctx context.Context, req NameRequest) (AttachResult, error)
-	// Show describes one target or device in full, and Trace gives the latest messages of its paths.
-	Show(ctx context.Context, req NameRequest) (ShowResult, error)
+	// Trace gives the latest messages of the paths of a target or device.
 	Trace(ctx context.Context, req NameRequest) (TraceResult, error)
 	// Accept takes the LUNs that a device has refused for the same disk.
 	Accept(ctx context.Context, req DeviceRequest) (DeviceResult, error)
@@ -53,6 +63,12 @@ type Error struct {
 
 func (e *Error) Error() string { return e.Message }
 
+// HasCode reports whether err is, or wraps, an Error of that code.
+func HasCode(err error, code Code) bool {
+	failure, ok := errors.AsType[*Error](err)
+	return ok && failure.Code == code
+}
+
 // Status is everything the daemon knows. Its lists are never null.
 type Status struct {
 	Version    string           `json:"version"`
@@ -66,6 +82,16 @@ type Status struct {
 	AbsentLosses []AbsentLoss `json:"absent_losses"`
 	// StateError says why the state folder is out of date, for as long as it is.
 	StateError string `json:"state_error,omitempty"`
+	// MetricsError says why the metrics are not served, for as long as they are not.
+	MetricsError string         `json:"metrics_error,omitempty"`
+	Config       ConfigStatus   `json:"config"`
+	Detached     []DetachedDisk `json:"detached"`
+}
+
+// A StatusResult is the Status after a call.
+type StatusResult struct {
+	Modified bool `json:"modified"`
+	Status
 }
 
 // An UnservedDevice was made by an srpd for a disk that this daemon does not know. Its I/O waits, unless
@@ -133,7 +159,9 @@ type Path struct {
 	InFlight    int       `json:"in_flight"`
 	Reconnects  uint64    `json:"reconnects"`
 	Evictions   int       `json:"evictions,omitempty"` // See initiator.SessionStatus.
-	LUNs        []PathLUN `json:"luns"`
+	// Scanned says that every LUN on this connection has been examined.
+	Scanned bool      `json:"scanned"`
+	LUNs    []PathLUN `json:"luns"`
 }
 
 // A PathLUN is one LUN as one path sees it.
@@ -165,6 +193,8 @@ const (
 	DeviceFailing  DeviceState = "failing"
 	// DevicePreempted fails writes, since another host has removed its key.
 	DevicePreempted DeviceState = "preempted"
+	// DeviceDetached is only for a disk that a caller has named. A Status lists those apart.
+	DeviceDetached DeviceState = "detached"
 )
 
 // A Device is one disk, over all its paths.
@@ -193,6 +223,10 @@ type Device struct {
 	IO map[string]IO `json:"io"`
 
 	Alias string `json:"alias,omitempty"`
+	// LUNSizeBytes is set while the LUN is larger than the device.
+	LUNSizeBytes int64 `json:"lun_size_bytes,omitempty"`
+	// PathsLost counts the paths that do not work, but for those that were taken down on purpose.
+	PathsLost int `json:"paths_lost"`
 	// HeldSince is when a device that is holding or failing ceased to serve.
 	HeldSince time.Time `json:"held_since,omitzero"`
 	// Queued counts what waits for buffers or a path.
@@ -216,6 +250,15 @@ type Device struct {
 	MissingBytes int64 `json:"missing_bytes"`
 	// Reservation is absent unless the device has a key, or its LUN is known to have any.
 	Reservation *Reservation `json:"reservation,omitempty"`
+}
+
+// Label names the device in a message, with its alias.
+func (d Device) Label() string {
+	name := cmp.Or(d.Path, d.ID)
+	if d.Alias != "" {
+		name += " (" + d.Alias + ")"
+	}
+	return name
 }
 
 // IO counts finished requests of one kind.
@@ -262,9 +305,10 @@ type LoginRequest struct {
 
 // A LoginResult lists the target's devices in LUN order.
 type LoginResult struct {
-	Target  Target   `json:"target"`
-	Devices []Device `json:"devices"`
-	Notes   []string `json:"notes"`
+	Modified bool     `json:"modified"`
+	Target   Target   `json:"target"`
+	Devices  []Device `json:"devices"`
+	Notes    []string `json:"notes"`
 }
 
 // A LogoutRequest names a target (as in a login), one of its paths, or a device (by path or ID).
@@ -275,23 +319,16 @@ type LogoutRequest struct {
 
 // A LogoutResult says what was removed.
 type LogoutResult struct {
-	Targets []string `json:"targets"`
-	Paths   []string `json:"paths"`
-	Devices []string `json:"devices"`
-	Notes   []string `json:"notes"`
+	Modified bool     `json:"modified"`
+	Targets  []string `json:"targets"`
+	Paths    []string `json:"paths"`
+	Devices  []string `json:"devices"`
+	Notes    []string `json:"notes"`
 }
 
 // A RescanRequest names a target or a device; empty means all of them, and the subnet.
 type RescanRequest struct {
 	Target string `json:"target,omitempty"`
-}
-
-// A ReloadResult names the configured targets that a reload touched.
-type ReloadResult struct {
-	Added   []string `json:"added"`
-	Changed []string `json:"changed"`
-	Removed []string `json:"removed"`
-	Notes   []string `json:"notes"`
 }
 
 // A PathRequest takes a path, by name or add_target string, down for maintenance or back up.
@@ -308,6 +345,7 @@ type DeviceRequest struct {
 
 // A DeviceResult shows the device after the call.
 type DeviceResult struct {
-	Device Device   `json:"device"`
-	Notes  []string `json:"notes"`
+	Modified bool     `json:"modified"`
+	Device   Device   `json:"device"`
+	Notes    []string `json:"notes"`
 }

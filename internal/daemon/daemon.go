@@ -48,6 +48,10 @@ type Options struct {
 	ResizeDir  string // For the helpers that resize devices.
 	Sysfs      ports.Sysfs
 	LoadConfig func() (*config.Config, error)
+	// ConfigCopy is the file for the last good config. It belongs under /run, so that a boot forgets it.
+	ConfigCopy string
+	// MetricsErr says why the metrics are not served. It may be nil.
+	MetricsErr func() error
 	Log        *zap.Logger
 	LogLevel   zap.AtomicLevel
 	// NewDialer replaces the real adapters, if it is not nil.
@@ -66,6 +70,8 @@ type parts struct {
 	watcher    *discovery.Watcher
 	reconciler *reconciler
 	ledger     *ledger
+	configs    *configKeeper
+	aliases    *logAliases
 }
 
 // A Daemon implements control.Service.
@@ -77,15 +83,9 @@ type Daemon struct {
 
 // Open reads the config and locks and reads the state, but touches no device or target.
 func Open(opts Options) (*Daemon, error) {
-	cfg, err := opts.LoadConfig()
-	if err != nil {
-		return nil, err
-	}
-	settings, err := exportSettings(cfg)
-	if err != nil {
-		return nil, err
-	}
-	d := &Daemon{parts: &parts{opts: opts, log: opts.Log, gate: newGate()}}
+	d := &Daemon{parts: &parts{opts: opts, gate: newGate(), aliases: &logAliases{}}}
+	d.log = d.aliases.annotate(opts.Log)
+	d.configs = &configKeeper{read: opts.LoadConfig, copyPath: opts.ConfigCopy, log: d.log}
 	d.reconciler, d.ledger = newReconciler(d.parts), newLedger(d.parts)
 	host := &blockdev.Host{Sysfs: blockSysfs, Log: d.log, Names: blockdev.NamesDir(opts.NamesDir)}
 	d.drivers = drivers{
@@ -93,16 +93,21 @@ func Open(opts Options) (*Daemon, error) {
 		config.ExportUblk:   ublkdev.NewDriver(host),
 		config.ExportSocket: socket.Driver{Dir: opts.SocketDir, Log: d.log},
 	}
+	var err error
 	if d.store, err = openStore(opts.StateDir); err != nil {
 		return nil, err
 	}
+	var cfg loadedConfig
 	if d.stored, err = d.store.Load(); err == nil {
-		d.engine, err = d.startEngine(cfg)
+		cfg, err = d.configs.loadAtStart(func() bool { return len(d.stored.Disks) > 0 })
+	}
+	if err == nil {
+		d.engine, err = d.startEngine(cfg.Config)
 	}
 	if err != nil {
 		return nil, errors.Join(err, d.store.Close())
 	}
-	d.model = newModel(d.engine, cfg, settings)
+	d.model = newModel(d.engine, cfg.Config, cfg.exports)
 	return d, nil
 }
 
@@ -126,6 +131,7 @@ func (d *Daemon) startEngine(cfg *config.Config) (*engine.Engine, error) {
 	return engine.Start(engine.Options{
 		Log: opts.Log, NewDialer: newDialer, PoolBytes: cfg.BufferBytes, Threads: cfg.IOThreads, Twins: twins, InUse: d.ledger.inUse,
 		Registrations: d.stored.Keys(),
+		Alias:         d.aliases.ofDisk,
 		Changed:       func() { d.reconciler.poke(); d.ledger.poke() },
 		Shared: func(t initiator.Target, local transport.Endpoint) bool {
 			_, held := discovery.KernelHolds(opts.Sysfs, t, local)
@@ -142,6 +148,8 @@ func (d *Daemon) Start() error {
 	d.gate.Lock()
 	defer d.gate.Unlock()
 	cfg := d.model.config
+	d.forgetLeftSockets()
+	d.configs.keepCopy(loadedConfig{cfg, d.model.exportSettings})
 	setLogLevel(d.opts.LogLevel, cfg)
 	for _, note := range cfg.Notes {
 		d.log.Warn(text.Clean(note))

@@ -6,16 +6,15 @@ package daemon
 import (
 	"context"
 	"fmt"
-	"maps"
 	"slices"
-	"strings"
+	"time"
 
-	"srpd/config"
 	"srpd/initiator"
 	"srpd/internal/control"
-	"srpd/internal/engine"
 	"srpd/internal/export/blockdev"
 )
+
+const refindTimeout = 3 * time.Second
 
 // managementModels name LUNs that an array offers for its own tools, and that hold no data.
 var managementModels = []string{"Universal Xport"}
@@ -29,7 +28,13 @@ func (m *model) isDetached(info initiator.Info) bool {
 func (d *Daemon) Detach(ctx context.Context, req control.DetachRequest) (result control.DetachResult, err error) {
 	ctx, cancel := d.gate.untilShut(ctx)
 	defer cancel()
-	_, err = d.onDevice(ctx, req.Device, func(id initiator.DiskID) error {
+	offered := false
+	id, err := d.onDevice(ctx, req.Device, func(id initiator.DiskID) error {
+		result = control.DetachResult{ID: string(id), Notes: []string{}}
+		st := d.engine.DiskStatus(id)
+		if d.model.isDetached(st.Info) {
+			return nil
+		}
 		if len(d.model.attached) >= initiator.MaxLUNs {
 			return invalid("the daemon has its limit of %d detached disks; 'srpd attach' forgets one that is gone", initiator.MaxLUNs)
 		}
@@ -38,9 +43,13 @@ func (d *Daemon) Detach(ctx context.Context, req control.DetachRequest) (result 
 		if d.model.remembers(id) {
 			d.model.update(func(e *edit) { e.forgetChoice(id) })
 		}
-		result = control.DetachResult{ID: string(id), Notes: gone.Notes}
+		result.Modified, result.Notes, offered = true, gone.Notes, st.State == initiator.DiskServing
 		return err
 	})
+	if err == nil && offered {
+		// Until the engine has found the LUN again, a status could not say whose it is.
+		pollUntil(ctx, refindTimeout, func() bool { return d.engine.DiskStatus(id).State == initiator.DiskServing })
+	}
 	return result, err
 }
 
@@ -61,14 +70,11 @@ func (r *reconciler) closeRetired(v view) bool {
 
 // Attach implements control.Service.
 func (d *Daemon) Attach(ctx context.Context, req control.NameRequest) (control.AttachResult, error) {
-	if err := d.findDetached(ctx); err != nil {
-		return control.AttachResult{}, err
-	}
-	ids, err := d.chooseAttached(ctx, req.Name)
+	ids, modified, err := d.chooseAttached(ctx, req.Name)
 	if err != nil {
 		return control.AttachResult{}, err
 	}
-	result := control.AttachResult{Devices: []control.Device{}, Notes: []string{}}
+	result := control.AttachResult{Modified: modified, Devices: []control.Device{}, Notes: []string{}}
 	ctx, cancel := context.WithTimeout(ctx, settleTimeout)
 	defer cancel()
 	for _, id := range ids {
@@ -94,63 +100,37 @@ func (d *Daemon) Attach(ctx context.Context, req control.NameRequest) (control.A
 	return result, nil
 }
 
-// findDetached scans if a detached disk is not open, as one is not from its detach until the next
-// scan. Only an open disk can be named by its target or its LUN's alias.
-func (d *Daemon) findDetached(ctx context.Context) error {
-	var sessions []engine.SessionID
-	d.model.inspect(func(v view) {
-		for id := range v.attached {
-			if v.snapshot.Disk(id).State == initiator.DiskClosed {
-				sessions = slices.Collect(maps.Keys(v.bySession))
-				return
-			}
-		}
-	})
-	limited, cancel := context.WithTimeout(ctx, settleTimeout)
-	defer cancel()
-	_ = awaitScans(limited, d.engine.Rescan(sessions)) // A slow target may not be the one that is meant.
-	return ctx.Err()
-}
-
-func (d *Daemon) chooseAttached(ctx context.Context, name string) ([]initiator.DiskID, error) {
+func (d *Daemon) chooseAttached(ctx context.Context, name string) (ids []initiator.DiskID, modified bool, _ error) {
 	_, leave, err := d.gate.enter(ctx)
 	if err != nil {
-		return nil, err
+		return nil, false, err
 	}
 	defer leave()
 	v := d.model.view()
-	ids, err := v.detachedNamed(name)
-	if err != nil {
-		return nil, err
+	if ids, err = v.detachedNamed(name); err != nil {
+		return nil, false, err
 	}
 	d.model.update(func(e *edit) {
 		for _, id := range ids {
-			if e.forgetChoice(id); e.isDetached(v.snapshot.Disk(id).Info) {
+			info := v.snapshot.Disk(id).Info
+			if !e.isDetached(info) {
+				continue
+			}
+			modified = true
+			e.forgetChoice(id)
+			if e.isDetached(info) { // As a management LUN is by default.
 				e.choose(id, true)
 			}
 		}
 	})
 	d.reconciler.poke()
-	return ids, d.save()
+	return ids, modified, d.save()
 }
 
-// detachedNamed takes an ID, a WWID or an alias, or a target for all that were detached from it. A
-// device that is there stands for itself, so that the call can be repeated.
-func (v view) detachedNamed(name string) (ids []initiator.DiskID, _ error) {
-	aliases := v.aliases()
-	known := maps.Clone(v.attached)
-	for _, st := range v.snapshot.Disks {
-		if v.isDetached(st.Info) {
-			known[st.ID] = false
-		}
-	}
-	for _, id := range slices.Sorted(maps.Keys(known)) {
-		wwid, _, _ := strings.Cut(string(id), "-")
-		if name == string(id) || name == wwid || name != "" && (name == aliases[id] || name == v.config.LUNs[config.LUNName{WWID: wwid}].Alias) {
-			ids = append(ids, id)
-		}
-	}
-	if len(ids) > 0 {
+// detachedNamed takes any name of a disk, or a target for all that were detached from it. A device that
+// is there stands for itself, so that the call can be repeated.
+func (v view) detachedNamed(name string) ([]initiator.DiskID, error) {
+	if ids := v.disksNamed(name); len(ids) > 1 {
 		return ids, nil
 	}
 	s, err := v.resolve(name)

@@ -2,9 +2,7 @@ package daemon
 
 import (
 	"maps"
-	"os/user"
 	"slices"
-	"strconv"
 
 	"srpd/config"
 	"srpd/initiator"
@@ -47,16 +45,9 @@ func (all drivers) uncertain(kind config.Export) bool {
 
 // exportSettings looks up what the config gives by name.
 func exportSettings(cfg *config.Config) (export.Settings, error) {
-	name := cfg.SocketGroup
-	if name == "" {
-		return export.Settings{SocketGroup: -1}, nil
-	}
-	if group, err := user.LookupGroup(name); err == nil {
-		name = group.Gid
-	}
-	id, err := strconv.ParseUint(name, 10, 31)
+	group, err := cfg.SocketGroupID()
 	if err != nil {
-		return export.Settings{}, invalid("socket_group: this host has no group named %q", name)
+		return export.Settings{}, invalid("%v", err)
 	}
-	return export.Settings{SocketGroup: int(id)}, nil
+	return export.Settings{SocketGroup: group}, nil
 }

@@ -82,6 +82,7 @@ func (s *site) configure(toml string) {
 func (s *site) open() (*Daemon, error) {
 	return Open(Options{
 		StateDir: filepath.Join(s.dir, "state"), SocketDir: s.dir, Sysfs: ports.Sysfs(s.dir), Log: s.logger, LogLevel: zap.NewAtomicLevel(),
+		ConfigCopy: filepath.Join(s.dir, "config.json"),
 		LoadConfig: func() (*config.Config, error) { return config.Load(filepath.Join(s.dir, "srpd.toml")) },
 		NewDialer: func(loop *reactor.Loop) transport.Dialer {
 			s.loop = loop

@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"go.uber.org/zap"
 	"golang.org/x/sync/errgroup"
 
 	"srpd/initiator"
@@ -31,6 +32,9 @@ func (d *Daemon) Logout(ctx context.Context, req control.LogoutRequest) (control
 	}
 	defer leave()
 	s, err := d.model.view().resolve(req.Target)
+	if control.HasCode(err, control.CodeNotFound) && d.model.removed.has(req.Target) {
+		return nothingRemoved(), nil
+	}
 	if err != nil {
 		return control.LogoutResult{}, err
 	}
@@ -38,6 +42,7 @@ func (d *Daemon) Logout(ctx context.Context, req control.LogoutRequest) (control
 	if err != nil {
 		return result, err
 	}
+	d.model.removed.add(slices.Concat(result.Targets, result.Paths, []string{req.Target})...)
 	noted := map[*target]bool{}
 	for _, p := range s.paths {
 		t := p.target
@@ -71,12 +76,14 @@ func mannerOf(force bool) manner {
 
 // remove ends paths, and the devices that no other path serves. The caller is inside the gate.
 func (p *parts) remove(ctx context.Context, s selection, m manner) (control.LogoutResult, error) {
-	r := &removal{
-		parts: p, selected: s, manner: m,
-		result: control.LogoutResult{Targets: []string{}, Paths: []string{}, Devices: []string{}, Notes: []string{}},
-	}
+	r := &removal{parts: p, selected: s, manner: m, result: nothingRemoved()}
 	err := r.run(ctx)
+	r.result.Modified = len(r.result.Paths)+len(r.result.Devices) > 0
 	return r.result, err
+}
+
+func nothingRemoved() control.LogoutResult {
+	return control.LogoutResult{Targets: []string{}, Paths: []string{}, Devices: []string{}, Notes: []string{}}
 }
 
 // A removal is one call of remove.
@@ -85,7 +92,9 @@ type removal struct {
 	selected selection
 	manner   manner
 	disks    []*closingDisk
-	result   control.LogoutResult
+	// neighbours says that a device was named, and that its targets have others.
+	neighbours bool
+	result     control.LogoutResult
 }
 
 // A closingDisk is one that is losing its last path.
@@ -93,6 +102,7 @@ type closingDisk struct {
 	id initiator.DiskID
 	device
 	name    string
+	names   diskNames
 	release func() // Ends the claim on its export.
 }
 
@@ -132,8 +142,9 @@ func (r *removal) chooseDisks() error {
 	if s.disk != "" && !slices.Contains(ids, s.disk) {
 		ids = append(ids, s.disk)
 	}
+	r.neighbours = s.disk != "" && slices.ContainsFunc(ids, func(id initiator.DiskID) bool { return id != s.disk && v.remembers(id) })
 	for _, id := range ids {
-		d := &closingDisk{id: id, device: v.devices[id], name: string(id), release: func() {}}
+		d := &closingDisk{id: id, device: v.devices[id], name: string(id), names: v.namesOf(id), release: func() {}}
 		if d.export != nil {
 			d.name = d.export.Path()
 		}
@@ -141,7 +152,7 @@ func (r *removal) chooseDisks() error {
 		case v.goesWith(id, s.paths) || id == s.disk:
 			r.disks = append(r.disks, d)
 		case r.manner == careful && d.export != nil && v.needs(id, s.paths):
-			return failure(control.CodeBusy, "%s would be left with no working path; use --force to go on", d.name)
+			return failure(control.CodeBusy, "%s would be left with no working path; %s", d.name, r.advice("use --force to go on"))
 		}
 	}
 	return nil
@@ -177,7 +188,15 @@ func (r *removal) claim(ctx context.Context) error {
 	if _, busy := errors.AsType[*export.BusyError](err); busy {
 		code = control.CodeBusy
 	}
-	return failure(code, "%v; unmount or close it first, or use --force, which fails its I/O", err)
+	return failure(code, "%v; %s", err, r.advice("unmount or close it first, or use --force, which fails its I/O"))
+}
+
+// advice offers no --force to somebody who has named one device, and would lose others by it.
+func (r *removal) advice(usual string) string {
+	if r.neighbours {
+		return fmt.Sprintf("a logout takes every device of the target, so to remove this one alone, use 'srpd detach %s'", r.selected.disk)
+	}
+	return usual
 }
 
 func (r *removal) flushAll(ctx context.Context) error {
@@ -195,7 +214,7 @@ func (r *removal) flushAll(ctx context.Context) error {
 	flushes.Wait()
 	for _, err := range errs {
 		if err != nil && r.manner != forced {
-			return fmt.Errorf("%w; try again, or use --force", err)
+			return fmt.Errorf("%w; %s", err, r.advice("try again, or use --force"))
 		} else if err != nil {
 			r.result.Notes = append(r.result.Notes, err.Error())
 		}
@@ -230,7 +249,8 @@ func (r *removal) unexport() {
 				r.result.Notes = append(r.result.Notes, err.Error())
 			}
 			r.result.Devices = append(r.result.Devices, d.name)
-			r.log.Info("removed " + d.name)
+			r.model.removed.addDisk(d.names)
+			r.log.Info("removed "+d.name, zap.String("disk", string(d.id)))
 		}
 	}
 }

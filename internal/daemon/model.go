@@ -16,7 +16,8 @@ import (
 
 // A model is what the daemon has been asked to hold.
 type model struct {
-	engine *engine.Engine
+	engine  *engine.Engine
+	removed removedNames
 
 	// mu guards the rest, with its targets and paths. It is held over the engine's commands and
 	// snapshots, so that the two always agree, but over nothing slow. Only the operation inside the gate

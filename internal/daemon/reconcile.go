@@ -86,6 +86,7 @@ func (r *reconciler) reconcile() error {
 		v = r.model.view()
 	}
 	r.followAliases(v)
+	r.configs.warnOfUnmatched(v)
 	due := v.unexported()
 	r.model.update(func(e *edit) {
 		for _, u := range due {
@@ -129,6 +130,7 @@ func (r *reconciler) reconcile() error {
 		}
 		r.model.update(func(e *edit) { e.setAttachment(a.info.ID, a.attachment) })
 	}
+	r.aliases.update(v)
 	return errors.Join(errs...)
 }
 
@@ -165,6 +167,7 @@ func (m *model) exportSettingsWith(alias string) export.Settings {
 // followAliases takes aliases away before it gives any, so that no name means two disks.
 func (r *reconciler) followAliases(v view) {
 	want := v.aliases()
+	r.aliases.update(v)
 	for _, give := range []bool{false, true} {
 		for id, dev := range r.model.devices {
 			if dev.export == nil || dev.alias == want[id] {

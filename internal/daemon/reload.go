@@ -9,51 +9,81 @@ import (
 
 	"srpd/config"
 	"srpd/internal/control"
-	"srpd/internal/export"
 )
+
+const maxLoggedChanges = 100
 
 // Reload implements control.Service.
 func (d *Daemon) Reload(ctx context.Context) (control.ReloadResult, error) {
-	ctx, leave, err := d.gate.enter(ctx)
-	if err != nil {
-		return control.ReloadResult{}, err
-	}
-	defer leave()
-	next, err := d.opts.LoadConfig()
-	var settings export.Settings
-	if err == nil {
-		settings, err = exportSettings(next)
-	}
-	if err != nil {
-		d.log.Error("the running config stays in force", zap.Error(err))
-		return control.ReloadResult{}, err
-	}
 	r := &reload{parts: d.parts}
-	r.run(ctx, next, settings)
+	if err := r.run(ctx); err != nil {
+		return control.ReloadResult{}, err
+	}
+	if r.hasLUNTables {
+		r.awaitLogins(ctx, r.connected) // Only then is it known what the tables match.
+		d.model.inspect(func(v view) { r.result.Notes = append(r.result.Notes, v.unmatchedLUNs()...) })
+	}
 	return r.result, nil
 }
 
-// A reload puts a checked config in force.
+// PreviewReload implements control.Service.
+func (d *Daemon) PreviewReload(context.Context) (r control.ReloadResult, _ error) {
+	next, err := d.configs.load()
+	if err != nil {
+		return r, err
+	}
+	var before flatConfig
+	d.model.read(func() { before = d.model.configInForce() })
+	r = before.resultOfChange(flatten(next.Config, next.Targets))
+	r.Notes = append([]string{}, next.Notes...)
+	return r, nil
+}
+
+// A reload is one call of Reload.
 type reload struct {
 	*parts
-	result control.ReloadResult
+	notes []string
+	// detached has the LUNs that luns has come to leave out.
+	detached     []control.Change
+	connected    []*path
+	hasLUNTables bool
+	result       control.ReloadResult
 }
 
 func (r *reload) note(format string, args ...any) {
-	r.result.Notes = append(r.result.Notes, fmt.Sprintf(format, args...))
+	r.notes = append(r.notes, fmt.Sprintf(format, args...))
 }
 
-func (r *reload) run(ctx context.Context, next *config.Config, settings export.Settings) {
-	previous := r.model.config
+func (r *reload) run(ctx context.Context) error {
+	ctx, leave, err := r.gate.enter(ctx)
+	if err != nil {
+		return err
+	}
+	defer leave()
+	next, err := r.configs.load()
+	if err != nil {
+		r.configs.refuse("the running config stays in force", err)
+		return err
+	}
+	r.configs.accept(next)
+	before := r.model.configInForce()
+	r.notes, r.hasLUNTables = append([]string{}, next.Notes...), len(next.LUNs) > 0
+	r.apply(ctx, next)
+	r.result = before.resultOfChange(r.model.configInForce())
+	r.result.Changes, r.result.Notes = append(r.result.Changes, r.detached...), r.notes
+	r.result.Modified = len(r.result.Changes) > 0
+	r.log.Info("reloaded the config", zap.Stringers("changes", r.result.Changes[:min(len(r.result.Changes), maxLoggedChanges)]),
+		zap.Strings("notes", r.notes))
+	return nil
+}
+
+func (r *reload) apply(ctx context.Context, next loadedConfig) {
 	var change configChange
 	r.model.update(func(e *edit) {
-		e.setConfig(next, settings)
+		e.setConfig(next.Config, next.exports)
 		change = e.applyConfig()
 	})
-	r.result = control.ReloadResult{
-		Added: append([]string{}, change.added...), Changed: append([]string{}, change.changed...),
-		Removed: []string{}, Notes: append([]string{}, next.Notes...),
-	}
+	r.connected = change.connected
 	if len(change.outdated) > 0 {
 		r.awaitLogins(ctx, change.connected)
 	}
@@ -64,17 +94,12 @@ func (r *reload) run(ctx context.Context, next *config.Config, settings export.S
 	v := r.model.view()
 	r.reconciler.followAliases(v)
 	r.configureExports(v)
-	if next.MetricsListen != previous.MetricsListen || next.BufferBytes != previous.BufferBytes {
-		r.note("a new metrics address or buffer size takes effect when the daemon restarts")
+	for _, key := range r.configs.awaitRestart(next.Config) {
+		r.note("a new %s takes effect when the daemon restarts", key)
 	}
-	if next.IOThreads != previous.IOThreads {
-		r.note("a new io_threads takes effect when the daemon restarts")
-	}
-	setLogLevel(r.opts.LogLevel, next)
+	setLogLevel(r.opts.LogLevel, next.Config)
 	r.watcher.SetInterval(next.Discovery.Interval)
 	r.reconciler.poke()
-	r.log.Info("reloaded the config", zap.Strings("added", r.result.Added), zap.Strings("changed", r.result.Changed),
-		zap.Strings("removed", r.result.Removed), zap.Strings("notes", r.result.Notes))
 }
 
 // awaitLogins lets new paths find the disks of those that they replace.
@@ -96,13 +121,9 @@ func (r *reload) drop(ctx context.Context, t *target) {
 		r.note("%s keeps its old paths, and so its devices, until one that the config lists has logged in", name)
 		return
 	}
-	gone, err := r.dropOutdated(ctx, t)
-	if err != nil {
+	if _, err := r.dropOutdated(ctx, t); err != nil {
 		r.note("%s keeps what the config no longer lists, until the next reload or a logout: %v", name, err)
-	} else if len(gone.Targets) == 0 && !slices.Contains(r.result.Changed, name) {
-		r.result.Changed = append(r.result.Changed, name)
 	}
-	r.result.Removed = append(r.result.Removed, gone.Targets...)
 }
 
 // dropUnlisted removes the disks that luns has come to leave out on every path, if they are unused.
@@ -119,6 +140,8 @@ func (r *reload) dropUnlisted(ctx context.Context) {
 			r.note("LUN %v of %s stays, though luns leaves it out, until the next reload or 'srpd detach': %v", homes[0].lun, homes[0].target.name, err)
 		} else if len(gone.Devices) > 0 {
 			r.note("detached %s, which luns leaves out", gone.Devices[0])
+			lun := config.LUNName{Target: homes[0].target.name, Number: homes[0].lun}
+			r.detached = append(r.detached, control.Change{Of: lun.String(), Key: "device", From: gone.Devices[0]})
 		}
 	}
 }

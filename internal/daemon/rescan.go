@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"srpd/config"
@@ -14,12 +15,19 @@ import (
 const settleTimeout = 10 * time.Second
 
 // Rescan implements control.Service.
-func (d *Daemon) Rescan(ctx context.Context, req control.RescanRequest) (control.Status, error) {
-	r := &rescan{parts: d.parts}
-	if err := r.run(ctx, req.Target); err != nil {
-		return control.Status{}, err
+func (d *Daemon) Rescan(ctx context.Context, req control.RescanRequest) (control.StatusResult, error) {
+	before, err := d.Status(ctx)
+	if err == nil {
+		err = (&rescan{parts: d.parts}).run(ctx, req.Target)
 	}
-	return d.Status(ctx)
+	if err != nil {
+		return control.StatusResult{}, err
+	}
+	after, err := d.Status(ctx)
+	same := len(before.Targets) == len(after.Targets) && slices.EqualFunc(before.Devices, after.Devices, func(a, b control.Device) bool {
+		return a.ID == b.ID && a.Path == b.Path && a.SizeBytes == b.SizeBytes && a.ReadOnly == b.ReadOnly && len(a.Paths) == len(b.Paths)
+	})
+	return control.StatusResult{Modified: !same, Status: after}, err
 }
 
 // A rescan is one call of Rescan. It waits for targets and devices outside the gate.

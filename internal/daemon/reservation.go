@@ -8,6 +8,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"go.uber.org/zap"
@@ -71,7 +72,19 @@ func (d *Daemon) Reservation(ctx context.Context, req control.ReservationRequest
 	if err != nil {
 		return control.ReservationResult{}, err
 	}
+	before := d.engine.DiskStatus(id).Reservation
+	var reading *engine.PendingCall
+	if r.action != control.ActionShow && r.action != control.ActionRegister {
+		reading = d.engine.Begin(id, engine.ReadReservations) // Other hosts may have changed them unseen.
+	}
 	notes, err := d.changeReservations(ctx, id, r)
+	var readErr error
+	if reading != nil {
+		before.Reservations, readErr = reading.Wait(ctx)
+	}
+	if r.action == control.ActionClear && errors.Is(err, initiator.ErrNoKey) && readErr == nil && len(before.Keys) == 0 {
+		err = nil // It is clear already.
+	}
 	if err != nil {
 		return control.ReservationResult{}, reservationFailure(req, err)
 	}
@@ -79,10 +92,20 @@ func (d *Daemon) Reservation(ctx context.Context, req control.ReservationRequest
 		d.log.Info(text.Clean(strings.TrimSpace(fmt.Sprint("done: reservation ", r.action, " ", req.Victim))), zap.String("disk", string(id)))
 	}
 	result := control.ReservationResult{Device: d.deviceResult(id, "").Device, Reservation: control.Reservation{Keys: []string{}}, Notes: notes}
+	after := d.engine.DiskStatus(id).Reservation
+	result.Modified = r.action != control.ActionShow && (before.Key != after.Key || before.State != after.State)
+	if reading != nil && !sameReservations(before.Reservations, after.Reservations) {
+		result.Modified = true
+	}
 	if result.Device.Reservation != nil {
 		result.Reservation = *result.Device.Reservation
 	}
 	return result, nil
+}
+
+func sameReservations(a, b initiator.Reservations) bool {
+	return a.Type == b.Type && a.Holder == b.Holder &&
+		slices.Equal(slices.Sorted(slices.Values(a.Keys)), slices.Sorted(slices.Values(b.Keys)))
 }
 
 func (p *parts) changeReservations(ctx context.Context, id initiator.DiskID, r reservationRequest) (notes []string, err error) {

@@ -11,10 +11,10 @@ import (
 )
 
 // SetPath implements control.Service.
-func (d *Daemon) SetPath(ctx context.Context, req control.PathRequest) (control.Status, error) {
-	session, err := d.setPath(ctx, req)
+func (d *Daemon) SetPath(ctx context.Context, req control.PathRequest) (control.StatusResult, error) {
+	session, modified, err := d.setPath(ctx, req)
 	if err != nil {
-		return control.Status{}, err
+		return control.StatusResult{}, err
 	}
 	pollUntil(ctx, settleTimeout, func() bool {
 		st := d.engine.SessionStatus(session)
@@ -23,18 +23,19 @@ func (d *Daemon) SetPath(ctx context.Context, req control.PathRequest) (control.
 		}
 		return !slices.ContainsFunc(st.Paths, func(lun engine.LUNStatus) bool { return lun.State != initiator.PathDown })
 	})
-	return d.Status(ctx)
+	status, err := d.Status(ctx)
+	return control.StatusResult{Modified: modified, Status: status}, err
 }
 
-func (d *Daemon) setPath(ctx context.Context, req control.PathRequest) (engine.SessionID, error) {
+func (d *Daemon) setPath(ctx context.Context, req control.PathRequest) (_ engine.SessionID, modified bool, _ error) {
 	_, leave, err := d.gate.enter(ctx)
 	if err != nil {
-		return 0, err
+		return 0, false, err
 	}
 	defer leave()
 	p, err := d.model.view().choosePath(req)
 	if err != nil {
-		return 0, err
+		return 0, false, err
 	}
 	was := p.disabled
 	d.model.update(func(e *edit) { e.markDisabled(p, !req.Enabled) })
@@ -49,7 +50,7 @@ func (d *Daemon) setPath(ctx context.Context, req control.PathRequest) (engine.S
 			e.applyDisabled(p)
 		}
 	})
-	return p.session, err
+	return p.session, was != p.disabled, err
 }
 
 func (v view) choosePath(req control.PathRequest) (*path, error) {

@@ -16,6 +16,9 @@ import (
 
 // Show implements control.Service.
 func (d *Daemon) Show(_ context.Context, req control.NameRequest) (r control.ShowResult, err error) {
+	if d.gate.life.Err() != nil {
+		return r, errStopping
+	}
 	r = control.ShowResult{Targets: []control.Target{}, Devices: []control.Device{}, Settings: []control.Setting{}}
 	mounts := blockdev.Mounts(blockSysfs)
 	d.model.inspect(func(v view) {
@@ -32,10 +35,10 @@ func (d *Daemon) Show(_ context.Context, req control.NameRequest) (r control.Sho
 		if s.disk == "" {
 			ids, r.Settings = v.disksOf(s.paths), v.explain(s.paths[0], s.paths[0].options(), nil)
 		} else {
-			r.Settings = v.explainDisk(s.disk)
+			r.Device, r.Settings = string(s.disk), v.explainDisk(s.disk)
 		}
 		for _, id := range ids {
-			if v.remembers(id) {
+			if v.remembers(id) || id == s.disk {
 				r.Devices = append(r.Devices, v.describeDevice(v.snapshot.Disk(id), mounts))
 			}
 		}
@@ -89,14 +92,19 @@ func holdWord(hold time.Duration) string {
 	return hold.String()
 }
 
-func (m *model) explain(p *path, o config.Options, tables []config.LUN) (all []control.Setting) {
-	for _, s := range [][2]string{
+// optionWords gives each key with its value.
+func optionWords(o config.Options) [][2]string {
+	return [][2]string{
 		{"sharing", sharingWord(o.Sharing)}, {"unflushed_writes", o.CacheRule().String()}, {"fence", o.Fence.String()},
 		{"hold", holdWord(o.Hold)}, {"command_timeout", cmp.Or(o.CommandTimeout, initiator.DefaultCommandTimeout).String()},
 		{"path_timeout", cmp.Or(o.PathTimeout, initiator.DefaultPathTimeout).String()}, {"path_policy", o.PathPolicy.String()},
 		{"read_only", fmt.Sprint(o.ReadOnly)}, {"resume_unidentified", fmt.Sprint(o.ResumeUnidentified)}, {"export", string(o.Export)},
 		{"luns", lunsWord(o.LUNs)}, {"reservation_key", keyWord(o.ReservationKey)},
-	} {
+	}
+}
+
+func (m *model) explain(p *path, o config.Options, tables []config.LUN) (all []control.Setting) {
+	for _, s := range optionWords(o) {
 		source := m.sourceOf(s[0], p, tables)
 		if s[0] == "unflushed_writes" && o.Unflushed == initiator.UnflushedReplay && !o.ReplayAtOnce {
 			source = "sharing"
@@ -109,8 +117,8 @@ func (m *model) explain(p *path, o config.Options, tables []config.LUN) (all []c
 func (m *model) sourceOf(key string, p *path, tables []config.LUN) string {
 	t := p.target
 	for _, l := range slices.Backward(tables) {
-		if line := l.Line(key); line > 0 && (key != "read_only" || !t.readOnly) {
-			return fmt.Sprintf("[[lun]], line %d", line)
+		if at, set := l.Place(key); set && (key != "read_only" || !t.readOnly) {
+			return fmt.Sprintf("[[lun]], %v", at)
 		}
 	}
 	configured := t.origin == control.OriginConfig
@@ -122,10 +130,10 @@ func (m *model) sourceOf(key string, p *path, tables []config.LUN) string {
 		return "a discovery rule"
 	case configured && !slices.ContainsFunc(m.config.Targets, func(c config.Target) bool { return c.Name == t.name }):
 		return "an earlier config"
-	case configured && own > 0:
-		return fmt.Sprintf("[[target]] %s, line %d", t.name, own)
-	case defaults > 0:
-		return fmt.Sprintf("[defaults], line %d", defaults)
+	case configured && own.Line > 0:
+		return fmt.Sprintf("[[target]] %s, %v", t.name, own)
+	case defaults.Line > 0:
+		return fmt.Sprintf("[defaults], %v", defaults)
 	}
 	return "default"
 }

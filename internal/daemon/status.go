@@ -5,7 +5,9 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -14,6 +16,7 @@ import (
 	"srpd/internal/control"
 	"srpd/internal/engine"
 	"srpd/internal/export/blockdev"
+	"srpd/internal/sysfs"
 	"srpd/internal/text"
 	"srpd/transport"
 )
@@ -35,6 +38,9 @@ func (d *Daemon) Status(context.Context) (control.Status, error) {
 	if err := d.store.Err(); err != nil {
 		s.StateError = text.Clean(err.Error())
 	}
+	if d.opts.MetricsErr != nil {
+		s.MetricsError = errorText(d.opts.MetricsErr())
+	}
 	for _, l := range d.engine.Loops() {
 		s.Loops = append(s.Loops, control.Loop{Name: l.Name, BusySeconds: l.Busy.Seconds()})
 	}
@@ -45,6 +51,10 @@ func (d *Daemon) Status(context.Context) (control.Status, error) {
 	inKernel := d.drivers.orphans(known)
 	d.model.inspect(func(v view) {
 		s.Unserved = v.unserved(inKernel)
+		s.Config, s.Detached = d.configs.status(v), []control.DetachedDisk{}
+		for _, n := range v.detachedDisks() {
+			s.Detached = append(s.Detached, control.DetachedDisk{ID: text.Clean(string(n.id)), WWID: n.wwid, Alias: n.alias})
+		}
 		s.AbsentLosses = []control.AbsentLoss{}
 		for _, id := range slices.Sorted(maps.Keys(v.lossPending)) {
 			s.AbsentLosses = append(s.AbsentLosses, control.AbsentLoss{ID: text.Clean(string(id)), Reason: v.lossPending[id]})
@@ -78,7 +88,7 @@ func (v view) describeTarget(t *target) control.Target {
 		described := control.Path{
 			Name: p.name, Spec: config.FormatTarget(p.spec), Address: p.spec.Address.String(), State: string(st.State),
 			TargetID: p.spec.TargetID().String(), Credits: st.Credits, InFlight: st.InFlight, Reconnects: st.Reconnects,
-			Evictions: st.Evictions, LUNs: []control.PathLUN{},
+			Evictions: st.Evictions, Scanned: st.Scanned, LUNs: []control.PathLUN{},
 		}
 		if st.Err != nil {
 			described.LastError, described.LastErrorAt = text.Clean(st.Err.Error()), ago(st.ErrAge)
@@ -180,12 +190,12 @@ func (v view) describeDevice(st engine.DiskStatus, mounts map[string][]string) c
 			continue
 		}
 		out.Paths = append(out.Paths, v.describeLUN(lun))
-		works := lun.State == initiator.PathUp || lun.State == initiator.PathChecking || lun.Access == initiator.AccessStandby
 		// A path that has never been up cannot say which LUNs it would have served.
-		if !works || slices.ContainsFunc(p.target.paths, func(o *path) bool { return o.stage == accepted && !v.snapshot.Session(o.session).Up }) {
+		if !works(lun) || slices.ContainsFunc(p.target.paths, func(o *path) bool { return o.stage == accepted && !v.snapshot.Session(o.session).Up }) {
 			out.State = control.DeviceDegraded
 		}
 	}
+	out.PathsLost = v.pathsLost(st)
 	switch st.State {
 	case initiator.DiskHolding:
 		out.State = control.DeviceHolding
@@ -199,9 +209,55 @@ func (v view) describeDevice(st engine.DiskStatus, mounts map[string][]string) c
 		out.Path, out.Export = dev.export.Path(), string(dev.kind)
 		out.Mounts = append(out.Mounts, mounts[out.Path]...)
 		showHealth(&out, dev.export)
+		showDeviceSize(&out)
+	case v.isDetached(st.Info):
+		out.State, out.Reason, out.HeldSince = control.DeviceDetached, "'srpd attach "+out.ID+"' gives it a device", time.Time{}
+		out.Alias = v.aliases()[st.ID]
 	case dev.err != nil:
 		out.State, out.Reason = control.DeviceFailing, text.Clean(dev.err.Error())
 	}
 	out.Warning = cmp.Or(out.Warning, v.keyWarning(st))
 	return out
+}
+
+func works(lun engine.LUNStatus) bool {
+	return lun.State == initiator.PathUp || lun.State == initiator.PathChecking || lun.Access == initiator.AccessStandby
+}
+
+// pathsLost also counts a path of the disk's targets that is down, and has yet to say which LUNs it has.
+func (v view) pathsLost(st engine.DiskStatus) int {
+	var lost []*path
+	count := func(p *path) {
+		if !p.disabled && !slices.Contains(lost, p) {
+			lost = append(lost, p)
+		}
+	}
+	for _, lun := range st.Paths {
+		p := v.bySession[lun.Session]
+		if p == nil {
+			continue
+		}
+		if !works(lun) {
+			count(p)
+		}
+		for _, other := range p.target.paths {
+			if other.stage == accepted && !v.snapshot.Session(other.session).Up {
+				count(other)
+			}
+		}
+	}
+	return len(lost)
+}
+
+// showDeviceSize gives the size that programs see, which lags while the kernel has not resized the device.
+func showDeviceSize(out *control.Device) {
+	name, inKernel := strings.CutPrefix(out.Path, "/dev/")
+	if !inKernel {
+		return
+	}
+	const sectorBytes = 512
+	sectors, _ := strconv.ParseInt(sysfs.Read(filepath.Join(blockSysfs, "block", name, "size")), 10, 64)
+	if size := sectors * sectorBytes; size > 0 && size < out.SizeBytes {
+		out.SizeBytes, out.LUNSizeBytes = size, out.SizeBytes
+	}
 }

@@ -22,6 +22,7 @@ func (d *Daemon) Stop() {
 	d.gate.Lock()
 	defer d.gate.Unlock()
 
+	d.noteLeftSockets()
 	s := &shutdown{parts: d.parts, unused: map[initiator.DiskID]bool{}}
 	var all sync.WaitGroup
 	inKernel := d.orphans()

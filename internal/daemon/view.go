@@ -60,7 +60,7 @@ type selection struct {
 	disk  initiator.DiskID // If a device was named.
 }
 
-// resolve takes a target's name, a path's name or add_target string, or a device's path, ID or alias.
+// resolve takes a target's name, a path's name or add_target string, or any name of a disk.
 // A device stands for every path of every target that serves it.
 func (v view) resolve(name string) (selection, error) {
 	if strings.Contains(name, "=") && !strings.HasPrefix(name, export.URIScheme) {
@@ -84,17 +84,5 @@ func (v view) resolve(name string) (selection, error) {
 	if p := v.findPath(func(p *path) bool { return p.name == name }); p != nil {
 		return selection{paths: []*path{p}}, nil
 	}
-	for id, dev := range v.devices {
-		if name == string(id) || name == export.Link(id) || dev.alias != "" && (name == dev.alias || name == export.AliasDir+dev.alias) ||
-			dev.export != nil && (name == dev.export.Path() || "/dev/"+name == dev.export.Path()) {
-			s := selection{disk: id}
-			for _, p := range v.pathsOf(id) {
-				if !slices.Contains(s.paths, p) {
-					s.paths = append(s.paths, p.target.paths...)
-				}
-			}
-			return s, nil
-		}
-	}
-	return selection{}, notFound("no target, path or device is named %.200q; see 'srpd list'", name)
+	return v.selectDisk(name)
 }

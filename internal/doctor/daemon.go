@@ -10,15 +10,6 @@ import (
 	"srpd/internal/control"
 )
 
-func (e *exam) configFile() {
-	if e.ConfigErr == nil {
-		e.ok("config", "no mistakes")
-		return
-	}
-	first, _, _ := strings.Cut(e.ConfigErr.Error(), "\n")
-	e.add(Fail, "config", first, fmt.Sprintf(`correct the file; "srpd config check %s" lists every mistake`, e.ConfigFile))
-}
-
 func (e *exam) daemon() {
 	switch {
 	case errors.Is(e.StatusErr, control.ErrNoDaemon):
@@ -45,6 +36,9 @@ func (e *exam) daemon() {
 	if e.Status.StateError != "" {
 		e.add(Fail, "state", e.Status.StateError, "make room in the state folder, or mend its filesystem; srpd keeps trying")
 	}
+	if e.Status.MetricsError != "" {
+		e.add(Warn, "metrics", e.Status.MetricsError, "free the port, or change metrics_listen and restart; srpd keeps trying")
+	}
 	for _, p := range e.Status.Discovery {
 		if p.LastError != "" {
 			e.add(Warn, "discovery", p.Port+": "+p.LastError, `"srpd discover" shows what the subnet answers`)
@@ -53,7 +47,7 @@ func (e *exam) daemon() {
 }
 
 func (e *exam) device(d control.Device) {
-	name := cmp.Or(d.Path, d.ID)
+	name := d.Label()
 	if preempted := e.reservation(d); !preempted && d.State != control.DeviceUp {
 		// A lost path has already failed its target's check, unless it was taken down on purpose.
 		e.add(failIf(d.State != control.DeviceDegraded), "device", strings.TrimSuffix(fmt.Sprintf("%s is %s: %s", name, d.State, d.Reason), ": "),

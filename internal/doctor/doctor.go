@@ -42,6 +42,7 @@ type Report struct {
 
 // A Host is what the checks look at.
 type Host struct {
+	Root   string // Holds etc and dev.
 	Sysfs  ports.Sysfs
 	Kernel sysfs.Release
 
@@ -60,12 +61,14 @@ type Host struct {
 	ConfigErr  error
 	Status     control.Status
 	StatusErr  error
+	// Unapplied is what a reload would change.
+	Unapplied []control.Change
 }
 
 // ThisHost fills in what the system can tell. The version, config and status are left to the caller.
 func ThisHost(root ports.Sysfs) Host {
 	ublk := ublkdev.NewDriver(&blockdev.Host{Sysfs: string(root)})
-	h := Host{Sysfs: root, Kernel: sysfs.KernelRelease(), UblkErr: ublk.Available()}
+	h := Host{Root: "/", Sysfs: root, Kernel: sysfs.KernelRelease(), UblkErr: ublk.Available()}
 	for _, devices := range ublk.Orphans(nil) {
 		h.UblkDevices = append(h.UblkDevices, devices[0].Path)
 	}
@@ -105,8 +108,10 @@ func (h Host) Examine() Report {
 	e.clashes()
 	e.evictions()
 	e.configFile()
+	e.configInForce()
 	e.daemon()
 	e.exports()
+	e.bootFiles()
 	return Report{!slices.ContainsFunc(e.findings, func(f Finding) bool { return f.Level == Fail }), e.findings}
 }
 

@@ -33,6 +33,8 @@ type Options struct {
 	Shared    func(initiator.Target, transport.Endpoint) bool
 	// Registrations is as in initiator.Options too.
 	Registrations map[initiator.DiskID]initiator.Registration
+	// Alias gives a disk's, or nothing, for the log. It runs on the loop, and may be nil.
+	Alias func(initiator.DiskID) string
 	// Threads counts the engine's loop and its front loops. Zero chooses by the number of processors.
 	Threads int
 	// Changed runs on the loop when a session or a disk has changed state. It must not block.
@@ -144,10 +146,17 @@ func (e *Engine) logEvent(event initiator.Event) {
 	if event.Disk != nil {
 		id := event.Disk.Info().ID
 		if d := e.disks[id]; d != nil && d.disk == event.Disk && d.frontend != nil {
-			subject += d.frontend.Path() + ": "
+			subject += d.frontend.Path() + e.aliasOf(id) + ": "
 		} else if event.Session == nil {
-			subject += string(id) + ": "
+			subject += string(id) + e.aliasOf(id) + ": "
 		}
 	}
 	e.opts.Log.Log(level, text.Clean(subject+event.Message))
+}
+
+func (e *Engine) aliasOf(id initiator.DiskID) string {
+	if e.opts.Alias == nil || e.opts.Alias(id) == "" {
+		return ""
+	}
+	return " (" + e.opts.Alias(id) + ")"
 }

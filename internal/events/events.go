@@ -28,9 +28,10 @@ type Event struct {
 	Time    time.Time `json:"time"`
 	Level   string    `json:"level"`
 	Message string    `json:"message"`
-	// Disk, Device and Error are there if the line has them apart from its message.
+	// Disk, Device, Alias and Error are there if the line has them apart from its message.
 	Disk   string `json:"disk,omitempty"`
 	Device string `json:"device,omitempty"`
+	Alias  string `json:"alias,omitempty"`
 	Error  string `json:"error,omitempty"`
 }
 

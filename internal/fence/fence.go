@@ -90,15 +90,10 @@ func (a Agent) off(ctx context.Context, devices []string, victim initiator.Key) 
 		return err
 	}
 	err := preempt(devices[0])
-	if hasCode(err, control.CodeConflict) {
+	if control.HasCode(err, control.CodeConflict) {
 		return err
 	}
 	return errors.Join(err, each(devices[1:], preempt))
-}
-
-func hasCode(err error, code control.Code) bool {
-	failure, ok := errors.AsType[*control.Error](err)
-	return ok && failure.Code == code
 }
 
 // each works on all devices at once, so that one which is stuck does not leave the others open.
@@ -123,14 +118,14 @@ func (a Agent) do(ctx context.Context, device string, action control.Reservation
 
 func (a Agent) on(ctx context.Context, device string, key initiator.Key) error {
 	err := a.do(ctx, device, control.ActionRegister, key)
-	for end := time.Now().Add(bootWait); time.Now().Before(end) && (errors.Is(err, control.ErrNoDaemon) || hasCode(err, control.CodeNotFound)); {
+	for end := time.Now().Add(bootWait); time.Now().Before(end) && (errors.Is(err, control.ErrNoDaemon) || control.HasCode(err, control.CodeNotFound)); {
 		time.Sleep(bootWait / 100)
 		err = a.do(ctx, device, control.ActionRegister, key)
 	}
 	if err != nil {
 		return err
 	}
-	if err = a.do(ctx, device, control.ActionReserve, key); hasCode(err, control.CodeConflict) {
+	if err = a.do(ctx, device, control.ActionReserve, key); control.HasCode(err, control.CodeConflict) {
 		// Another node's reservation does as well, if it admits this one.
 		now, showErr := a.Call(ctx, control.ReservationRequest{Device: device, Action: control.ActionShow})
 		if r := now.Reservation; showErr == nil && r.Type != "" && !r.KeptOut {

@@ -27,19 +27,41 @@ func NewLogger(w io.Writer, journal bool, level zap.AtomicLevel) *zap.Logger {
 	if journal {
 		format.TimeKey, format.EncodeLevel = "", priority
 	}
-	return zap.New(sparing(zapcore.NewCore(zapcore.NewConsoleEncoder(format), newLineQueue(w, journal), level)))
+	return zap.New(rateLimit(zapcore.NewCore(zapcore.NewConsoleEncoder(format), newLineQueue(w, journal), level)))
 }
 
-// AlsoLogTo has a logger write to w as well, in its own format and just as sparingly.
+// AlsoLogTo has a logger write to w as well, in its own format and under the same limit.
 func AlsoLogTo(log *zap.Logger, w io.Writer, format zapcore.Encoder) *zap.Logger {
 	q := newLineQueue(w, false)
-	core := sparing(zapcore.NewCore(format, q, zap.InfoLevel))
+	core := rateLimit(zapcore.NewCore(format, q, zap.InfoLevel))
 	return log.WithOptions(zap.WrapCore(func(first zapcore.Core) zapcore.Core { return zapcore.NewTee(first, core) }))
 }
 
-// sparing lets no fault say the same thing more than a few times a second.
-func sparing(core zapcore.Core) zapcore.Core {
-	return zapcore.NewSamplerWithOptions(core, 10*time.Second, 20, 0)
+// rateLimit drops a message that has come 20 times in 10 s.
+func rateLimit(core zapcore.Core) zapcore.Core {
+	return steadyCore{core, zapcore.NewSamplerWithOptions(core, 10*time.Second, 20, 0), time.Now()}
+}
+
+// A steadyCore gives the sampler monotonic time. By an entry's own, a wall clock that was stepped back
+// would mute a message until it had caught up.
+type steadyCore struct {
+	zapcore.Core
+	sampler zapcore.Core
+	began   time.Time
+}
+
+func (c steadyCore) With(fields []zapcore.Field) zapcore.Core {
+	c.Core = c.Core.With(fields)
+	return c
+}
+
+func (c steadyCore) Check(entry zapcore.Entry, checked *zapcore.CheckedEntry) *zapcore.CheckedEntry {
+	steady := entry
+	steady.Time = time.Unix(0, 0).Add(time.Since(c.began))
+	if c.sampler.Check(steady, nil) == nil {
+		return checked
+	}
+	return c.Core.Check(entry, checked)
 }
 
 func newLineQueue(w io.Writer, journal bool) *lineQueue {

@@ -6,8 +6,12 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+	"go.uber.org/zap/zaptest/observer"
 )
 
 func TestLogNeverWaitsForItsReader(t *testing.T) {
@@ -27,4 +31,29 @@ func TestLogNeverWaitsForItsReader(t *testing.T) {
 			t.Fatalf("got %q", lines.Text())
 		}
 	}
+}
+
+// A wallClock can be stepped, as NTP does to a bad one.
+type wallClock struct {
+	zapcore.Clock
+	step *time.Duration
+}
+
+func (c wallClock) Now() time.Time { return time.Now().Round(0).Add(*c.step) }
+
+func TestAStepOfTheWallClockMutesNothing(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var step time.Duration
+		core, lines := observer.New(zap.InfoLevel)
+		log := zap.New(rateLimit(core), zap.WithClock(wallClock{zapcore.DefaultClock, &step})).With(zap.String("disk", "d"))
+		for _, step = range []time.Duration{0, -24 * time.Hour, time.Hour} {
+			for range 25 {
+				log.Info("logged in")
+			}
+			if got := lines.TakeAll(); len(got) != 20 || !got[0].Time.Equal(time.Now().Add(step)) || len(got[0].Context) != 1 {
+				t.Fatalf("after a step of %v: %v", step, got)
+			}
+			time.Sleep(11 * time.Second)
+		}
+	})
 }

@@ -5,7 +5,17 @@ import (
 	"strings"
 	"unicode"
 	"unicode/utf8"
+
+	"golang.org/x/text/encoding"
+	xunicode "golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
+
+// Decode turns a file that a user has typed into UTF-8, by its byte-order mark if it has one.
+func Decode(file []byte) []byte {
+	decoded, _, _ := transform.Bytes(xunicode.BOMOverride(encoding.Nop.NewDecoder()), file) // It replaces what is malformed.
+	return decoded
+}
 
 // Clean replaces each invalid byte and each unprintable character, line breaks and tabs included,
 // with a question mark.

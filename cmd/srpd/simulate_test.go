@@ -1,0 +1,128 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"github.com/rogpeppe/go-internal/testscript"
+	"go.uber.org/zap"
+
+	"srpd/config"
+	"srpd/initiator"
+	"srpd/internal/control"
+	"srpd/internal/daemon"
+	sim "srpd/internal/testing/simtarget"
+	"srpd/reactor"
+	"srpd/transport"
+	"srpd/transport/ports"
+)
+
+// A simulation is a real daemon behind the real API, and a simulated target with two ports and two LUNs.
+type simulation struct {
+	loop   *reactor.Loop
+	target *sim.Target
+	daemon *daemon.Daemon
+	server *http.Server
+}
+
+type simulationKey struct{}
+
+// scriptSimulate is "simulate start|stop|off|on" or "simulate lun N". The daemon reads srpd.toml, and
+// $PORT0 and $PORT1 are the target's strings.
+func scriptSimulate(ts *testscript.TestScript, _ bool, args []string) {
+	s := ts.Value(simulationKey{}).(*simulation)
+	switch args[0] {
+	case "start":
+		ts.Check(s.start(ts))
+		ts.Defer(s.stop)
+	case "stop":
+		s.stop()
+	case "off":
+		s.loop.Call(s.target.Stop)
+	case "on":
+		s.loop.Call(s.target.Start)
+	case "lun":
+		n, err := strconv.Atoi(args[1])
+		ts.Check(err)
+		s.loop.Call(func() { s.addLUN(n) })
+	default:
+		ts.Fatalf("cannot simulate %s", args[0])
+	}
+}
+
+func (s *simulation) addLUN(n int) {
+	s.target.AddLUN(initiator.LUN(n), sim.LUNConfig{Serial: fmt.Sprint("lun", n), SizeBytes: 1 << 20})
+}
+
+func (s *simulation) start(ts *testscript.TestScript) (err error) {
+	socket, file := ts.Getenv("SRPD_SOCKET"), ts.MkAbs("srpd.toml")
+	s.daemon, err = daemon.Open(daemon.Options{
+		Version: buildVersion(), StateDir: ts.Getenv("SRPD_STATE_DIR"), SocketDir: exportsDir(socket),
+		ConfigCopy: filepath.Join(filepath.Dir(socket), "config.json"), Sysfs: ports.Sysfs(ts.Getenv("SRPD_SYSFS")),
+		Log: zap.NewNop(), LogLevel: zap.NewAtomicLevel(),
+		LoadConfig: func() (*config.Config, error) { return config.Load(file) },
+		NewDialer: func(loop *reactor.Loop) transport.Dialer {
+			fabric := sim.NewFabric(loop)
+			s.loop = loop
+			loop.Call(func() {
+				s.target = fabric.AddTarget(sim.TargetConfig{Ports: 2})
+				s.addLUN(0)
+				s.addLUN(1)
+			})
+			return fabric
+		},
+	})
+	if err != nil {
+		return err
+	}
+	for port := range 2 {
+		ts.Setenv(fmt.Sprint("PORT", port), config.FormatTarget(s.target.Spec(port)))
+	}
+	l, err := control.Listen(socket)
+	if err = errors.Join(err, s.daemon.Start()); err != nil {
+		return err
+	}
+	server := &http.Server{Handler: control.Handler(s.daemon)}
+	s.server = server
+	go func() { _ = server.Serve(l) }()
+	return nil
+}
+
+func (s *simulation) stop() {
+	if s.server != nil {
+		_ = s.server.Close()
+		s.daemon.Stop()
+		s.server = nil
+	}
+}
+
+// scriptExpand is "expand FROM TO": it copies a file, with the script's variables put in.
+func scriptExpand(ts *testscript.TestScript, _ bool, args []string) {
+	ts.Check(os.MkdirAll(filepath.Dir(ts.MkAbs(args[1])), 0o755))
+	ts.Check(os.WriteFile(ts.MkAbs(args[1]), []byte(os.Expand(ts.ReadFile(args[0]), ts.Getenv)), 0o600))
+}
+
+// scriptPick is "pick VARIABLE PATTERN": it sets a variable to the first group that matches in stdout.
+func scriptPick(ts *testscript.TestScript, _ bool, args []string) {
+	match := regexp.MustCompile(args[1]).FindStringSubmatch(ts.ReadFile("stdout"))
+	if match == nil {
+		ts.Fatalf("nothing matches %s", args[1])
+	}
+	ts.Setenv(args[0], match[1])
+}
+
+// scriptTwice is "twice ARGUMENT...": the first run must change something, and the second nothing.
+func scriptTwice(ts *testscript.TestScript, _ bool, args []string) {
+	for _, want := range []string{`"modified": true`, `"modified": false`} {
+		ts.Check(ts.Exec("srpd", append([]string{"--json"}, args...)...))
+		if !strings.Contains(ts.ReadFile("stdout"), want) {
+			ts.Fatalf("the answer lacks %s", want)
+		}
+	}
+}

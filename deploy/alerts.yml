@@ -14,32 +14,32 @@ groups:
         for: 30s
         labels: {severity: critical}
         annotations:
-          summary: "I/O on {{ $labels.device }} is waiting for its target, and will fail when the hold time ends."
+          summary: "I/O on {{ or $labels.alias $labels.device }} is waiting for its target, and will fail when the hold time ends."
 
       - alert: SrpdDeviceFailing
         expr: srpd_device_state{state="failing"} == 1
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.device }} has been unreachable past its hold time and fails I/O."
+          summary: "{{ or $labels.alias $labels.device }} has been unreachable past its hold time and fails I/O."
 
       - alert: SrpdWritesLost
         expr: srpd_device_writes_lost == 1
         labels: {severity: critical}
         annotations:
-          summary: "Acknowledged writes to {{ $labels.device }} may be lost, and its flushes fail; srpd list shows why."
+          summary: "Acknowledged writes to {{ or $labels.alias $labels.device }} may be lost, and its flushes fail; srpd list shows why."
 
       - alert: SrpdDevicePreempted
         expr: srpd_device_state{state="preempted"} == 1
         labels: {severity: critical}
         annotations:
-          summary: "This host's key was removed from {{ $labels.device }}, so its writes fail."
+          summary: "This host's key was removed from {{ or $labels.alias $labels.device }}, so its writes fail."
 
       - alert: SrpdDeviceKeptOut
         expr: srpd_device_kept_out * on (instance, device) group_left (holder, type) srpd_device_reservation_info == 1
         for: 1m
         labels: {severity: warning}
         annotations:
-          summary: "A {{ $labels.type }} reservation of {{ or $labels.holder \"all registrants\" }} keeps this host from writing {{ $labels.device }}."
+          summary: "A {{ $labels.type }} reservation of {{ or $labels.holder \"all registrants\" }} keeps this host from writing {{ or $labels.alias $labels.device }}."
 
       - alert: SrpdStateFailing
         expr: srpd_state_failing == 1
@@ -48,18 +48,32 @@ groups:
         annotations:
           summary: "srpd on {{ $labels.instance }} cannot write its state folder; srpd list shows why."
 
+      - alert: SrpdConfigRefused
+        expr: srpd_config_refused == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "srpd on {{ $labels.instance }} has refused its config, and runs on the last good one; srpd list shows why."
+
+      - alert: SrpdConfigMatchesNothing
+        expr: srpd_config_unmatched_luns > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A [[lun]] on {{ $labels.instance }} matches nothing, so its settings do not apply; srpd list shows which."
+
       - alert: SrpdDeviceErrors
         expr: sum without (op) (increase(srpd_device_errors_total[5m])) > 0
         labels: {severity: critical}
         annotations:
-          summary: "Requests to {{ $labels.device }} have failed."
+          summary: "Requests to {{ or $labels.alias $labels.device }} have failed."
 
       - alert: SrpdDeviceDegraded
-        expr: srpd_device_state{state="degraded"} == 1
+        # Not the state "degraded", which a path that was taken down on purpose also causes.
+        expr: srpd_device_paths_lost > 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.device }} has lost a path."
+          summary: "{{ or $labels.alias $labels.device }} has lost a path."
 
       - alert: SrpdDeviceSlow
         expr: |
@@ -67,7 +81,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "Over 1% of reads and writes on {{ $labels.device }} take more than a second."
+          summary: "Over 1% of reads and writes on {{ or $labels.alias $labels.device }} take more than a second."
 
       - alert: SrpdPathDown
         # Summed, so that a change from one state to the other does not restart the wait.

@@ -80,14 +80,36 @@ tests:
   - name: lost redundancy
     interval: 1m
     input_series:
-      - {series: 'srpd_device_state{device="d",state="degraded"}', values: '1x6'}
+      - {series: 'srpd_device_paths_lost{alias="db",device="d"}', values: '1x6'}
+      # A path of this one was taken down on purpose.
+      - {series: 'srpd_device_paths_lost{device="e"}', values: '0x6'}
+      - {series: 'srpd_device_state{device="e",state="degraded"}', values: '1x6'}
     alert_rule_test:
       - {alertname: SrpdDeviceDegraded, eval_time: 4m, exp_alerts: []}
       - alertname: SrpdDeviceDegraded
         eval_time: 5m
         exp_alerts:
-          - exp_labels: {severity: warning, device: d, state: degraded}
-            exp_annotations: {summary: "d has lost a path."}
+          - exp_labels: {severity: warning, device: d, alias: db}
+            exp_annotations: {summary: "db has lost a path."}
+
+  - name: faults of the config
+    interval: 1m
+    input_series:
+      - {series: 'srpd_config_refused{instance="h"}', values: '0 1'}
+      - {series: 'srpd_config_unmatched_luns{instance="h"}', values: '2x11'}
+    alert_rule_test:
+      - {alertname: SrpdConfigRefused, eval_time: 0m, exp_alerts: []}
+      - alertname: SrpdConfigRefused
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: h}
+            exp_annotations: {summary: "srpd on h has refused its config, and runs on the last good one; srpd list shows why."}
+      - {alertname: SrpdConfigMatchesNothing, eval_time: 9m, exp_alerts: []}
+      - alertname: SrpdConfigMatchesNothing
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: h}
+            exp_annotations: {summary: "A [[lun]] on h matches nothing, so its settings do not apply; srpd list shows which."}
 
   - name: slow reads, but not slow flushes
     interval: 1m

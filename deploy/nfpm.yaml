@@ -25,6 +25,7 @@ contents:
   - { src: deploy/srpd.toml, dst: /etc/srpd/srpd.toml, type: config|noreplace }
   - { dst: /etc/srpd/conf.d, type: dir }
   - { src: deploy/alerts.yml, dst: /usr/share/srpd/alerts.yml }
+  - { src: deploy/grafana.json, dst: /usr/share/srpd/grafana.json }
   - { src: docs/*, dst: /usr/share/doc/srpd/ }
   - { src: NOTICES, dst: /usr/share/doc/srpd/NOTICES }
   - { src: man/*.5.gz, dst: /usr/share/man/man5/ }

@@ -108,3 +108,25 @@ func TestLibraryBuildsOutsideTheCheckoutAsTheManualSays(t *testing.T) {
 		t.Fatalf("%v\n%s", err, out)
 	}
 }
+
+// man folds everything but a table or an example.
+func TestConfigManPageFitsATerminal(t *testing.T) {
+	const columns, indent = 80, 7
+	file := filepath.Join(t.TempDir(), "srpd.toml.5")
+	if err := writeConfigPage("../../docs/config.md", file); err != nil {
+		t.Fatal(err)
+	}
+	page := readSource(t, file)
+	if strings.Contains(page, "\n.TS\n") || !strings.Contains(page, "Default: ") {
+		t.Error("its tables are not lists")
+	}
+	examples := groups(`(?s)\n\.EX\n(.*?)\n\.EE\n`, page)
+	if len(examples) == 0 {
+		t.Error("it has no example")
+	}
+	for line := range strings.Lines(strings.Join(examples, "\n")) {
+		if line = strings.TrimRight(strings.ReplaceAll(line, `\\`, `\`), "\n"); indent+len(line) > columns-2 {
+			t.Errorf("too wide: %s", line)
+		}
+	}
+}

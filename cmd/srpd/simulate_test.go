@@ -9,6 +9,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"testing"
 
 	"github.com/rogpeppe/go-internal/testscript"
 	"go.uber.org/zap"
@@ -39,7 +40,9 @@ func scriptSimulate(ts *testscript.TestScript, _ bool, args []string) {
 	s := ts.Value(simulationKey{}).(*simulation)
 	switch args[0] {
 	case "start":
-		ts.Check(s.start(ts))
+		ts.Check(s.start(ts.MkAbs(".")))
+		ts.Setenv("PORT0", s.spec(0))
+		ts.Setenv("PORT1", s.spec(1))
 		ts.Defer(s.stop)
 	case "stop":
 		s.stop()
@@ -60,11 +63,27 @@ func (s *simulation) addLUN(n int) {
 	s.target.AddLUN(initiator.LUN(n), sim.LUNConfig{Serial: fmt.Sprint("lun", n), SizeBytes: 1 << 20})
 }
 
-func (s *simulation) start(ts *testscript.TestScript) (err error) {
-	socket, file := ts.Getenv("SRPD_SOCKET"), ts.MkAbs("srpd.toml")
+func (s *simulation) spec(port int) string { return config.FormatTarget(s.target.Spec(port)) }
+
+func startSimulation(t *testing.T, toml string) *simulation {
+	dir, err := os.MkdirTemp("", "srpd") // The names of t.TempDir are too long for a socket.
+	if err != nil {
+		t.Fatal(err)
+	}
+	s := &simulation{}
+	t.Cleanup(func() { s.stop(); _ = os.RemoveAll(dir) })
+	if err := errors.Join(os.WriteFile(filepath.Join(dir, "srpd.toml"), []byte(toml), 0o600), s.start(dir)); err != nil {
+		t.Fatal(err)
+	}
+	return s
+}
+
+// start lays dir out as a transcript's variables expect.
+func (s *simulation) start(dir string) (err error) {
+	socket, file := filepath.Join(dir, "run/c.sock"), filepath.Join(dir, "srpd.toml")
 	s.daemon, err = daemon.Open(daemon.Options{
-		Version: buildVersion(), StateDir: ts.Getenv("SRPD_STATE_DIR"), SocketDir: exportsDir(socket),
-		ConfigCopy: filepath.Join(filepath.Dir(socket), "config.json"), Sysfs: ports.Sysfs(ts.Getenv("SRPD_SYSFS")),
+		Version: buildVersion(), StateDir: filepath.Join(dir, "state"), SocketDir: exportsDir(socket),
+		ConfigCopy: filepath.Join(filepath.Dir(socket), "config.json"), Sysfs: ports.Sysfs(filepath.Join(dir, "sys")),
 		Log: zap.NewNop(), LogLevel: zap.NewAtomicLevel(),
 		LoadConfig: func() (*config.Config, error) { return config.Load(file) },
 		NewDialer: func(loop *reactor.Loop) transport.Dialer {
@@ -80,9 +99,6 @@ func (s *simulation) start(ts *testscript.TestScript) (err error) {
 	})
 	if err != nil {
 		return err
-	}
-	for port := range 2 {
-		ts.Setenv(fmt.Sprint("PORT", port), config.FormatTarget(s.target.Spec(port)))
 	}
 	l, err := control.Listen(socket)
 	if err = errors.Join(err, s.daemon.Start()); err != nil {

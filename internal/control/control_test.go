@@ -12,6 +12,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -163,6 +165,18 @@ func TestRoutes(t *testing.T) {
 	}
 }
 
+func TestTheReadOnlySocketHasNoOtherRoute(t *testing.T) {
+	source, err := os.ReadFile("handler.go")
+	must(t, err)
+	for _, path := range regexp.MustCompile(`/v1/\w+`).FindAllString(string(source), -1) {
+		w := httptest.NewRecorder()
+		ReadOnlyHandler(echo{}).ServeHTTP(w, httptest.NewRequest(http.MethodPut, path, nil))
+		if exists := w.Code != http.StatusNotFound; exists != slices.Contains([]string{"/v1/status", "/v1/health", "/v1/show"}, path) {
+			t.Errorf("%s gives %d", path, w.Code)
+		}
+	}
+}
+
 func TestACallerThatLeavesCancelsItsCall(t *testing.T) {
 	e := echo{entered: make(chan struct{}), released: make(chan struct{})}
 	ctx, cancel := context.WithCancel(t.Context())
@@ -244,11 +258,14 @@ func TestListenRefusesOtherPaths(t *testing.T) {
 
 const strangerEnv = "SRPD_TEST_STRANGER_SOCKET"
 
-// TestOtherUsersAreRefused runs itself again as the user nobody.
-func TestOtherUsersAreRefused(t *testing.T) {
+// TestOtherUsersCanOnlyRead runs itself again as the user nobody.
+func TestOtherUsersCanOnlyRead(t *testing.T) {
 	if path := os.Getenv(strangerEnv); path != "" {
-		if _, err := NewClient(path).Status(t.Context()); !errors.Is(err, ErrNoPrivilege) {
+		if _, err := NewClient(path).Logout(t.Context(), LogoutRequest{}); !errors.Is(err, ErrNoPrivilege) {
 			t.Errorf("the client says %v", err)
+		}
+		if status, err := NewClient(path).Status(t.Context()); err != nil || status.Version != "1.2" {
+			t.Errorf("the status is %v, %v", status, err)
 		}
 		if conn, err := net.Dial("unix", path); err == nil {
 			_, _ = io.WriteString(conn, "GET /v1/status HTTP/1.0\r\n\r\n")
@@ -266,9 +283,14 @@ func TestOtherUsersAreRefused(t *testing.T) {
 	}
 	path := serve(t, Handler(echo{})).socket
 	must(t, os.Chmod(filepath.Dir(path), 0o755))
+	l, err := ListenReadOnly(path)
+	must(t, err)
+	server := &http.Server{Handler: ReadOnlyHandler(echo{})}
+	go func() { _ = ServePublic(server, l) }()
+	defer server.Close()
 	for _, mode := range []os.FileMode{0o600, 0o666} {
 		must(t, os.Chmod(path, mode))
-		cmd := exec.Command("/proc/self/exe", "-test.run=^TestOtherUsersAreRefused$")
+		cmd := exec.Command("/proc/self/exe", "-test.run=^TestOtherUsersCanOnlyRead$")
 		cmd.Dir, cmd.Env = "/", []string{strangerEnv + "=" + path}
 		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
 		if out, err := cmd.CombinedOutput(); err != nil {

@@ -57,6 +57,7 @@ func newPatient(t *testing.T) *patient {
 			Devices: []control.Device{{Path: "/dev/nbd0", State: control.DeviceUp}},
 		},
 	}}
+	p.Root = string(p.Sysfs)
 	for _, dir := range []string{"module/nbd", "class/infiniband_verbs", "class/misc/rdma_cm", "class/infiniband_mad"} {
 		p.write(dir, "x", "")
 	}
@@ -118,6 +119,23 @@ func TestFindings(t *testing.T) {
 		"swapped LUN": {func(p *patient) {
 			p.Status.Targets[0].Paths[0].LUNs = []control.PathLUN{{LUN: 2, State: "refused", Reason: "another disk"}}
 		}, "fail path: LUN 2 on a/1 is refused: another disk.*"},
+		"edit not applied": {func(p *patient) { p.Unapplied = []control.Change{{Of: "defaults", Key: "hold", From: "1s", To: "2s"}} }, "warn config: .*defaults: hold goes from 1s to 2s.*"},
+		"restart due":      {func(p *patient) { p.Status.Config.AwaitRestart = []string{"io_threads"} }, "warn config: .*io_threads.*restart.*"},
+		"no metrics":       {func(p *patient) { p.Status.MetricsError = "taken" }, "warn metrics: taken.*"},
+		"fstab, by mount point": {func(p *patient) {
+			p.Status.Devices[0].Mounts = []string{"/srv/a b"}
+			p.write("etc", "fstab", "# /dev/srpd/db /a ext4 defaults\r\nLABEL=data /srv/a\\040b/ ext4 defaults 0 2\r\n/dev/sda1 / ext4 defaults")
+		}, "fail boot: /etc/fstab:2: LABEL=data .*_netdev.*"},
+		"fstab, by name": {func(p *patient) {
+			p.write("etc", "fstab", "/dev/srpd/a /a xfs _netdev\n/dev/srpd/b /b xfs noauto\n/dev/disk/by-id/srpd1-x /c xfs nofail")
+		}, "warn boot: /etc/fstab:3: .*"},
+		"crypttab, on a volume on a partition": {func(p *patient) {
+			p.write("", "dev/dm-0", "", "dev/sda", "", "class/block/dm-0/slaves/nbd0p1", "", "block/nbd0/nbd0p1/partition", "1")
+			p.must(os.MkdirAll(p.Root+"/dev/disk/by-uuid", 0o755))
+			p.must(os.Symlink("../../dm-0", p.Root+"/dev/disk/by-uuid/12ab"))
+			p.must(os.Symlink("../../block/nbd0/nbd0p1", p.Root+"/class/block/nbd0p1"))
+			p.write("etc", "crypttab", "local /dev/sda none luks\nsecret UUID=\"12ab\"")
+		}, "fail boot: /etc/crypttab:2: .*"},
 		"held device": {func(p *patient) { p.Status.Devices[0].State = control.DeviceHolding }, "fail device: /dev/nbd0 is holding.*"},
 	} {
 		t.Run(name, func(t *testing.T) {

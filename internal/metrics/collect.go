@@ -23,20 +23,24 @@ type snapshot struct {
 func (snapshot) Describe(chan<- *prometheus.Desc) {}
 
 func (s snapshot) Collect(out chan<- prometheus.Metric) {
-	all := series{out: out, descs: map[string]*prometheus.Desc{}}
+	all := series{out: out, descs: map[descKey]*prometheus.Desc{}}
 	all.with("version", s.status.Version).gauge("build_info", "The daemon's version.", 1)
 	all.gauge("state_failing", "Whether the state folder cannot be brought up to date.", truth(s.status.StateError != ""))
+	all.gauge("config_refused", "Whether the config's files were refused, so that an earlier config is in force.", truth(s.status.Config.Error != ""))
+	all.gauge("config_unmatched_luns", "[[lun]] tables that apply to nothing.", float64(len(s.status.Config.UnmatchedLUNs)))
 	for _, l := range s.status.Loops {
 		all.with("loop", l.Name).counter("loop_busy_seconds_total", "Time that an I/O thread has worked, without sleep or spinning.", l.BusySeconds)
 	}
+	aliases := map[string]string{}
 	for _, d := range s.status.Devices {
-		collectDevice(all.with("device", d.ID), d)
+		aliases[d.ID] = d.Alias
+		collectDevice(all.ofDevice(d.ID, d.Alias), d)
 	}
 	for _, l := range s.status.AbsentLosses {
 		collectLoss(all.with("device", l.ID), true)
 	}
 	for _, t := range s.status.Targets {
-		collectTarget(all.with("target", t.Name), t)
+		collectTarget(all.with("target", t.Name), t, aliases)
 	}
 	for _, p := range s.status.Discovery {
 		collectDiscovery(all.with("port", p.Port), p)
@@ -58,6 +62,7 @@ func collectDevice(m series, d control.Device) {
 	states(m, "device_state", "1 for the device's present state.", d.State,
 		control.DeviceUp, control.DeviceDegraded, control.DeviceHolding, control.DeviceFailing, control.DevicePreempted)
 	collectReservation(m, d.Reservation)
+	m.gauge("device_paths_lost", "Paths that do not work, but for those that were taken down on purpose.", float64(d.PathsLost))
 	m.gauge("device_size_bytes", "The device's size.", float64(d.SizeBytes))
 	m.gauge("device_read_only", "Whether the device refuses writes.", truth(d.ReadOnly))
 	m.gauge("device_unflushed_bytes", "Acknowledged writes that are kept for replay.", float64(d.UnflushedBytes))
@@ -82,7 +87,7 @@ func collectLoss(m series, lost bool) {
 	m.gauge("device_writes_lost", "Whether acknowledged writes may be lost, so that flushes fail.", truth(lost))
 }
 
-func collectTarget(m series, t control.Target) {
+func collectTarget(m series, t control.Target, aliases map[string]string) {
 	states(m, "target_state", "1 for the target's present state.", t.State,
 		control.TargetUp, control.TargetDegraded, control.TargetNoLUNs, control.TargetDown)
 	for _, p := range t.Paths {
@@ -94,7 +99,10 @@ func collectTarget(m series, t control.Target) {
 		m.gauge("path_commands_in_flight", "Commands sent and not yet answered.", float64(p.InFlight))
 		m.counter("path_reconnects_total", "Logins after a lost connection.", float64(p.Reconnects))
 		for _, l := range p.LUNs {
-			m := m.with("lun", strconv.FormatUint(l.LUN, 10)).with("device", l.Device)
+			m := m.with("lun", strconv.FormatUint(l.LUN, 10)).ofDevice(l.Device, aliases[l.Device])
+			if l.ALUA != "" {
+				m.with("state", l.ALUA).gauge("path_alua_info", "The LUN's ALUA state on this path.", 1)
+			}
 			m.gauge("path_lun_up", "Whether the path can carry this LUN's I/O.", truth(l.State == string(initiator.PathUp)))
 			m.counter("path_fences_total", "LUN resets sent to fence writes of unknown outcome.", float64(l.Fences))
 			m.counter("path_requests_total", "Finished read and write commands.", float64(l.Requests))
@@ -116,7 +124,7 @@ func collectDiscovery(m series, p control.DiscoveryPort) {
 // A series sends metrics that share some labels.
 type series struct {
 	out            chan<- prometheus.Metric
-	descs          map[string]*prometheus.Desc
+	descs          map[descKey]*prometheus.Desc
 	labels, values []string
 }
 
@@ -125,11 +133,26 @@ func (s series) with(label, value string) series {
 	return s
 }
 
-func (s series) desc(name, help string) *prometheus.Desc {
-	if s.descs[name] == nil {
-		s.descs[name] = prometheus.NewDesc(prefix+name, help, s.labels, nil)
+// ofDevice leaves an empty alias out, which Prometheus takes for the same.
+func (s series) ofDevice(id, alias string) series {
+	if alias != "" {
+		s = s.with("alias", alias)
 	}
-	return s.descs[name]
+	return s.with("device", id)
+}
+
+// A descKey tells a metric with an alias from the same without.
+type descKey struct {
+	name   string
+	labels int
+}
+
+func (s series) desc(name, help string) *prometheus.Desc {
+	key := descKey{name, len(s.labels)}
+	if s.descs[key] == nil {
+		s.descs[key] = prometheus.NewDesc(prefix+name, help, s.labels, nil)
+	}
+	return s.descs[key]
 }
 
 func (s series) gauge(name, help string, value float64) {

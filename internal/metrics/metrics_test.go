@@ -29,10 +29,11 @@ func sampleStatus() control.Status {
 			ID: "d", Path: "/dev/nbd0", Export: "device", State: control.DeviceDegraded, Model: "\xff\x1b\"x",
 			Reservation: &control.Reservation{Key: "0xa1"},
 			IO:          map[string]control.IO{"read": {Requests: 8, Bytes: 4096, Errors: 1, Seconds: 40, Latency: latency}},
-		}},
+		}, {ID: "e", Alias: "db", PathsLost: 1}},
+		Config: control.ConfigStatus{Error: "no", UnmatchedLUNs: []string{"one", "two"}},
 		Targets: []control.Target{{Name: "t", State: control.TargetUp, Paths: []control.Path{{
 			Name: "t/1", State: "up", Credits: 120, InFlight: 7, Reconnects: 3,
-			LUNs: []control.PathLUN{{LUN: 4, Device: "d", State: "up", Fences: 2}},
+			LUNs: []control.PathLUN{{LUN: 4, Device: "d", State: "up", Fences: 2}, {LUN: 5, Device: "e", ALUA: "standby"}},
 		}}}},
 		Discovery: []control.DiscoveryPort{{Port: "hca:1", Targets: 9, LastError: "no answer"}},
 	}
@@ -81,6 +82,11 @@ func TestScrape(t *testing.T) {
 		`srpd_device_info{device="d",export="device",model="??\"x",name="/dev/nbd0",vendor="",wwid=""} 1`,
 		`srpd_device_state{device="d",state="degraded"} 1`,
 		`srpd_device_state{device="d",state="up"} 0`,
+		`srpd_device_paths_lost{alias="db",device="e"} 1`,
+		`srpd_device_paths_lost{device="d"} 0`,
+		`srpd_path_alua_info{alias="db",device="e",lun="5",path="t/1",state="standby",target="t"} 1`,
+		`srpd_config_refused 1`,
+		`srpd_config_unmatched_luns 2`,
 		`srpd_device_requests_total{device="d",op="read"} 8`,
 		`srpd_device_bytes_total{device="d",op="read"} 4096`,
 		`srpd_device_errors_total{device="d",op="read"} 1`,
@@ -129,6 +135,17 @@ func TestAlertsAndManualMatchTheMetrics(t *testing.T) {
 	for _, name := range regexp.MustCompile(`srpd_\w+`).FindAllString(string(alerts), -1) {
 		if !regexp.MustCompile("\n" + name + "[{ ]").MatchString(body) {
 			t.Errorf("an alert uses %s, which does not exist", name)
+		}
+	}
+	pages, _ := filepath.Glob("../../docs/*.md")
+	for _, page := range append(pages, "../../README.md") {
+		text, err := os.ReadFile(page)
+		must(t, err)
+		for _, name := range regexp.MustCompile(`\bsrpd_[a-z_]+\*?`).FindAllString(string(text), -1) {
+			pattern := "\n(# TYPE )?" + strings.Replace(name, "*", `\w+`, 1) + "[{ ]"
+			if name != "srpd_" && name != "srpd_*" && !regexp.MustCompile(pattern).MatchString(body) {
+				t.Errorf("%s shows %s, which does not exist", page, name)
+			}
 		}
 	}
 	manual, err := os.ReadFile("../../docs/metrics.md")

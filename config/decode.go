@@ -316,7 +316,7 @@ type listedPath struct {
 func (d *decoder) checkRepeat(n *node, path initiator.Target) {
 	key := keyOf(path)
 	for _, earlier := range slices.Backward(d.paths[key]) {
-		if earlier.Address.Port == path.Address.Port && earlier.Address.PKey == path.Address.PKey && earlier.OldIOClass == path.OldIOClass {
+		if earlier.Address.LocalPort() == path.Address.LocalPort() && earlier.Address.PKey == path.Address.PKey && earlier.OldIOClass == path.OldIOClass {
 			d.fail(n, "paths: this path is already on %s, and the two logins would evict each other", d.seenAt(earlier.at, n))
 			break
 		}

@@ -132,7 +132,7 @@ func mayUsePort(a transport.Address, known string, port ports.Port, addresses []
 	case known != "":
 		return known == port.Port.String()
 	case a.Native():
-		return port.InfiniBand && (a.Port == transport.PortName{} || a.Port == port.Port)
+		return port.InfiniBand && (a.AnyPort() || a.From(port.Endpoint))
 	case a.Src.IsValid() && !port.InfiniBand:
 		return slices.Contains(addresses, a.Src.Addr().WithZone("").String())
 	}

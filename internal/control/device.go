@@ -8,6 +8,9 @@ import (
 // LUNDetached is the state of a LUN whose disk is not to be exported.
 const LUNDetached = "detached"
 
+// PathUnused is the state of a path to a target port that has only ever refused, while another serves. It is no fault.
+const PathUnused = "unused"
+
 // Geometry is an initiator.Geometry.
 type Geometry struct {
 	PhysicalBlockBytes int64 `json:"physical_block_bytes"`

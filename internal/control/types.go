@@ -150,7 +150,7 @@ type Path struct {
 	Spec        string    `json:"spec"`    // As an add_target string.
 	Address     string    `json:"address"` // The far end.
 	Port        string    `json:"port,omitempty"`
-	State       string    `json:"state"` // An initiator.SessionState.
+	State       string    `json:"state"` // An initiator.SessionState, or PathUnused.
 	LastError   string    `json:"last_error,omitempty"`
 	LastErrorAt time.Time `json:"last_error_at,omitzero"`
 	TargetID    string    `json:"target_id"`

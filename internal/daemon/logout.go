@@ -184,11 +184,10 @@ func (r *removal) claim(ctx context.Context) error {
 	if err == nil {
 		return nil
 	}
-	code := control.CodeFailed
 	if _, busy := errors.AsType[*export.BusyError](err); busy {
-		code = control.CodeBusy
+		return failure(control.CodeBusy, "%v; %s", err, r.advice("unmount or close it first, or use --force, which fails its I/O"))
 	}
-	return failure(code, "%v; %s", err, r.advice("unmount or close it first, or use --force, which fails its I/O"))
+	return failure(control.CodeFailed, "%v; %s", err, r.advice("--force removes it all the same, and fails any I/O"))
 }
 
 // advice offers no --force to somebody who has named one device, and would lose others by it.

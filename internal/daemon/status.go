@@ -62,7 +62,9 @@ func (d *Daemon) Status(context.Context) (control.Status, error) {
 		for _, t := range v.targets {
 			s.Targets = append(s.Targets, v.describeTarget(t))
 			for _, p := range t.paths {
-				specs[p.spec.TargetID()] = append(specs[p.spec.TargetID()], p.spec)
+				if !v.unused(p) {
+					specs[p.spec.TargetID()] = append(specs[p.spec.TargetID()], p.spec)
+				}
 			}
 		}
 		for _, disk := range v.snapshot.Disks {
@@ -82,13 +84,17 @@ func (d *Daemon) Status(context.Context) (control.Status, error) {
 
 func (v view) describeTarget(t *target) control.Target {
 	out := control.Target{Name: t.name, Origin: t.origin, Export: string(t.effective().Export), Paths: []control.Path{}}
-	up, disks, hint := 0, 0, ""
+	up, unused, disks, hint := 0, 0, 0, ""
 	for _, p := range t.paths {
 		st := v.snapshot.Session(p.session)
 		described := control.Path{
 			Name: p.name, Spec: config.FormatTarget(p.spec), Address: p.spec.Address.String(), State: string(st.State),
 			TargetID: p.spec.TargetID().String(), Credits: st.Credits, InFlight: st.InFlight, Reconnects: st.Reconnects,
 			Evictions: st.Evictions, Scanned: st.Scanned, LUNs: []control.PathLUN{},
+		}
+		if v.unused(p) {
+			described.State = control.PathUnused
+			unused++
 		}
 		if st.Err != nil {
 			described.LastError, described.LastErrorAt = text.Clean(st.Err.Error()), ago(st.ErrAge)
@@ -114,7 +120,7 @@ func (v view) describeTarget(t *target) control.Target {
 		out.State = control.TargetDown
 	case disks == 0 && hint != "":
 		out.State, out.Hint = control.TargetNoLUNs, hint
-	case up < len(t.paths):
+	case up+unused < len(t.paths):
 		out.State = control.TargetDegraded
 	default:
 		out.State = control.TargetUp
@@ -191,7 +197,7 @@ func (v view) describeDevice(st engine.DiskStatus, mounts map[string][]string) c
 		}
 		out.Paths = append(out.Paths, v.describeLUN(lun))
 		// A path that has never been up cannot say which LUNs it would have served.
-		if !works(lun) || slices.ContainsFunc(p.target.paths, func(o *path) bool { return o.stage == accepted && !v.snapshot.Session(o.session).Up }) {
+		if !works(lun) || slices.ContainsFunc(p.target.paths, v.isDown) {
 			out.State = control.DeviceDegraded
 		}
 	}
@@ -220,6 +226,10 @@ func (v view) describeDevice(st engine.DiskStatus, mounts map[string][]string) c
 	return out
 }
 
+func (v view) isDown(p *path) bool {
+	return p.stage == accepted && !v.snapshot.Session(p.session).Up && !v.unused(p)
+}
+
 func works(lun engine.LUNStatus) bool {
 	return lun.State == initiator.PathUp || lun.State == initiator.PathChecking || lun.Access == initiator.AccessStandby
 }
@@ -241,7 +251,7 @@ func (v view) pathsLost(st engine.DiskStatus) int {
 			count(p)
 		}
 		for _, other := range p.target.paths {
-			if other.stage == accepted && !v.snapshot.Session(other.session).Up {
+			if v.isDown(other) {
 				count(other)
 			}
 		}

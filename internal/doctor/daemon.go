@@ -80,6 +80,7 @@ func (e *exam) target(t control.Target) {
 		switch initiator.SessionState(p.State) {
 		case initiator.SessionUp:
 			e.luns(p)
+		case control.PathUnused:
 		case initiator.SessionDisabled:
 			e.add(Warn, "path", p.Name+" was taken down for maintenance", "srpd path up "+p.Name)
 		default:

@@ -100,7 +100,7 @@ func (h *Health) target(t control.Target) {
 		switch initiator.SessionState(p.State) {
 		case initiator.SessionUp:
 			h.PathsUp++
-		case initiator.SessionDisabled:
+		case initiator.SessionDisabled, control.PathUnused:
 		default:
 			h.add(Warning, "path %s is %s", p.Name, p.State)
 		}

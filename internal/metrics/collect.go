@@ -94,7 +94,7 @@ func collectTarget(m series, t control.Target, aliases map[string]string) {
 		m := m.with("path", p.Name)
 		m.with("address", p.Address).with("port", p.Port).gauge("path_info", "The two ends of the path.", 1)
 		states(m, "path_state", "1 for the path's present state.", initiator.SessionState(p.State),
-			initiator.SessionConnecting, initiator.SessionUp, initiator.SessionReconnecting, initiator.SessionDisabled)
+			initiator.SessionConnecting, initiator.SessionUp, initiator.SessionReconnecting, initiator.SessionDisabled, control.PathUnused)
 		m.gauge("path_credits", "Commands that the target would accept now.", float64(p.Credits))
 		m.gauge("path_commands_in_flight", "Commands sent and not yet answered.", float64(p.InFlight))
 		m.counter("path_reconnects_total", "Logins after a lost connection.", float64(p.Reconnects))

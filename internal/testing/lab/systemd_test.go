@@ -114,16 +114,22 @@ func TestSystemd(t *testing.T) {
 
 	step("upgraded and killed under load", `names() { ls /dev/disk/by-{id,uuid,label}; findmnt -no ID,SOURCE,TARGET -t ext4; }
 		names >/run/before
+		a=$(findmnt -no SOURCE /srv/a) b=$(findmnt -no SOURCE /srv/b)
 		fio `+FioVerify+" "+FioUntilStopped+` --rate_iops=20 --name=a --filename=/srv/a/fio --name=b --filename=/srv/b/fio &>/run/fio.log &
 		until [[ -s /srv/b/fio ]]; do kill -0 $!; sleep 0.3; done
 		written() { head -c 1M /dev/urandom | tee /srv/{a,b,c}/probe >/dev/null; sync /srv/{a,b,c}/probe; }
 		dpkg -i $1
 		written
 		srpd list --json | grep '"version": *"1.0.1"'
+		echo 'hlod = "1h"' >/etc/srpd/conf.d/typo.toml # The next daemon must start all the same.
 		systemctl kill -s KILL --kill-who=main srpd
-		udevadm trigger --subsystem-match=block --sysname-match='nbd2*' --sysname-match=nbd3 --sysname-match='ublkb[23]*'
+		udevadm trigger "${a%p1}" "$a" "$b"
 		written
 		udevadm settle
+		monitor() { setpriv --reuid 65534 --regid 65534 --clear-groups srpd "$@"; }
+		[[ $(monitor health) == 'SRPD WARNING - '*'the config is refused'* ]]
+		if monitor reload; then exit 1; fi
+		rm /etc/srpd/conf.d/typo.toml
 		systemctl reload srpd
 		kill -INT $!; wait $! || true
 		cat /run/fio.log
@@ -131,6 +137,16 @@ func TestSystemd(t *testing.T) {
 		names | diff /run/before -
 		for unit in srpd srv-{a,b}.mount; do systemctl is-active $unit; done
 		if journalctl -b -u srpd | grep -E 'CAP_|not permitted'; then exit 1; fi`, newer)
+
+	step("ordered services after the devices", `cp /etc/fstab /run/fstab; sed -i '/srv.vol/s/_netdev,nofail,//' /etc/fstab
+		[[ $(srpd doctor | grep _netdev,\ so) == 'fail '*/dev/vg0/vol* ]]; cp /run/fstab /etc/fstab
+		cd /etc/systemd/system; mkdir srpd-wait{,@}.service.d
+		printf '[Service]\nEnvironment=TIMEOUT=%s\n' 2s >srpd-wait.service.d/lab.conf
+		printf '[Service]\nEnvironment=TIMEOUT=%s\n' 5min >srpd-wait@.service.d/lab.conf
+		service() { printf '[Unit]\n%b\n[Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=%s\n' "$2" "$3" >$1; ln -s ../$1 multi-user.target.wants; }
+		service anyway.service 'Wants=srpd-wait.service\nAfter=srpd-wait.service' /bin/true
+		service reader.service 'DefaultDependencies=no\nRequires=srpd-wait@array1.service\nAfter=srpd-wait@array1.service' \
+			'/bin/dd if=/dev/disk/by-label/first of=/dev/null count=1'`)
 
 	l.Refused(Peer, "dpkg -r srpd", "in use", "/srv/data|dm-")
 	step("left dirty data", `systemctl is-active srpd
@@ -156,9 +172,11 @@ func TestSystemd(t *testing.T) {
 	}
 	l.Target("target off 0; target off 1")
 	l.bootSystemd()
-	step("booted with the target off", "systemctl is-active srpd; if mountpoint /srv/a; then exit 1; fi")
+	step("booted with the target off", `systemctl is-active srpd anyway; if mountpoint /srv/a; then exit 1; fi
+		[[ $(systemctl show -P ExecMainStatus srpd-wait) == 9 && $(systemctl show -P ActiveState anyway reader | xargs) == 'active inactive' ]]`)
 	l.Target("target on 0; target on 1")
 	step("mounted unaided once the target came", cameBack)
+	step("started a service after its device", "timeout 60 sh -c 'until systemctl -q is-active reader; do sleep 0.5; done'")
 	step("removed", "umount /srv/a /srv/b; udevadm settle\n"+goBack+`udevadm settle
 		if systemctl is-active srpd || ls /sys/block/nbd*/backend || ls /sys/class/ublk-char/* || ls /dev/disk/by-id/srpd1-*; then exit 1; fi`)
 	l.Target("target unlun 2 3 4")

@@ -24,6 +24,7 @@ contents:
   - { src: deploy/59-srpd.rules, dst: /usr/lib/udev/rules.d/59-srpd.rules }
   - { src: deploy/srpd.toml, dst: /etc/srpd/srpd.toml, type: config|noreplace }
   - { dst: /etc/srpd/conf.d, type: dir }
+  - { src: deploy/fence_srpd_check, dst: /usr/share/srpd/fence_srpd_check }
   - { src: deploy/alerts.yml, dst: /usr/share/srpd/alerts.yml }
   - { src: deploy/grafana.json, dst: /usr/share/srpd/grafana.json }
   - { src: docs/*, dst: /usr/share/doc/srpd/ }

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"srpd/descriptors"
 	"srpd/initiator/internal/scsi"
@@ -26,6 +27,13 @@ func (d *Disk) Register(key Key, done ReservationDone) {
 	if d.registered() && d.reservation.seen.Count(key) > 0 {
 		goneBy = d.in.now() + retryLate
 	}
+	d.register(key, goneBy, done)
+}
+
+// RegisterUnlessPreempted is Register for a disk whose users may date from before a preemption.
+func (d *Disk) RegisterUnlessPreempted(key Key, done ReservationDone) { d.register(key, -1, done) }
+
+func (d *Disk) register(key Key, goneBy time.Duration, done ReservationDone) {
 	d.call(&reservationCall{done: done, registers: key, round: func(c *reservationCall, x *exchange, _ Reservations) error {
 		r := &d.reservation
 		switch {

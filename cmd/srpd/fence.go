@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -65,10 +66,40 @@ func runFenceAgent(cmd *cobra.Command, g *globals, o *fence.Options) error {
 	agent := fence.Agent{Call: func(ctx context.Context, req control.ReservationRequest) (control.ReservationResult, error) {
 		req.Device = followDeviceLink(req.Device)
 		return g.client().Reservation(ctx, req)
-	}}
+	}, Watched: watchList(g)}
 	err := agent.Run(cmd.Context(), *o)
 	if said := map[string]string{"on": "Success: Powered ON", "off": "Success: Powered OFF", "status": "Status: ON"}[action]; err == nil && said != "" {
 		fmt.Fprintln(cmd.OutOrStdout(), said)
 	}
 	return err
+}
+
+func watchList(g *globals) fence.WatchList {
+	return fence.WatchList(filepath.Join(filepath.Dir(g.socket), "unfenced"))
+}
+
+// exitReboot tells watchdog(8) to reboot at once.
+const exitReboot = 255
+
+func newFenceCheckCommand(g *globals) *cobra.Command {
+	return &cobra.Command{
+		Use:   "fence-check",
+		Short: "Tell watchdog(8) to reboot this host if it has been fenced",
+		Long: `Exit 255, on which watchdog(8) reboots, if this host's key has gone from a device that the fence
+agent has registered since the boot. Otherwise exit 0, also if the daemon does not answer.`,
+		Example: "  ln -s /usr/share/srpd/fence_srpd_check /etc/watchdog.d/",
+		Args:    cobra.NoArgs,
+		Run: func(cmd *cobra.Command, _ []string) {
+			ctx, cancel := context.WithTimeout(cmd.Context(), healthTimeout)
+			err := watchList(g).Check(ctx, g.status)
+			cancel()
+			if errors.Is(err, fence.ErrFenced) {
+				fmt.Fprintln(cmd.ErrOrStderr(), "srpd:", text.Clean(err.Error()))
+				os.Exit(exitReboot)
+			}
+			if err != nil { // An upgrade must not reboot the host.
+				showNotes(cmd, "cannot tell: "+err.Error())
+			}
+		},
+	}
 }

@@ -22,7 +22,7 @@ func newReservationCommand(g *globals) *cobra.Command {
 		action(control.ActionShow, "Show the registered keys and the reservation", "", ""),
 		action(control.ActionRegister, "Register this host's key",
 			`Register this host's key by every path. srpd remembers it, and registers each path that
-comes later. This is also how a preempted device is let back in: stop what uses it first.`, " --key 0xa1"),
+comes later. This is also how a preempted device is let back in, once nothing has it open.`, " --key 0xa1"),
 		action(control.ActionUnregister, "Remove this host's key",
 			`Remove this host's key by every path that is up. That ends a reservation which this host
 alone holds. The device then behaves as one that never had a key.`, ""),

@@ -62,7 +62,7 @@ Results go to stdout and messages to stderr.
 	root.AddCommand(
 		newLoginCommand(g), newListCommand(g), newLogoutCommand(g), newRescanCommand(g), newReloadCommand(g),
 		newPathCommand(g), newAcknowledgeCommand(g), newAcceptCommand(g),
-		newReservationCommand(g), newFenceAgentCommand(g), newInspectCommand(g),
+		newReservationCommand(g), newFenceAgentCommand(g), newFenceCheckCommand(g), newInspectCommand(g),
 		newIdentityCommand(g), newDoctorCommand(g), newHealthCommand(g), newWaitCommand(g), newTopCommand(g), newConfigCommand(g),
 		newDetachCommand(g), newAttachCommand(g), newEventsCommand(g), newTraceCommand(g), newReportCommand(g),
 		newDiscoverCommand(g), newQemuCommand(g), newReleaseCommand(g), newUblkCommand(g), newVersionCommand(g), newManualCommand(),

@@ -110,24 +110,24 @@ func sameReservations(a, b initiator.Reservations) bool {
 
 func (p *parts) changeReservations(ctx context.Context, id initiator.DiskID, r reservationRequest) (notes []string, err error) {
 	own := p.engine.DiskStatus(id).Reservation
-	var pending *engine.PendingCall
+	var seen initiator.Reservations
 	switch {
 	case r.action == control.ActionRegister:
-		if pending, err = p.register(ctx, id, cmp.Or(r.key, own.Key)); err != nil {
-			return nil, err
-		}
+		seen, err = p.registerKey(ctx, id, cmp.Or(r.key, own.Key))
 	case r.key != 0 && own.Key != 0 && r.key != own.Key:
 		return nil, fmt.Errorf("%w: this host's key is %v, not %v", initiator.ErrConflict, own.Key, r.key)
 	case r.action == control.ActionUnregister:
+		if err := p.checkUnregister(ctx, id); err != nil {
+			return nil, err
+		}
 		// Afterwards the target may refuse a flush. One that fails is recorded as a loss.
 		flushing, cancel := context.WithTimeout(ctx, settleTimeout)
 		_ = p.engine.Flush(flushing, id)
 		cancel()
 		fallthrough
 	default:
-		pending = p.engine.Begin(id, r.call())
+		seen, err = p.engine.Begin(id, r.call()).Wait(ctx)
 	}
-	seen, err := pending.Wait(ctx)
 	notes = []string{}
 	if r.action == control.ActionRegister || r.action == control.ActionUnregister || r.action == control.ActionClear {
 		if _, saveErr := p.onDevice(ctx, string(id), func(initiator.DiskID) error { return p.save() }); saveErr != nil {
@@ -142,24 +142,28 @@ func (p *parts) changeReservations(ctx context.Context, id initiator.DiskID, r r
 
 // register stores the key before it is sent. Otherwise a daemon that died in between would not know
 // that it had been registered, and so not that it had been preempted.
-func (p *parts) register(ctx context.Context, id initiator.DiskID, key initiator.Key) (pending *engine.PendingCall, err error) {
+func (p *parts) register(ctx context.Context, id initiator.DiskID, key initiator.Key, call engine.ReservationCall) (seen initiator.Reservations, err error) {
 	if key == 0 {
-		return nil, fmt.Errorf("%w: the device has no key yet, so give one", initiator.ErrBadRequest)
+		return seen, fmt.Errorf("%w: the device has no key yet, so give one", initiator.ErrBadRequest)
 	}
 	if own := p.engine.DiskStatus(id).Reservation; own.State == initiator.KeyRegistered && own.Key == key {
-		return p.engine.Begin(id, engine.Register(key)), nil // At once, so that it can tell a later preemption.
+		return p.engine.Begin(id, call).Wait(ctx) // At once, so that it can tell a later preemption.
 	}
 	if _, err := p.engine.Begin(id, engine.ReadReservations).Wait(ctx); err != nil {
-		return nil, err
+		return seen, err
 	}
+	var pending *engine.PendingCall
 	_, err = p.onDevice(ctx, string(id), func(initiator.DiskID) error {
 		if err := p.saveClaiming(map[initiator.DiskID]initiator.Key{id: key}); err != nil {
 			return err
 		}
-		pending = p.engine.Begin(id, engine.Register(key))
+		pending = p.engine.Begin(id, call)
 		return nil
 	})
-	return pending, err
+	if err != nil {
+		return seen, err
+	}
+	return pending.Wait(ctx)
 }
 
 // A keyRefusal is why the config's key could not be registered. That key is not tried again.
@@ -248,6 +252,8 @@ func (p *parts) findDevice(name string) (id initiator.DiskID, err error) {
 func reservationFailure(req control.ReservationRequest, err error) error {
 	code, advice := control.CodeFailed, ""
 	switch {
+	case control.HasCode(err, control.CodeBusy):
+		code = control.CodeBusy
 	case errors.Is(err, initiator.ErrBadRequest):
 		code = control.CodeInvalid
 	case errors.Is(err, initiator.ErrNoReservations):

@@ -22,6 +22,11 @@ func Register(key initiator.Key) ReservationCall {
 	return func(d *initiator.Disk, done initiator.ReservationDone) { d.Register(key, done) }
 }
 
+// RegisterUnlessPreempted binds Disk.RegisterUnlessPreempted.
+func RegisterUnlessPreempted(key initiator.Key) ReservationCall {
+	return func(d *initiator.Disk, done initiator.ReservationDone) { d.RegisterUnlessPreempted(key, done) }
+}
+
 // Reserve binds Disk.Reserve.
 func Reserve(t initiator.ReservationType) ReservationCall {
 	return func(d *initiator.Disk, done initiator.ReservationDone) { d.Reserve(t, done) }

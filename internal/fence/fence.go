@@ -55,7 +55,8 @@ func (o *Options) Read(r io.Reader) error {
 
 // An Agent acts through the daemon of the node that it runs on.
 type Agent struct {
-	Call func(context.Context, control.ReservationRequest) (control.ReservationResult, error)
+	Call    func(context.Context, control.ReservationRequest) (control.ReservationResult, error)
+	Watched WatchList
 }
 
 // Run does any action but "metadata".
@@ -117,13 +118,17 @@ func (a Agent) do(ctx context.Context, device string, action control.Reservation
 }
 
 func (a Agent) on(ctx context.Context, device string, key initiator.Key) error {
-	err := a.do(ctx, device, control.ActionRegister, key)
+	req := control.ReservationRequest{Device: device, Action: control.ActionRegister, Key: key.String()}
+	registered, err := a.Call(ctx, req)
 	for end := time.Now().Add(bootWait); time.Now().Before(end) && (errors.Is(err, control.ErrNoDaemon) || control.HasCode(err, control.CodeNotFound)); {
 		time.Sleep(bootWait / 100)
-		err = a.do(ctx, device, control.ActionRegister, key)
+		registered, err = a.Call(ctx, req)
 	}
 	if err != nil {
 		return err
+	}
+	if err := a.Watched.add(registered.Device.ID); err != nil {
+		return fmt.Errorf("note %s for the watchdog: %w", device, err)
 	}
 	if err = a.do(ctx, device, control.ActionReserve, key); control.HasCode(err, control.CodeConflict) {
 		// Another node's reservation does as well, if it admits this one.

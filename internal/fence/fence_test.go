@@ -34,8 +34,8 @@ func TestOnWaitsForTheDaemonAndTheDevice(t *testing.T) {
 		if len(errs) > 0 {
 			err, errs = errs[0], errs[1:]
 		}
-		return control.ReservationResult{}, err
-	}}
+		return control.ReservationResult{Device: control.Device{ID: "d"}}, err
+	}, Watched: WatchList(t.TempDir())}
 	if err := agent.Run(t.Context(), Options{Action: "on", Devices: "a", Plug: "a1"}); err != nil {
 		t.Error(err)
 	}

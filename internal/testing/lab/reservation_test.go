@@ -144,7 +144,12 @@ func TestReservationsBetweenTwoHosts(t *testing.T) {
 		t.Fatalf("a preempted host took the count of resets from %s to %s", resets, now)
 	}
 
+	l.wantExit(6, "srpd reservation register "+device, "this host was fenced")
+	l.wantKeys("a1", 0)
+	l.Must(front.Close())
 	l.Srpd("reservation", "register", device)
+	front = l.Open(device, os.O_RDWR)
+	defer front.Close()
 	l.write(front, ours, 0)
 	l.wantKeys("a1", 2)
 	l.Srpd("reservation", "unregister", device)

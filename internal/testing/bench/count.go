@@ -37,7 +37,7 @@ func runCount(o options) error {
 	}
 	defer daemon.logOutAndStop(o.spec)
 	target.InitiatorExt++ // Or this login would evict srpd's.
-	disk, logout, err := kernelLogin(target, "rxe0:1", 0)
+	disk, logout, err := kernelLogin(target, o.fabric.port, 0)
 	if err != nil {
 		return err
 	}

@@ -12,6 +12,7 @@ import (
 
 	"srpd/config"
 	"srpd/initiator"
+	"srpd/transport"
 	"srpd/transport/ports"
 )
 
@@ -20,11 +21,24 @@ const (
 	sysfs      = ports.Sysfs("/sys")
 )
 
-// labTarget makes LUNs whose files are fully allocated, so that a write costs the same every time.
-func labTarget(luns int) (spec string, err error) {
-	return shell(fmt.Sprintf(`target up
-		for ((n = 0; n < %d; n++)); do dd if=/dev/zero of=/dev/shm/lun$n bs=1M count=%d status=none; target lun $n %d; done
-		target spec`, luns, spanBytes>>20, spanBytes))
+// A labFabric is a way to the lab's target. Soft-RoCE's own work is most of a request's cost, so the
+// software subnet shows more of an initiator's.
+type labFabric struct {
+	script string // With the commands "up" and "spec".
+	port   string
+}
+
+var labFabrics = map[string]labFabric{"subnet": {"fabric", "softib0:1"}, "roce": {"target", "rxe0:1"}}
+
+// labTarget makes a LUN whose file is fully allocated, so that a write costs the same every time.
+func labTarget(o options) (spec string, err error) {
+	if err := os.Setenv("CACHE", fmt.Sprint(o.cache)); err != nil { // For every "target lun".
+		return "", err
+	}
+	return shell(fmt.Sprintf(`%[1]s up
+		dd if=/dev/zero of=/dev/shm/lun0 bs=1M count=%[2]d status=none
+		target lun 0 %[2]dM
+		%[1]s spec`, o.fabric.script, spanBytes>>20))
 }
 
 func runLab(o options) (err error) {
@@ -82,7 +96,7 @@ func kernelLogin(t initiator.Target, port string, lun initiator.LUN) (disk strin
 		return "", nil, err
 	}
 	before, _ := filepath.Glob("/sys/class/srp_remote_ports/*")
-	t.Address.Port.Device, t.Address.Port.Number = "", 0 // The kernel takes the port from the file's name.
+	t.Address.Port, t.Address.PortGUID = transport.PortName{}, 0 // The kernel takes the port from the file's name.
 	if err := os.WriteFile("/sys/class/infiniband_srp/srp-"+strings.Replace(port, ":", "-", 1)+"/add_target", []byte(config.FormatTarget(t)), 0); err != nil {
 		return "", nil, fmt.Errorf("log in with ib_srp: %w", err)
 	}

@@ -40,7 +40,13 @@ func logIn(o options) (d *srpd, all []contender, err error) {
 	return d, all, nil
 }
 
-func (o options) defaults() string { return fmt.Sprintf("[defaults]\nexport = %q\n", o.export) }
+func (o options) defaults() string {
+	config := fmt.Sprintf("[defaults]\nexport = %q\n", o.export)
+	if o.sharing != "" {
+		config += fmt.Sprintf("sharing = %q\n", o.sharing)
+	}
+	return config
+}
 
 func (d *srpd) logOutAndStop(spec string) {
 	_, _ = d.run("logout", "--force", spec)
@@ -49,7 +55,7 @@ func (d *srpd) logOutAndStop(spec string) {
 
 // inTheLab sets up the target that logIn expects there.
 func inTheLab(o options) (_ options, err error) {
-	if o.spec, err = labTarget(1); err == nil {
+	if o.spec, err = labTarget(o); err == nil {
 		_, err = shell(fmt.Sprintf("modprobe ublk_drv; FILE=/dev/shm/lun0 target lun 1 %d", spanBytes))
 	}
 	o.write, o.inLab = true, true

@@ -18,6 +18,9 @@ type options struct {
 	plugin    string
 	spec      string
 	export    string
+	sharing   string
+	fabric    labFabric
+	cache     bool
 	write     bool
 	inLab     bool
 	luns      int
@@ -40,7 +43,7 @@ func run(args []string) (err error) {
 	if len(args) == 0 || parts[args[0]] == nil {
 		return errors.New("run scripts/bench instead")
 	}
-	o := options{work: regexp.MustCompile(""), who: regexp.MustCompile("")}
+	o := options{work: regexp.MustCompile(""), who: regexp.MustCompile(""), fabric: labFabrics["subnet"]}
 	flags := flag.NewFlagSet("bench", flag.ExitOnError)
 	flags.IntVar(&o.rounds, "rounds", 9, "rounds of each measurement")
 	flags.DurationVar(&o.time, "time", 1500*time.Millisecond, "length of each")
@@ -50,6 +53,16 @@ func run(args []string) (err error) {
 	flags.StringVar(&o.plugin, "plugin", "memory", "nbdkit's memory plugin")
 	flags.StringVar(&o.spec, "spec", "", "the target, as an add_target string")
 	flags.StringVar(&o.export, "export", "device", "the kind of device, for scale and target")
+	flags.StringVar(&o.sharing, "sharing", "", "srpd's sharing setting, if not the default")
+	flags.BoolVar(&o.cache, "cache", true, "whether the lab's LUNs have a write cache")
+	flags.Func("fabric", "the lab's fabric: subnet or roce", func(name string) error {
+		fabric, known := labFabrics[name]
+		if !known {
+			return errors.New("choose subnet or roce")
+		}
+		o.fabric = fabric
+		return nil
+	})
 	flags.BoolVar(&o.write, "write", false, "also write, destroying data")
 	flags.IntVar(&o.luns, "luns", 1, "simulated LUNs to serve")
 	flags.StringVar(&o.dir, "dir", "", "scratch folder")

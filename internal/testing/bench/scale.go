@@ -15,7 +15,7 @@ import (
 const busyCount = 4
 
 func runScale(o options) error {
-	spec, err := labTarget(1)
+	spec, err := labTarget(o)
 	if err == nil {
 		_, err = output("modprobe", "ublk_drv")
 	}

@@ -116,12 +116,16 @@ func (e *edit) setSharing(t *target, s initiator.Sharing) {
 	}
 }
 
-// revertTargets takes back keepAsLogin and setSharing, given copies of the targets from before them.
+// revertTargets takes back what a login has changed, given copies of the targets from before them.
 func (e *edit) revertTargets(before map[*target]target) {
 	for t, was := range before {
 		t.origin = was.origin
-		if t.sharing != was.sharing {
-			e.setSharing(t, was.sharing)
+		renamed := t.name != was.name
+		if renamed {
+			e.renameTarget(t, was.name)
+		}
+		if renamed || t.sharing != was.sharing {
+			e.setSharing(t, was.sharing) // It gives the sessions all their settings anew.
 		}
 	}
 }

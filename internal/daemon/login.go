@@ -29,11 +29,12 @@ const loggedMessages = 16
 type login struct {
 	*parts
 	control.LoginRequest
-	export  config.Export
-	sharing initiator.Sharing
-	specs   []initiator.Target
-	name    string // For a new target.
-	notes   []string
+	export   config.Export
+	sharing  initiator.Sharing
+	specs    []initiator.Target
+	name     string // For a new target.
+	notes    []string
+	modified bool
 
 	paths []*path
 	tried []*path // Those of them that were on trial.
@@ -271,8 +272,13 @@ func (l *login) end(ctx context.Context, err error) ([]export.Export, error) {
 	decided, err := l.endTrials(cmp.Or(err, l.checkReadOnly(v)))
 	var exports []export.Export
 	if err == nil {
+		l.rename()
+		l.modified = len(decided) > 0 || slices.ContainsFunc(l.paths, func(p *path) bool {
+			was, is := before[p.target], p.target
+			return was.name != is.name || was.origin != is.origin || was.sharing != is.sharing
+		})
 		_ = l.reconciler.reconcile() // What concerns this login shows below.
-		if len(decided) > 0 || l.sharing != "" {
+		if l.modified || l.sharing != "" {
 			err = l.save()
 		}
 		for _, id := range v.disksOf(l.paths) {

@@ -57,6 +57,6 @@ func (l *login) result() (r control.LoginResult) {
 		l.notes = append(l.notes, `the target caches writes, so it matters who else writes here: set sharing to "exclusive" if no other host `+
 			`ever does, or to "shared" (srpd login --sharing)`)
 	}
-	r.Notes = l.notes
+	r.Modified, r.Notes = l.modified, l.notes
 	return r
 }

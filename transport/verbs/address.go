@@ -97,3 +97,19 @@ func (b sockaddr) ip() netip.Addr {
 	}
 	return netip.Addr{}
 }
+
+// checkSource spares a login the wait for a route that can never come.
+func checkSource(src netip.Addr) error {
+	src = src.WithZone("").Unmap()
+	if !src.IsValid() || src.IsUnspecified() {
+		return nil
+	}
+	own, err := net.InterfaceAddrs()
+	if err != nil || slices.ContainsFunc(own, func(a net.Addr) bool {
+		prefix, _ := netip.ParsePrefix(a.String())
+		return prefix.Addr() == src
+	}) {
+		return nil // If it cannot be known, the kernel decides.
+	}
+	return fmt.Errorf("src: this host has no address %v; 'srpd identity' lists those of its ports", src)
+}

@@ -83,3 +83,12 @@ func TestEachLackHasItsOwnMessage(t *testing.T) {
 		}
 	}
 }
+
+func TestASourceThatThisHostLacksIsNoPassingFault(t *testing.T) {
+	if err := checkSource(netip.MustParseAddr("192.0.2.77")); err == nil || errors.Is(err, transport.ErrNoRoute) || !strings.Contains(err.Error(), "192.0.2.77") {
+		t.Errorf("got %v", err)
+	}
+	if err := errors.Join(checkSource(netip.Addr{}), checkSource(netip.IPv4Unspecified()), checkSource(netip.MustParseAddr("127.0.0.1"))); err != nil {
+		t.Error(err)
+	}
+}

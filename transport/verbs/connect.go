@@ -74,6 +74,9 @@ func (c *conn) begin(a transport.Address) (src, dst sockaddr, err error) {
 	if src, dst, err = sockaddrs(a, c.dialer.sysfs); err != nil {
 		return nil, nil, err
 	}
+	if err := checkSource(a.Src.Addr()); err != nil {
+		return nil, nil, err
+	}
 	if err := checkMemlock(); err != nil {
 		return nil, nil, err
 	}

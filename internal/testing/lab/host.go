@@ -16,8 +16,6 @@ import (
 	"syscall"
 	"testing"
 	"time"
-
-	"srpd/internal/engine"
 )
 
 var (
@@ -39,9 +37,6 @@ func Main(m *testing.M) int {
 	var err error
 	switch role := os.Getenv(roleVariable); {
 	case role == "tests":
-		if *fronts {
-			_ = os.Setenv(engine.ForceFrontsVariable, "1") // Every daemon of this guest inherits it.
-		}
 		return m.Run()
 	case role == "agent":
 		err = serveAgent()
@@ -92,6 +87,11 @@ func runHost() (err error) {
 	}
 	defer os.RemoveAll(h.work)
 
+	if *fronts { // The package that a test builds inherits it too.
+		if err := os.Setenv("GOFLAGS", os.Getenv("GOFLAGS")+" -tags=forcefronts"); err != nil {
+			return err
+		}
+	}
 	series := strings.Split(*kernels, ",")
 	if err := h.run(nil, "scripts/lab/prepare", series...); err != nil {
 		return err

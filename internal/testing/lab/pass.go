@@ -49,10 +49,11 @@ func (p pass) unfit() (pattern string) {
 // repeated matches what a later pass runs every day: data, takeover and growth, where kernels and devices differ most.
 func (p pass) repeated() string {
 	if p.kernel == "latest" {
-		return "^Test(Bytes|Discard|KillsUnder|LUNChanges|UblkGeometry|UblkPartitions)"
+		return "^Test(Bytes|Discard|KillsUnder|LUNChanges|UblkGeometry|UblkPartitions|QueueSettings|EveryProcess|NBDEveryProcess)"
 	}
 	if p.export == config.ExportUblk {
-		return "^Test(Bytes|Fio|Filesystems|Discard|Flush|LUNPast|ReadOnly|ForcedLogout|Kills|Names|SubnetFaults|Ublk)"
+		return "^Test(Bytes|Fio|Filesystems|Discard|Flush|LUNPast|ReadOnly|ForcedLogout|Kills|Names|SubnetFaults|Ublk|" +
+			"OpenDevice|DaemonWithADev|ContainerThat|EveryProcess)"
 	}
 	return "^Test(Bytes|Discard|Flush|LUNPast|ReadOnly|HoldTime|Kills)"
 }

@@ -191,6 +191,22 @@ func TestSubnetLoginReplacesTheOldSession(t *testing.T) {
 	}
 }
 
+func TestSubnetPortThatRefusesDegradesNothing(t *testing.T) {
+	l, name := startOnSubnet(t, "")
+	l.Sh("fabric off 2")
+	device := l.Login(name)[0]
+	l.Await("two unused paths", Patience, func() bool {
+		return len(slices.DeleteFunc(l.paths(), func(p control.Path) bool { return p.State != control.PathUnused })) == 2
+	})
+	l.AwaitState(device, control.DeviceUp)
+	if said := Grep(l.Sh("srpd doctor || true"), name+"/", device); said != "" {
+		t.Errorf("doctor says:\n%s", said)
+	}
+	l.Sh("fabric on 2")
+	l.Srpd("rescan")
+	l.awaitLogins(4, "once the port serves", anyPath)
+}
+
 func TestSubnetFailedLoginKeepsALogout(t *testing.T) {
 	l, name := startOnSubnet(t, autoLogin)
 	l.awaitLogins(4, "by automatic login", anyPath)

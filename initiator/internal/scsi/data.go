@@ -84,6 +84,23 @@ func body(b []byte, page Page) (data []byte, whole bool) {
 	return b[4:min(4+n, len(b))], 4+n <= len(b)
 }
 
+// pageFields is a page with its header, so that offsets are the standard's.
+type pageFields []byte
+
+// fields ends where the page says that it does. Targets leave out the fields that they have no use for.
+func fields(b []byte, page Page) pageFields { return b[:min(len(b), PageBytes(b, page))] }
+
+// number gives 0 for a field that is not all there.
+func (p pageFields) number(offset, length int) (n uint64) {
+	if offset+length > len(p) {
+		return 0
+	}
+	for _, b := range p[offset:][:length] {
+		n = n<<8 | uint64(b)
+	}
+	return n
+}
+
 // PageBytes is a page's whole length, going by its header; 0 if b does not begin with that.
 func PageBytes(b []byte, page Page) int {
 	if len(b) < 4 || Page(b[1]) != page {
@@ -242,30 +259,27 @@ type Limits struct {
 
 // ParseLimits decodes as much of PageLimits as there is.
 func ParseLimits(b []byte) Limits {
-	var l Limits
-	data, _ := body(b, PageLimits)
-	if len(data) >= 8 {
-		l.Transfer = be.Uint32(data[4:])
+	page := fields(b, PageLimits)
+	l := Limits{
+		TransferGranule: uint32(page.number(6, 2)),
+		Transfer:        uint32(page.number(8, 4)),
+		OptimalTransfer: uint32(page.number(12, 4)),
+		UnmapGranule:    uint32(page.number(28, 4)),
+		WriteSame:       uint32(min(page.number(36, 8), math.MaxUint32)),
 	}
-	if len(data) >= 12 {
-		l.TransferGranule, l.OptimalTransfer = uint32(be.Uint16(data[2:])), be.Uint32(data[8:])
+	if descriptors := page.number(24, 4); descriptors > 0 {
+		l.Unmap = uint32(page.number(20, 4))
 	}
-	if len(data) >= 60 {
-		if l.UnmapGranule = be.Uint32(data[24:]); data[28]&0x80 != 0 {
-			l.UnmapAlignment = be.Uint32(data[28:]) &^ (1 << 31)
-		}
-		if be.Uint32(data[20:]) > 0 {
-			l.Unmap = be.Uint32(data[16:])
-		}
-		l.WriteSame = uint32(min(be.Uint64(data[32:]), math.MaxUint32))
+	const valid = 1 << 31
+	if alignment := page.number(32, 4); alignment&valid != 0 {
+		l.UnmapAlignment = uint32(alignment &^ valid)
 	}
 	return l
 }
 
 // ParseRotational reports whether PageCharacteristics names a speed of rotation.
 func ParseRotational(b []byte) bool {
-	data, _ := body(b, PageCharacteristics)
-	return len(data) >= 2 && be.Uint16(data) > 1
+	return fields(b, PageCharacteristics).number(4, 2) > 1
 }
 
 // Provisioning lists the ways to discard.

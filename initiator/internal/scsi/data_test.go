@@ -146,6 +146,21 @@ func TestParseLimitsAndCharacteristics(t *testing.T) {
 		Limits{WriteSame: 1<<32 - 1})
 	want(t, ParseLimits(unhex(serialPage)), Limits{})
 
+	// Each field counts as soon as the page's own length covers it, whatever follows. Linux 7.3's LIO says 40.
+	whole := unhex("00 b0 003c 00 00 0002 00004000 00000800 00000000 00002000 00000001 00000080 80000008 0000000000001000")
+	var l Limits
+	added := map[int]func(){
+		4: func() { l.TransferGranule = 2 }, 8: func() { l.Transfer = 16384 }, 12: func() { l.OptimalTransfer = 2048 },
+		24: func() { l.Unmap = 8192 }, 28: func() { l.UnmapGranule = 128 }, 32: func() { l.UnmapAlignment = 8 }, 40: func() { l.WriteSame = 4096 },
+	}
+	for length := range 61 {
+		if add := added[length]; add != nil {
+			add()
+		}
+		whole[3] = byte(length)
+		want(t, ParseLimits(whole), l)
+	}
+
 	for b, rotational := range map[string]bool{"00 b1 003c 0001": false, "00 b1 003c 1c20": true, "00 b1 003c 0000": false, "": false} {
 		want(t, ParseRotational(unhex(b)), rotational)
 	}

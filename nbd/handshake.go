@@ -51,16 +51,11 @@ const (
 // ErrAborted is a client that ended the handshake by choice, as one does that only asks about an export.
 var ErrAborted = errors.New("the client ended the handshake")
 
-// Handshake does the server's side of the fixed-newstyle handshake, reading no byte beyond it. The
+// Negotiate does the server's side of the fixed-newstyle handshake, reading no byte beyond it. The
 // export answers to its name and to the empty one. It is offered for use over many connections, so
-// a flush on one must cover writes on all. The caller sets any deadline.
-func Handshake(rw io.ReadWriter, e Export) error {
-	return (&handshake{rw: rw, export: e}).run()
-}
-
-// Negotiate is Handshake, but also offers block status. The Conn must Honor the terms.
+// a flush on one must cover writes on all. The caller sets any deadline, and has the Conn Honor the terms.
 func Negotiate(rw io.ReadWriter, e Export) (Terms, error) {
-	h := &handshake{rw: rw, export: e, offersStatus: true}
+	h := &handshake{rw: rw, export: e}
 	err := h.run()
 	return h.terms, err
 }
@@ -81,12 +76,11 @@ func (h *handshake) run() error {
 
 // A handshake keeps its first error, and does nothing after it.
 type handshake struct {
-	rw           io.ReadWriter
-	export       Export
-	offersStatus bool
-	clientFlags  uint32
-	terms        Terms
-	err          error
+	rw          io.ReadWriter
+	export      Export
+	clientFlags uint32
+	terms       Terms
+	err         error
 }
 
 func pack(values ...any) (b []byte) {
@@ -133,10 +127,6 @@ func (h *handshake) option() (over bool) {
 
 	e, o := h.export, head.Option
 	flags := e.flags() | flagMultiConn
-	if o >= optionStructured && !h.offersStatus {
-		h.reply(o, replyUnsupported)
-		return false
-	}
 	switch o {
 	case optionExportName:
 		if h.err == nil && !h.knows(data) {

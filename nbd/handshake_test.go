@@ -20,7 +20,7 @@ func ask(o option, data ...any) []byte {
 func shake(e Export, client []byte) (said string, unread int, err error) {
 	var out bytes.Buffer
 	in := bytes.NewReader(client)
-	err = Handshake(struct {
+	_, err = Negotiate(struct {
 		io.Reader
 		io.Writer
 	}{in, &out}, e)
@@ -39,7 +39,7 @@ func TestHandshake(t *testing.T) {
 		"go by name":  {ask(optionGo, uint32(4), []byte("disk"), uint16(1), uint16(3)), goReplies},
 		"export name": {ask(optionExportName), "0000000000100000 016d"},
 		"unknown option first": {
-			slices.Concat(ask(8, []byte("xx")), plainGo), reply + "00000008 80000001 00000000" + goReplies},
+			slices.Concat(ask(99, []byte("xx")), plainGo), reply + "00000063 80000001 00000000" + goReplies},
 		"bad length first": {
 			slices.Concat(ask(optionGo, uint32(1<<32-1), uint16(0)), plainGo), reply + "00000007 80000003 00000000" + goReplies},
 		"list first": {
@@ -79,6 +79,8 @@ func TestHandshakeRefusals(t *testing.T) {
 
 func FuzzHandshake(f *testing.F) {
 	f.Add(pack(uint32(3), ask(optionInfo, uint32(4), []byte("disk"), uint16(0)), ask(optionList), ask(optionExportName)))
+	const query = "base:allocation"
+	f.Add(pack(uint32(3), ask(optionStructured), ask(optionSetContext, uint32(0), uint32(1), uint32(len(query)), []byte(query)), ask(optionGo, uint32(0), uint16(0))))
 	f.Fuzz(func(t *testing.T, client []byte) {
 		if said, _, _ := shake(testExport, client); len(said) > 2*maxOptions*200 {
 			t.Fatalf("said %d bytes", len(said)/2)

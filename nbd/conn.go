@@ -21,6 +21,8 @@ const (
 type Ending struct {
 	// Err is nil after Drain, Abort or a client's orderly goodbye.
 	Err error
+	// Goodbye says that the client asked for the end.
+	Goodbye bool
 	// Unreported says that a request failed and the client was never told; UnreportedFlush that it
 	// was a flush, which a client that asks again must not see succeed.
 	Unreported, UnreportedFlush bool

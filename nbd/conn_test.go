@@ -246,7 +246,7 @@ func TestGoodbyeComesAfterTheLastReply(t *testing.T) {
 	r := newRig(t, 512, MaxPayloadBytes)
 	r.send(header(OpWrite, 0, 1, 0, 512), noise(3, 512), header(opDisconnect, 0, 2, 0, 0))
 	r.want(1, OK, nil)
-	if rest, err := io.ReadAll(r.client); len(rest) > 0 || err != nil || <-r.ended != (Ending{}) {
+	if rest, err := io.ReadAll(r.client); len(rest) > 0 || err != nil || <-r.ended != (Ending{Goodbye: true}) {
 		t.Fatalf("then came % x, %v", rest, err)
 	}
 }

@@ -59,6 +59,8 @@ var (
 	ErrServed = errors.New("another process is serving the device")
 	// ErrGone is a device that has been disconnected.
 	ErrGone = errors.New("the device is not connected")
+	// ErrTaken is an index that another device has, or that something holds open.
+	ErrTaken = errors.New("the device is in use")
 )
 
 // A Device is one of the kernel's. Its methods block, and must not run on the loop that serves it.
@@ -71,35 +73,50 @@ type Device struct {
 	Sysfs string
 }
 
-// Attribute reads one of the device's sysfs files. One that is missing is empty.
-func (d Device) Attribute(name string) string {
+func (d Device) attribute(name string) (string, error) {
 	return sysfs.Read(filepath.Join(d.Sysfs, "block", d.Name(), name))
 }
 
-// Gone reports whether the device has been disconnected. Its index may then be a stranger's, and the
+// Check gives ErrGone if the device has been disconnected. Its index may then be a stranger's, and the
 // kernel checks the identifier neither in a disconnect nor if the stranger has none.
-func (d Device) Gone() bool { return d.Attribute("backend") != d.Backend }
+func (d Device) Check() error {
+	backend, err := d.attribute("backend")
+	if err == nil && backend != d.Backend {
+		return ErrGone
+	}
+	return err
+}
 
-// Name is the kernel's name, such as "nbd0".
+// Taken reports whether the index is connected, to whatever.
+func (d Device) Taken() (bool, error) {
+	pid, err := d.attribute("pid")
+	return pid != "", err
+}
+
+// Name is the kernel's name, such as "nbd1000".
 func (d Device) Name() string { return "nbd" + strconv.Itoa(d.Index) }
 
 // Path is the device node.
 func (d Device) Path() string { return "/dev/" + d.Name() }
 
-// Devices lists the connected devices that have a backend identifier.
-func Devices(sysfs string) []Device {
-	var all []Device
-	entries, _ := os.ReadDir(filepath.Join(sysfs, "block")) // With no folder there are none.
-	for _, e := range entries {
-		number, isNBD := strings.CutPrefix(e.Name(), "nbd")
-		if index, err := strconv.Atoi(number); isNBD && err == nil {
-			d := Device{Index: index, Sysfs: sysfs}
-			if d.Backend = d.Attribute("backend"); d.Backend != "" {
-				all = append(all, d)
-			}
+// List gives the connected devices that have a backend identifier. With an error there may be more.
+func List(root string) (all []Device, err error) {
+	names, err := sysfs.List(filepath.Join(root, "block"))
+	for _, name := range names {
+		number, isNBD := strings.CutPrefix(name, "nbd")
+		index, notNumber := strconv.Atoi(number)
+		if !isNBD || notNumber != nil {
+			continue
+		}
+		d := Device{Index: index, Sysfs: root}
+		if d.Backend, err = d.attribute("backend"); err != nil {
+			return all, err
+		}
+		if d.Backend != "" {
+			all = append(all, d)
 		}
 	}
-	return all
+	return all, err
 }
 
 // Available reports why there can be no devices, or nil if the driver is there.
@@ -111,37 +128,37 @@ func Available() error {
 	return conn.Close()
 }
 
-// Connect sets up a free device, with e.Name as its backend identifier, and returns the socket to
-// Serve it on.
-func Connect(sysfs string, e Export) (d Device, fd int, err error) {
+// Connect sets the device up, and returns the socket to Serve it on. The kernel makes the index if need be.
+func (d Device) Connect(e Export) (fd int, err error) {
 	ours, theirs, err := socketPair()
 	if err != nil {
-		return d, -1, err
+		return -1, err
 	}
 	defer closeFD(theirs)
-	reply, err := call(commandConnect, func(a *netlink.AttributeEncoder) {
+	err = call(commandConnect, func(a *netlink.AttributeEncoder) {
+		a.Uint32(attrIndex, uint32(d.Index))
 		a.Uint64(attrSizeBytes, uint64(e.SizeBytes))
 		a.Uint64(attrBlockSizeBytes, uint64(e.BlockBytes))
 		a.Uint64(attrServerFlags, uint64(e.flags()))
 		// Left out, it would be inherited from the index's last user. It must never be sent again.
 		a.Uint64(attrTimeout, 0)
 		a.Uint64(attrDeadConnTimeout, waitForServerSeconds)
-		a.String(attrBackend, e.Name)
+		a.String(attrBackend, d.Backend)
 		putSocket(a, theirs)
 	})
 	if err == nil {
-		d = Device{Backend: e.Name, Sysfs: sysfs}
-		d.Index, err = indexIn(reply)
+		err = d.Check()
 	}
-	// An old kernel ignores the attribute. Its version would not tell of a backport.
-	if err == nil && d.Attribute("backend") == "" {
+	switch {
+	case err == nil:
+		return ours, nil
+	case errors.Is(err, ErrGone): // An old kernel ignores the attribute. Its version would not tell of a backport.
 		err = errors.Join(ErrOldKernel, d.disconnect())
+	case errors.Is(err, unix.EBUSY):
+		err = ErrTaken
 	}
-	if err != nil {
-		closeFD(ours)
-		return d, -1, fmt.Errorf("create an NBD device: %w", err)
-	}
-	return d, ours, nil
+	closeFD(ours)
+	return -1, fmt.Errorf("create %s: %w", d.Path(), err)
 }
 
 // Reconnect gives a device whose socket has died a new one. The kernel resends each unanswered
@@ -187,31 +204,31 @@ func (d Device) Park() error {
 	return d.reconfigure(func(a *netlink.AttributeEncoder) { putSocket(a, theirs) })
 }
 
-// Resize must be called only by a process that will answer the device's requests until it returns.
-// Linux 6.12 waits for all of them while holding the lock that every other call here needs, so if they
-// are stranded it waits for ever.
+// Resize waits for all the device's requests, while it holds the lock that every other call here needs.
+// So they must be answered on the socket that the device has now, whoever is killed meanwhile.
 func (d Device) Resize(sizeBytes int64) error {
 	return d.reconfigure(func(a *netlink.AttributeEncoder) { a.Uint64(attrSizeBytes, uint64(sizeBytes)) })
 }
 
 // Disconnect fails every request, with no flush and no regard for mounts.
 func (d Device) Disconnect() error {
-	if d.Gone() {
+	if err := d.Check(); errors.Is(err, ErrGone) {
 		return nil
+	} else if err != nil {
+		return err
 	}
 	return d.disconnect()
 }
 
 func (d Device) disconnect() error {
-	_, err := call(commandDisconnect, func(a *netlink.AttributeEncoder) { a.Uint32(attrIndex, uint32(d.Index)) })
-	return err
+	return call(commandDisconnect, func(a *netlink.AttributeEncoder) { a.Uint32(attrIndex, uint32(d.Index)) })
 }
 
 func (d Device) reconfigure(change func(*netlink.AttributeEncoder)) error {
-	if d.Gone() {
-		return ErrGone
+	if err := d.Check(); err != nil {
+		return err
 	}
-	_, err := call(commandReconfigure, func(a *netlink.AttributeEncoder) {
+	err := call(commandReconfigure, func(a *netlink.AttributeEncoder) {
 		a.Uint32(attrIndex, uint32(d.Index))
 		a.String(attrBackend, d.Backend)
 		change(a)
@@ -230,21 +247,6 @@ func putSocket(a *netlink.AttributeEncoder, fd int) {
 		})
 		return nil
 	})
-}
-
-func indexIn(reply []genetlink.Message) (int, error) {
-	for _, m := range reply {
-		a, err := netlink.NewAttributeDecoder(m.Data)
-		if err != nil {
-			return 0, err
-		}
-		for a.Next() {
-			if a.Type() == attrIndex {
-				return int(a.Uint32()), a.Err()
-			}
-		}
-	}
-	return 0, errors.New("the kernel did not say which device it chose")
 }
 
 func dial() (*genetlink.Conn, genetlink.Family, error) {
@@ -273,12 +275,12 @@ var caller struct {
 // keepNetlink is short, since the family's number changes if the module is loaded again.
 const keepNetlink = 500 * time.Millisecond
 
-func call(command uint8, attributes func(*netlink.AttributeEncoder)) (_ []genetlink.Message, err error) {
+func call(command uint8, attributes func(*netlink.AttributeEncoder)) (err error) {
 	caller.Lock()
 	defer caller.Unlock()
 	if caller.conn == nil {
 		if caller.conn, caller.family, err = dial(); err != nil {
-			return nil, err
+			return err
 		}
 		time.AfterFunc(keepNetlink, func() {
 			caller.Lock()
@@ -292,17 +294,17 @@ func call(command uint8, attributes func(*netlink.AttributeEncoder)) (_ []genetl
 	attributes(encoder)
 	data, err := encoder.Encode()
 	if err != nil {
-		return nil, err
+		return err
 	}
 	flags := netlink.Request
 	if command != commandConnect { // Which has a reply of its own.
 		flags |= netlink.Acknowledge
 	}
-	reply, err := conn.Execute(genetlink.Message{Header: genetlink.Header{Command: command, Version: family.Version}, Data: data}, family.ID, flags)
+	_, err = conn.Execute(genetlink.Message{Header: genetlink.Header{Command: command, Version: family.Version}, Data: data}, family.ID, flags)
 	if errors.Is(err, os.ErrPermission) {
-		return nil, fmt.Errorf("%w: NBD devices need root (CAP_SYS_ADMIN); --export socket does not", os.ErrPermission)
+		return fmt.Errorf("%w: NBD devices need root (CAP_SYS_ADMIN); --export socket does not", os.ErrPermission)
 	}
-	return reply, err
+	return err
 }
 
 func socketPair() (ours, theirs int, err error) {

@@ -138,6 +138,7 @@ func (c *Conn) begin(h *[requestBytes]byte) {
 		c.close(fmt.Errorf("an NBD write of %d bytes is over the limit of %d", length, MaxPayloadBytes))
 		return
 	case op == opDisconnect:
+		c.ending.Goodbye = true
 		c.Drain()
 		return
 	}

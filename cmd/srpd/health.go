@@ -61,12 +61,13 @@ func exitUnknown(cmd *cobra.Command, err error) {
 // as the daemon has left names for them.
 func countExports(g *globals) int {
 	onNBD := 0
-	for _, d := range nbd.Devices(string(g.sysfs)) {
+	devices, _ := nbd.List(string(g.sysfs))
+	for _, d := range devices {
 		if strings.HasPrefix(d.Backend, export.NamePrefix) {
 			onNBD++
 		}
 	}
-	named := len(blockdev.NamesDir(namesDir(g.socket)).Disks())
+	named, _ := blockdev.NamesDir(namesDir(g.socket)).Disks()
 	onUblk, _ := filepath.Glob(filepath.Join(string(g.sysfs), "block/ublkb*"))
-	return onNBD + min(len(onUblk), max(named-onNBD, 0)) + daemon.LeftSockets(exportsDir(g.socket))
+	return onNBD + min(len(onUblk), max(len(named)-onNBD, 0)) + daemon.LeftSockets(exportsDir(g.socket))
 }

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
+	"runtime"
 	"runtime/debug"
 	"strings"
 	"syscall"
@@ -16,8 +17,10 @@ import (
 
 	"srpd/internal/control"
 	"srpd/internal/export/blockdev"
+	"srpd/internal/export/nbddev"
 	"srpd/internal/export/nbddev/resize"
 	"srpd/internal/export/ublkdev"
+	"srpd/internal/process"
 	"srpd/internal/text"
 )
 
@@ -36,11 +39,21 @@ func buildVersion() string {
 
 func isAgent() bool { return len(os.Args) == 2 && os.Args[1] == blockdev.AgentCommand }
 
+func init() {
+	if isAgent() {
+		runtime.LockOSThread() // So that main runs on the main thread.
+	}
+}
+
 // runAgent is the daemon's helper process.
 func runAgent() {
 	// Neither a shutdown's sweep of signals nor the daemon's end should cut a job short.
 	signal.Ignore(syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGPIPE)
-	blockdev.RunAgent(os.Stdin, os.Stdout, ublkdev.RunJob)
+	_ = process.DeferUnmounts() // The daemon has warned of a failure.
+	blockdev.RunAgent(os.Stdin, os.Stdout, blockdev.DriverJobs{
+		nbddev.ResizeJob:   blockdev.OnCallersThread(resize.Job.Run),
+		ublkdev.ControlJob: blockdev.OnAnyThread(ublkdev.Job.Run),
+	})
 }
 
 // Exit codes. Scripts depend on them.
@@ -53,6 +66,7 @@ const (
 	exitBusy        = 6
 	exitConflict    = 7
 	exitUnsupported = 8
+	exitTimedOut    = 9
 )
 
 const exitCodeHelp = `Exit codes:
@@ -64,15 +78,12 @@ const exitCodeHelp = `Exit codes:
   5  no such target, path or device
   6  a device is in use, or would lose its last working path
   7  a reservation, or the lack of a key, forbids it
-  8  the target has no persistent reservations`
+  8  the target has no persistent reservations
+  9  wait ran out of time`
 
 func main() {
 	if isAgent() {
 		runAgent()
-		return
-	}
-	if len(os.Args) == 2 && os.Args[1] == resize.Command {
-		resize.RunHelper(os.Stdin, os.Stdout)
 		return
 	}
 	root := newRootCommand()
@@ -122,6 +133,8 @@ func exitCode(err error) int {
 		return exitNoDaemon
 	case errors.Is(err, control.ErrNoPrivilege):
 		return exitNoPrivilege
+	case errors.Is(err, errNotReady):
+		return exitTimedOut
 	}
 	return exitFailed
 }

@@ -8,8 +8,10 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+	"go.uber.org/zap"
 
 	"srpd/internal/control"
+	"srpd/internal/export/blockdev"
 	"srpd/internal/export/nbddev"
 	"srpd/internal/export/nbddev/resize"
 	"srpd/internal/export/ublkdev"
@@ -21,7 +23,7 @@ func newReleaseCommand(g *globals) *cobra.Command {
 		Short: "Remove a device for which no daemon can come back",
 		Long: `Remove one of srpd's devices that has no daemon. The I/O that waits for one fails,
 and writes that were not flushed are lost, as in a power cut.`,
-		Example: "  srpd release /dev/nbd0",
+		Example: "  srpd release /dev/nbd1000",
 		Args:    takesArgs(1, 1, "one device"),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			name := deviceName(args[0])
@@ -36,7 +38,9 @@ and writes that were not flushed are lost, as in a power cut.`,
 			if strings.HasPrefix(name, "ublk") {
 				return ublkdev.Release(name)
 			}
-			return nbddev.Release(string(g.sysfs), name, resize.Dir(resizeDir(g.socket)))
+			host := &blockdev.Host{Sysfs: string(g.sysfs), Log: zap.NewNop(), Names: blockdev.NamesDir(namesDir(g.socket))}
+			driver := nbddev.Driver{Host: host, Resizes: resize.Dir(resizeDir(g.socket))}
+			return driver.Release(name)
 		},
 	}
 }

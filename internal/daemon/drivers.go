@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 
@@ -23,25 +24,33 @@ func (o orphans) exist() bool { return len(o.devices) > 0 }
 // path names them in a message.
 func (o orphans) path() string { return o.devices[0].Path }
 
-// orphans is for a caller inside the gate.
+// unsure says that there may be none.
+func (o orphans) unsure() bool { return o.exist() && o.devices[0].Err != nil }
+
+// orphans is for a caller inside the gate. A driver that cannot look leaves only its own kind of disk in doubt.
 func (p *parts) orphans() map[initiator.DiskID]orphans {
-	return p.drivers.orphans(slices.Collect(maps.Keys(p.model.devices)))
+	return p.drivers.find(slices.Collect(maps.Keys(p.model.devices)), func(id initiator.DiskID, kind config.Export) bool {
+		return cmp.Or(p.model.devices[id].kind, config.ExportDevice) == kind
+	})
 }
 
 func (all drivers) orphans(known []initiator.DiskID) map[initiator.DiskID]orphans {
+	return all.find(known, func(initiator.DiskID, config.Export) bool { return true })
+}
+
+func (all drivers) find(known []initiator.DiskID, mayBe func(initiator.DiskID, config.Export) bool) map[initiator.DiskID]orphans {
 	found := map[initiator.DiskID]orphans{}
 	for kind, driver := range all {
 		for id, devices := range driver.Orphans(known) {
-			found[id] = orphans{kind, devices}
+			if o := (orphans{kind, devices}); !o.unsure() || mayBe(id, kind) && !found[id].exist() {
+				found[id] = o
+			}
 		}
 	}
 	return found
 }
 
-func (all drivers) uncertain(kind config.Export) bool {
-	driver, ok := all[kind].(export.Uncertain)
-	return ok && driver.Uncertain()
-}
+func (drivers) uncertain(config.Export) bool { return false }
 
 // exportSettings looks up what the config gives by name.
 func exportSettings(cfg *config.Config) (export.Settings, error) {

@@ -5,9 +5,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
-	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -16,7 +14,6 @@ import (
 	"srpd/internal/control"
 	"srpd/internal/engine"
 	"srpd/internal/export/blockdev"
-	"srpd/internal/sysfs"
 	"srpd/internal/text"
 	"srpd/transport"
 )
@@ -265,9 +262,8 @@ func showDeviceSize(out *control.Device) {
 	if !inKernel {
 		return
 	}
-	const sectorBytes = 512
-	sectors, _ := strconv.ParseInt(sysfs.Read(filepath.Join(blockSysfs, "block", name, "size")), 10, 64)
-	if size := sectors * sectorBytes; size > 0 && size < out.SizeBytes {
+	size, _ := blockdev.Device{Name: name, Sysfs: blockSysfs}.SizeBytes()
+	if size > 0 && size < out.SizeBytes {
 		out.SizeBytes, out.LUNSizeBytes = size, out.SizeBytes
 	}
 }

@@ -15,7 +15,11 @@ import (
 )
 
 func (e *exam) attribute(name string) string {
-	return sysfs.Read(filepath.Join(string(e.Sysfs), name))
+	text, err := sysfs.Read(filepath.Join(string(e.Sysfs), name))
+	if err != nil {
+		e.add(Warn, "kernel", err.Error(), "run doctor again, as root")
+	}
+	return text
 }
 
 // deviceDriver only warns, since a vendor's kernel may have a later one's fixes.
@@ -52,7 +56,11 @@ func (e *exam) ublkDriver() {
 func (e *exam) exports() {
 	if errors.Is(e.StatusErr, control.ErrNoDaemon) {
 		paths := e.UblkDevices
-		for _, d := range nbd.Devices(string(e.Sysfs)) {
+		devices, err := nbd.List(string(e.Sysfs))
+		if err != nil {
+			e.add(Warn, "device", "cannot list the NBD devices: "+err.Error(), "run doctor again, as root")
+		}
+		for _, d := range devices {
 			if strings.HasPrefix(d.Backend, export.NamePrefix) {
 				paths = append(paths, d.Path())
 			}
@@ -67,7 +75,11 @@ func (e *exam) exports() {
 	}
 	for _, d := range e.Status.Devices {
 		if d.Warning != "" {
-			e.add(Warn, "device", d.Path+": "+d.Warning, `if that is not meant, mend it and run "srpd rescan"`)
+			fix := `if that is not meant, mend it and run "srpd rescan"`
+			if d.LUNSizeBytes > 0 {
+				fix = fmt.Sprintf(`unmount it, then "srpd detach %s" and "srpd attach %[1]s"`, d.ID)
+			}
+			e.add(Warn, "device", d.Label()+": "+d.Warning, fix)
 		}
 	}
 }

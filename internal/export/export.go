@@ -7,6 +7,7 @@ package export
 
 import (
 	"context"
+	"fmt"
 
 	"srpd/initiator"
 	"srpd/internal/engine"
@@ -17,17 +18,11 @@ type Driver interface {
 	// Available reports why this host can have no such export, or nil if it can.
 	Available() error
 	// Orphans finds, by disk, the devices that outlive a daemon, whether or not they are served now. A
-	// disk has several only if all but one were disconnected while something held them open. known
-	// is for a driver whose devices have no room for a disk's whole ID.
+	// disk has several only if all but one were disconnected while something held them open. If the
+	// driver cannot look at every device, each known disk has a last one with the error.
 	Orphans(known []initiator.DiskID) map[initiator.DiskID][]Orphan
 	// Attach serves a disk on one of its orphans, or else on something new.
 	Attach(disk *engine.Disk, r Request) (Export, error)
-}
-
-// An Uncertain driver can be unable to ask the kernel whose its devices are.
-type Uncertain interface {
-	// Uncertain reports whether Orphans may be missing some now.
-	Uncertain() bool
 }
 
 // An Orphan is a kernel device that a daemon has made.
@@ -35,6 +30,18 @@ type Orphan struct {
 	Index     int // The kernel's number for it.
 	Path      string
 	SizeBytes int64
+	// Err says that there may be such a device, and why nothing is known of it. Attach then fails.
+	Err error
+}
+
+// AddUnsure gives each disk the Orphan that stands for an error, unless that is nil.
+func AddUnsure(found map[initiator.DiskID][]Orphan, disks []initiator.DiskID, err error) {
+	if err == nil {
+		return
+	}
+	for _, id := range disks {
+		found[id] = append(found[id], Orphan{Path: "its device", Err: fmt.Errorf("cannot look for the disk's device: %w", err)})
+	}
 }
 
 // A Request says how to attach a disk.
@@ -66,7 +73,8 @@ type Export interface {
 	// Configure replaces the settings.
 	Configure(Settings) error
 
-	// InUse reports whether anything has the export open now.
+	// InUse reports whether anything has the export open, under any name and in any namespace. When
+	// that is unsure it is true, and so it is with every error.
 	InUse(ctx context.Context) (bool, error)
 	// Claim keeps new users away until release is called. It returns a BusyError if there are any.
 	Claim(ctx context.Context) (release func(), err error)

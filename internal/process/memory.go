@@ -11,7 +11,11 @@ import (
 const spareKiB = 8 << 10
 
 // MemoryIsShort reports whether more memory might have to wait for dirty pages, which may be waiting for us.
-func MemoryIsShort() bool { return shortOf(sysfs.Read("/proc/meminfo")) }
+// When that cannot be read, it might.
+func MemoryIsShort() bool {
+	meminfo, err := sysfs.Read("/proc/meminfo")
+	return err != nil || shortOf(meminfo)
+}
 
 func shortOf(meminfo string) bool {
 	kib := func(name string) int64 {

@@ -42,6 +42,7 @@ func Protect() (warnings []error) {
 	}
 	warn("cannot lock memory (%w; it takes CAP_IPC_LOCK or an unlimited memlock): I/O may stall when memory is short", lockMemory())
 	warn("cannot leave the OOM killer's list (%w; it takes CAP_SYS_RESOURCE)", os.WriteFile("/proc/self/oom_score_adj", []byte("-1000"), 0))
+	warn("cannot hold the mount namespace (%w): if it has the last mount of a device, the daemon will be unable to exit", DeferUnmounts())
 	return warnings
 }
 

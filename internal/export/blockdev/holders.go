@@ -8,7 +8,8 @@ import (
 	"srpd/internal/text"
 )
 
-// holders names the devices that are built on this one or its partitions.
+// holders names the devices that are built on this one or its partitions. It only words a refusal: an
+// exclusive open finds any that it misses.
 func (d Device) holders() (names []string) {
 	for _, pattern := range []string{"holders/*", d.Name + "p*/holders/*"} {
 		links, _ := filepath.Glob(d.file(pattern))
@@ -20,7 +21,9 @@ func (d Device) holders() (names []string) {
 }
 
 func (d Device) describe() string {
-	name, uuid := text.Clean(d.read("dm/name")), d.read("dm/uuid")
+	name, _ := d.read("dm/name")
+	name = text.Clean(name)
+	uuid, _ := d.read("dm/uuid")
 	_, notMD := os.Stat(d.file("md"))
 	switch {
 	case strings.HasPrefix(uuid, "LVM-"):

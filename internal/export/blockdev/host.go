@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+	"golang.org/x/sync/singleflight"
 
 	"srpd/initiator"
 	"srpd/internal/engine"
@@ -22,16 +23,18 @@ type Host struct {
 	Log   *zap.Logger
 	Names NamesDir
 
-	agent Agent
+	agent    Agent
+	censuses censusCache
 }
 
-// Delegate has the agent pass a request, as JSON, to the function that RunAgent was given.
-func (h *Host) Delegate(request any) error {
+// Delegate has the agent do a driver's job, which it passes as JSON to the function that RunAgent has for it.
+func (h *Host) Delegate(kind DriverJob, request any) error {
 	encoded, err := json.Marshal(request)
 	if err != nil {
 		return err
 	}
-	return h.agent.do(context.Background(), job{Kind: jobDriver, Request: encoded})
+	_, err = h.agent.do(context.Background(), job{Kind: jobDriver, Driver: kind, Request: encoded})
+	return err
 }
 
 // Opened is a device that is being served.
@@ -59,7 +62,7 @@ func (h *Host) Keep(ctx context.Context, info initiator.Info, r export.Request, 
 	if o.Fresh {
 		want.connects = 1
 	}
-	k := &Keeper{newKeeper(&h.agent, log, want, info.ReadOnly || r.WasReadOnly), h, info.Identity}
+	k := &Keeper{keeper: newKeeper(&h.agent, log, want, info.ReadOnly || r.WasReadOnly), host: h, identity: info.Identity}
 	go k.run(ctx)
 	return k, nil
 }
@@ -70,6 +73,7 @@ type Keeper struct {
 	*keeper
 	host     *Host
 	identity initiator.Identity
+	probes   singleflight.Group
 }
 
 // Device is the one that the disk has now.
@@ -85,8 +89,10 @@ func (k *Keeper) Path() string { return k.Device().Path() }
 // Protect says whether the disk is read-only.
 func (k *Keeper) Protect(readOnly bool) { k.change(func(w *wish) { w.readOnly = readOnly }) }
 
-// Replace says that the disk has a new device.
-func (k *Keeper) Replace(d Device) {
+// Replace gives the disk a new device, since another program has taken the last away. event says how.
+func (k *Keeper) Replace(d Device, event string) {
+	k.warn(zap.ErrorLevel, fmt.Sprintf("%s at %s, so whatever had %s open has lost its disk; close or unmount that, and use %s",
+		event, time.Now().Format(time.DateTime), k.Path(), d.Path()))
 	k.change(func(w *wish) { w.device, w.connects = d, w.connects+1 })
 }
 
@@ -99,17 +105,10 @@ func (k *Keeper) Configure(s export.Settings) error {
 	return err
 }
 
-// InUse implements export.Export.
-func (k *Keeper) InUse(ctx context.Context) (bool, error) { return k.host.agent.InUse(ctx, k.Device()) }
-
-// Claim implements export.Export.
-func (k *Keeper) Claim(ctx context.Context) (release func(), err error) {
-	return k.host.agent.Claim(ctx, k.Device())
-}
-
-// AwaitReady does export.Export's Ready. refresh brings the keeper up to date, on the loop. sized
-// reports whether the device has done what it can about the disk's size.
-func (k *Keeper) AwaitReady(ctx context.Context, disk *engine.Disk, refresh func(), sized func(bytes int64) bool) error {
+// AwaitReady does export.Export's Ready. refresh brings the keeper up to date, on the loop. cannotGrow
+// reports whether the device has to stay smaller than its disk.
+func (k *Keeper) AwaitReady(ctx context.Context, disk *engine.Disk, refresh func(), cannotGrow func() bool) error {
+	k.dropShownEvent()
 	k.wake.Raise()
 	for pause := time.Millisecond; ; pause = min(2*pause, readyGap) {
 		var state initiator.DiskState
@@ -122,8 +121,15 @@ func (k *Keeper) AwaitReady(ctx context.Context, disk *engine.Disk, refresh func
 		if state != initiator.DiskServing {
 			return nil // Its state says why.
 		}
-		if settled, err := k.settled(); err != nil || settled && sized(sizeBytes) {
+		settled, err := k.settled()
+		if err != nil {
 			return err
+		}
+		if settled {
+			has, err := k.Device().SizeBytes()
+			if err != nil || has >= sizeBytes || cannotGrow() {
+				return err
+			}
 		}
 		select {
 		case <-time.After(pause):
@@ -146,11 +152,18 @@ func (k *Keeper) Forget() {
 	k.host.Names.Remove(k.identity.ID)
 }
 
-// CheckFit refuses an orphan whose users would misread the disk as it now is.
+// GrowthAdvice says how to get a device of the LUN's new size, where this one cannot be resized.
+func (k *Keeper) GrowthAdvice() string {
+	return fmt.Sprintf("unmount it, then run 'srpd detach %s' and 'srpd attach %[1]s'", k.identity.ID)
+}
+
+// CheckFit refuses an orphan whose users would misread the disk as it now is. blockBytes is 0 if it is unknown.
 func CheckFit(path string, sizeBytes int64, blockBytes int, info initiator.Info) error {
-	if sizeBytes > info.SizeBytes || sizeBytes > 0 && blockBytes != info.BlockBytes {
-		return fmt.Errorf("%s has %d bytes in blocks of %d, but its LUN now has %d in blocks of %d",
-			path, sizeBytes, blockBytes, info.SizeBytes, info.BlockBytes)
+	switch {
+	case sizeBytes > info.SizeBytes:
+		return fmt.Errorf("%s has %d bytes, but its LUN now has %d", path, sizeBytes, info.SizeBytes)
+	case sizeBytes > 0 && blockBytes != 0 && blockBytes != info.BlockBytes:
+		return fmt.Errorf("%s has blocks of %d bytes, but its LUN now has blocks of %d", path, blockBytes, info.BlockBytes)
 	}
 	return nil
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
 
 	"srpd/internal/wake"
 )
@@ -18,14 +19,15 @@ const (
 )
 
 var tuning = []Attribute{
+	{File: "queue/io_timeout", Value: "900"}, // How soon a request is resent to a new daemon. It fails nothing.
 	{File: "queue/scheduler", Value: "none"},
 	{File: "queue/max_sectors_kb", Value: "1024"}, // A request then always fits the disk's reserve.
-	{File: "queue/io_timeout", Value: "1000"},     // How soon a request is resent to a new daemon. It fails nothing.
+	{File: "queue/io_timeout", Value: "1000"},     // This value marks a device as set up.
 }
 
 // A blockAgent does the jobs that open a device or change its queue.
 type blockAgent interface {
-	Prepare(context.Context, Device, Setup) error
+	Prepare(context.Context, Device, Setup) (warning string, err error)
 	SetReadOnly(context.Context, Device, bool) error
 }
 
@@ -37,11 +39,13 @@ type keeper struct {
 	wake  wake.Signal
 	done  chan struct{}
 
-	mu       sync.Mutex
-	want     wish
-	have     wish // As of the last round that succeeded.
-	failures int  // In a row.
-	err      error
+	mu         sync.Mutex
+	want       wish
+	have       wish // As of the last round that succeeded.
+	failures   int  // In a row.
+	err        error
+	event      string // A warning that stays until the first rescan after it was shown.
+	eventShown bool
 
 	// protected says that the flag is ours to clear, and not an administrator's. run owns it until done
 	// is closed.
@@ -103,11 +107,14 @@ func (k *keeper) run(ctx context.Context) {
 func (k *keeper) mend(ctx context.Context, want, have wish) (err error) {
 	if fresh := want.connects != have.connects; fresh {
 		k.protected = want.readOnly
-		err = k.agent.Prepare(ctx, want.device, Setup{Tuning: want.freshTuning(), Fresh: true, ReadOnly: want.readOnly})
-	} else if want.device != have.device && !want.device.Tuned(tuning) {
-		err = k.agent.Prepare(ctx, want.device, Setup{Tuning: tuning})
+		err = k.prepare(ctx, want.device, Setup{Tuning: want.freshTuning(), Fresh: true, ReadOnly: want.readOnly})
+	} else if want.device != have.device {
+		err = k.prepare(ctx, want.device, Setup{Tuning: tuning})
 	}
-	switch flag := want.device.ReadOnly(); {
+	flag, flagErr := want.device.ReadOnly()
+	switch {
+	case flagErr != nil:
+		return flagErr
 	case flag == want.readOnly:
 		k.protected = k.protected && flag
 	case want.readOnly || k.protected:
@@ -118,6 +125,29 @@ func (k *keeper) mend(ctx context.Context, want, have wish) (err error) {
 		k.protected = want.readOnly
 	}
 	return err
+}
+
+func (k *keeper) prepare(ctx context.Context, d Device, s Setup) error {
+	warning, err := k.agent.Prepare(ctx, d, s)
+	if warning != "" {
+		k.warn(zap.WarnLevel, warning)
+	}
+	return err
+}
+
+func (k *keeper) warn(level zapcore.Level, event string) {
+	k.log.Log(level, event)
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.event, k.eventShown = event+" ('srpd rescan' clears this)", false
+}
+
+func (k *keeper) dropShownEvent() {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.eventShown {
+		k.event = ""
+	}
 }
 
 func (k *keeper) record(did wish, err error) (failures int) {
@@ -142,18 +172,28 @@ func (k *keeper) settled() (bool, error) {
 	if failures > 1 {
 		return false, err
 	}
-	return want == have && failures == 0 && (!want.readOnly || want.device.ReadOnly()), nil
+	if want != have || failures > 0 {
+		return false, nil
+	}
+	if want.readOnly {
+		return want.device.ReadOnly()
+	}
+	return true, nil
 }
 
 // Warning says what is wrong that may stay so.
 func (k *keeper) Warning() string {
 	k.mu.Lock()
-	want, have, err := k.want, k.have, k.err
+	want, have, event, err := k.want, k.have, k.event, k.err
+	k.eventShown = err == nil
 	k.mu.Unlock()
-	switch {
-	case err != nil:
+	if err != nil {
 		return "cannot set the device up: " + err.Error()
-	case want == have && !want.readOnly && want.device.ReadOnly():
+	}
+	if event != "" || want != have || want.readOnly {
+		return event
+	}
+	if flag, _ := want.device.ReadOnly(); flag {
 		return "the LUN is writable, but the kernel's device is read-only; 'blockdev --setrw " + want.device.Path() + "' clears that"
 	}
 	return ""

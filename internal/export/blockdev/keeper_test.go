@@ -35,11 +35,16 @@ func (a *fakeAgent) setFlag(on bool) error {
 	return a.write("ro", map[bool]string{false: "0", true: "1"}[on])
 }
 
-var errDied = errors.New("the helper process ended early")
+func (a *fakeAgent) has(attribute Attribute) bool {
+	has, _ := a.device.has(attribute)
+	return has
+}
 
-func (a *fakeAgent) Prepare(_ context.Context, _ Device, s Setup) (err error) {
+func (a *fakeAgent) readOnly() bool { return a.has(Attribute{"ro", "1"}) }
+
+func (a *fakeAgent) Prepare(_ context.Context, _ Device, s Setup) (_ string, err error) {
 	if a.deaths.Add(-1) >= 0 {
-		return errDied
+		return "", errEndedEarly
 	}
 	for _, attribute := range s.Tuning {
 		err = errors.Join(err, a.write(attribute.File, attribute.Value))
@@ -47,12 +52,12 @@ func (a *fakeAgent) Prepare(_ context.Context, _ Device, s Setup) (err error) {
 	if s.Fresh {
 		err = errors.Join(err, a.setFlag(s.ReadOnly))
 	}
-	return err
+	return "", err
 }
 
 func (a *fakeAgent) SetReadOnly(_ context.Context, _ Device, on bool) error {
 	if a.deaths.Add(-1) >= 0 {
-		return errDied
+		return errEndedEarly
 	}
 	return a.setFlag(on)
 }
@@ -101,8 +106,8 @@ func TestKeeperMendsWhatItFinds(t *testing.T) {
 				}
 				k := startKeeper(t, a, wish{connects: c.connects, readOnly: c.readOnly}, c.ours)
 				await(t, "it to settle", k.isSettled)
-				if a.device.ReadOnly() != c.wantRO || !a.device.Tuned(tuning) {
-					t.Errorf("read-only is %v and tuned is %v", a.device.ReadOnly(), a.device.Tuned(tuning))
+				if a.readOnly() != c.wantRO || !a.has(tuning[len(tuning)-1]) {
+					t.Errorf("read-only is %v and tuned is %v", a.readOnly(), a.has(tuning[len(tuning)-1]))
 				}
 				if warning := k.Warning(); strings.Contains(warning, "--setrw") != (c.wantRO && !c.readOnly) {
 					t.Errorf("the warning is %q", warning)
@@ -120,7 +125,7 @@ func TestKeeperFollowsTheDiskAndNamesALastingFailure(t *testing.T) {
 	a.deaths.Store(1 << 20)
 	k.change(func(w *wish) { w.readOnly = true })
 	await(t, "the failure", func() bool { _, err := k.settled(); return err != nil })
-	if !strings.Contains(k.Warning(), errDied.Error()) {
+	if !strings.Contains(k.Warning(), errEndedEarly.Error()) {
 		t.Errorf("the warning is %q", k.Warning())
 	}
 	a.deaths.Store(0)
@@ -129,9 +134,9 @@ func TestKeeperFollowsTheDiskAndNamesALastingFailure(t *testing.T) {
 	if err := a.setFlag(false); err != nil {
 		t.Fatal(err)
 	}
-	await(t, "the flag to be set again", a.device.ReadOnly)
+	await(t, "the flag to be set again", a.readOnly)
 	k.change(func(w *wish) { w.readOnly = false })
-	await(t, "the flag to be cleared", func() bool { return k.isSettled() && !a.device.ReadOnly() })
+	await(t, "the flag to be cleared", func() bool { return k.isSettled() && !a.readOnly() })
 }
 
 func TestReadAheadIsTwoOptimalTransfers(t *testing.T) {

@@ -12,8 +12,11 @@ import (
 	"regexp"
 	"strings"
 
+	"github.com/google/renameio/v2"
+
 	"srpd/initiator"
 	"srpd/internal/export"
+	"srpd/internal/sysfs"
 )
 
 // A NamesDir has a file of udev properties for each disk. The udev rules know its usual place.
@@ -59,15 +62,15 @@ func (dir NamesDir) file(id initiator.DiskID) string {
 
 // Write replaces a disk's file, and reports whether that changed it.
 func (dir NamesDir) Write(id initiator.Identity, alias string) (changed bool, err error) {
-	file, want := dir.file(id.ID), properties(id, alias)
+	return dir.replace(dir.file(id.ID), properties(id, alias))
+}
+
+func (dir NamesDir) replace(file string, want []byte) (changed bool, err error) {
 	if have, err := os.ReadFile(file); err == nil && bytes.Equal(have, want) {
 		return false, nil
 	}
 	if err = os.MkdirAll(string(dir), 0o755); err == nil {
-		err = os.WriteFile(file+".new", want, 0o644)
-	}
-	if err == nil {
-		err = os.Rename(file+".new", file)
+		err = renameio.WriteFile(file, want, 0o644, renameio.WithTempDir(string(dir)))
 	}
 	if err != nil {
 		return false, fmt.Errorf("name the device for udev: %w", err)
@@ -75,15 +78,40 @@ func (dir NamesDir) Write(id initiator.Identity, alias string) (changed bool, er
 	return true, nil
 }
 
+// A Note is what sysfs does not say of an NBD device, or not without waiting. It is a file of the device's name.
+type Note struct {
+	BlockBytes int // 0 if it is unknown.
+	// Dead says that it has been disconnected. It looks the same until it is closed, but must have no links.
+	Dead bool
+}
+
+const noteFormat = "SRPD_BLOCK_BYTES=%d\nSRPD_DEAD=%t\n"
+
+// Note gives the zero value for a device that has none.
+func (dir NamesDir) Note(device string) (n Note, err error) {
+	text, err := sysfs.Read(filepath.Join(string(dir), device))
+	_, _ = fmt.Sscanf(text+"\n", noteFormat, &n.BlockBytes, &n.Dead)
+	return n, err
+}
+
+// SetNote replaces a device's.
+func (dir NamesDir) SetNote(device string, n Note) error {
+	_, err := dir.replace(filepath.Join(string(dir), device), fmt.Appendf(nil, noteFormat, n.BlockBytes, n.Dead))
+	return err
+}
+
+// DropNote leaves a device without one.
+func (dir NamesDir) DropNote(device string) { _ = os.Remove(filepath.Join(string(dir), device)) }
+
 // Disks lists those that have a file.
-func (dir NamesDir) Disks() (ids []initiator.DiskID) {
-	entries, _ := os.ReadDir(string(dir))
-	for _, e := range entries {
-		if id, ok := strings.CutPrefix(e.Name(), export.NamePrefix); ok {
+func (dir NamesDir) Disks() (ids []initiator.DiskID, err error) {
+	names, err := sysfs.List(string(dir))
+	for _, name := range names {
+		if id, ok := strings.CutPrefix(name, export.NamePrefix); ok {
 			ids = append(ids, initiator.DiskID(id))
 		}
 	}
-	return ids
+	return ids, err
 }
 
 // Remove is for a disk whose device has gone.
@@ -91,10 +119,10 @@ func (dir NamesDir) Remove(id initiator.DiskID) { _ = os.Remove(dir.file(id)) }
 
 // Announce has udev run its rules for the device and its partitions again.
 func (d Device) Announce() error {
-	files, _ := filepath.Glob(d.file(d.Name + "p*/uevent"))
-	var errs []error
-	for _, file := range append(files, d.file("uevent")) {
-		if err := os.WriteFile(file, []byte("change"), 0); !errors.Is(err, fs.ErrNotExist) {
+	partitions, err := d.partitionNames()
+	errs := []error{err}
+	for _, dir := range append(partitions, ".") {
+		if err := os.WriteFile(d.file(dir+"/uevent"), []byte("change"), 0); !errors.Is(err, fs.ErrNotExist) {
 			errs = append(errs, err)
 		}
 	}

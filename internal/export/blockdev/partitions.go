@@ -1,125 +1,200 @@
 package blockdev
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
-
-	"srpd/internal/sysfs"
 )
 
-// maxExtendedSectors is what the kernel shows of a DOS extended partition, whatever its size.
-const maxExtendedSectors = 8
+// A Scan says who reads a device's partition table.
+type Scan string
+
+// The kinds of Scan.
+const (
+	ScanOnOpen    Scan = ""           // The kernel, by itself.
+	ScanOnRequest Scan = "on request" // The kernel, when it is asked.
+	ScanNever     Scan = "never"      // srpd, which then tells the kernel of each partition.
+)
+
+// Why the kernel has not taken a whole table.
+var (
+	errPartitionInUse = errors.New("is in use, so the kernel keeps the old place and size; unmount it, and run this again")
+	errOverlap        = errors.New(`overlaps another, and this kernel's ublk cannot show both; use export = "device"`)
+)
+
+// UpdatePartitions makes the kernel's partitions those of the device's table. It waits for I/O.
+func (d Device) UpdatePartitions() error {
+	if d.Scan == ScanOnOpen {
+		return nil
+	}
+	file, err := d.open(os.O_RDONLY | unix.O_DIRECT)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = file.Close() }()
+	if d.Scan == ScanNever {
+		return d.copyTable(file)
+	}
+	err = unix.IoctlSetInt(int(file.Fd()), unix.BLKRRPART, 0)
+	if errors.Is(err, unix.EBUSY) {
+		return fmt.Errorf("the device or a partition %w", errPartitionInUse)
+	}
+	return err
+}
 
 type extent struct{ start, sectors int64 }
 
 // A table gives partitions by their numbers.
 type table map[int]extent
 
-// ErrPartitionInUse is a table that the kernel has not taken whole.
-var ErrPartitionInUse = errors.New("a partition that is in use keeps its old place and size; unmount it, and run this again")
-
-// UpdatePartitions makes the kernel's partitions those of the device's table. It leaves alone any
-// that are right, which "partx --update" would remove for a moment. It waits for I/O.
-func (d Device) UpdatePartitions() error {
-	want, err := d.readTable()
-	if err != nil {
-		return fmt.Errorf("read the partition table: %w", err)
-	}
-	for _, args := range d.partitions().changesTo(want) {
-		if _, err := d.partx(args...); err != nil {
-			return err
-		}
-	}
-	if slices.ContainsFunc(d.partitions().changesTo(want), func(args []string) bool { return args[0] == "--delete" }) {
-		return ErrPartitionInUse
-	}
-	return nil
-}
-
-// readTable tells no table from one that cannot be read, for which partx fails alike.
-func (d Device) readTable() (table, error) {
-	list := func() (string, error) { return d.partx("--raw", "--noheadings", "--output", "NR,START,SECTORS") }
-	listed, err := list()
-	if err == nil && listed == "" {
-		if err = d.readStart(); err == nil && len(d.partitions()) > 0 {
-			listed, err = list() // The disk may only just have come back.
-		}
-	}
-	return parseTable(listed), err
-}
-
-func (d Device) readStart() error {
-	file, err := os.OpenFile(d.Path(), os.O_RDONLY|unix.O_DIRECT, 0)
+// copyTable leaves alone the partitions that are right, which "partx --update" would remove for a moment.
+func (d Device) copyTable(file *os.File) error {
+	have, err := d.partitions()
 	if err != nil {
 		return err
 	}
-	defer func() { _ = file.Close() }()
+	want, err := d.readTable(file, len(have) > 0)
+	if err != nil {
+		return fmt.Errorf("read the partition table: %w", err)
+	}
+	var left error
+	for _, c := range have.changesTo(want) {
+		switch err := c.apply(file); {
+		case errors.Is(err, unix.EBUSY) && c.op == unix.BLKPG_DEL_PARTITION:
+			left = cmp.Or(left, fmt.Errorf("partition %d %w", c.number, errPartitionInUse))
+		case errors.Is(err, unix.EBUSY):
+			left = cmp.Or(left, fmt.Errorf("partition %d %w", c.number, errOverlap))
+		case err != nil && !errors.Is(err, unix.ENXIO): // Another run may have deleted it.
+			return fmt.Errorf("change partition %d: %w", c.number, err)
+		}
+	}
+	if left != nil {
+		// The kernel also refuses a partition that another run has just added.
+		if have, err = d.partitions(); err == nil && maps.Equal(have, want) {
+			return nil
+		}
+	}
+	return left
+}
+
+// readTable tells no table from one that cannot be read, for which partx fails alike.
+func (d Device) readTable(file *os.File, hadOne bool) (table, error) {
+	listed, err := partx(file)
+	if err == nil && listed == "" {
+		if err = readStart(file); err == nil && hadOne {
+			listed, err = partx(file) // The disk may only just have come back.
+		}
+	}
+	sizeBytes, sizeErr := d.SizeBytes()
+	blockBytes, blockErr := unix.IoctlGetInt(int(file.Fd()), unix.BLKSSZGET)
+	return parseTable(listed, sizeBytes/sectorBytes, int64(blockBytes/sectorBytes)), errors.Join(err, sizeErr, blockErr)
+}
+
+func readStart(file *os.File) error {
 	page, err := unix.Mmap(-1, 0, os.Getpagesize(), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	if err != nil {
 		return err
 	}
 	defer func() { _ = unix.Munmap(page) }()
-	_, err = file.Read(page)
+	_, err = file.ReadAt(page, 0)
 	return err
 }
 
-// partx fails only if that cannot be run to its end.
-func (d Device) partx(args ...string) (string, error) {
-	out, err := exec.Command("partx", append(args, d.Path())...).Output()
+// partx lists the table. It fails only if that program cannot be run to its end.
+func partx(file *os.File) (string, error) {
+	cmd := exec.Command("partx", "--raw", "--noheadings", "--output", "NR,START,SECTORS,SCHEME,TYPE", "-", "/proc/self/fd/3")
+	cmd.ExtraFiles = []*os.File{file}
+	out, err := cmd.Output()
 	if exit, ran := errors.AsType[*exec.ExitError](err); ran && exit.Exited() {
 		err = nil
 	}
 	return string(out), err
 }
 
-func parseTable(listed string) table {
+// parseTable gives the partitions as Linux would make them. It cuts one off at the disk's end, and shows
+// only the head of an extended one.
+func parseTable(listed string, diskSectors, blockSectors int64) table {
 	t := table{}
 	for line := range strings.Lines(listed) {
 		var number int
 		var e extent
-		if _, err := fmt.Sscan(line, &number, &e.start, &e.sectors); err == nil {
+		var scheme, kind string
+		if fields, _ := fmt.Sscan(line, &number, &e.start, &e.sectors, &scheme, &kind); fields < 3 {
+			continue
+		}
+		if scheme == "dos" && slices.Contains([]string{"0x5", "0xf", "0x85"}, kind) {
+			e.sectors = min(e.sectors, max(blockSectors, 2))
+		}
+		e.sectors = min(e.sectors, diskSectors-e.start)
+		if e.sectors > 0 {
 			t[number] = e
 		}
 	}
 	return t
 }
 
-func (d Device) partitions() table {
-	var listed strings.Builder
-	dirs, _ := filepath.Glob(d.file(d.Name + "p*"))
-	for _, dir := range dirs {
-		fmt.Fprintln(&listed, sysfs.Read(dir+"/partition"), sysfs.Read(dir+"/start"), sysfs.Read(dir+"/size"))
-	}
-	return parseTable(listed.String())
-}
-
-// changesTo gives partx's arguments for each step. Room is made before it is taken. A partition
-// shrinks or moves only by a deletion, which the kernel refuses while it is in use.
-func (t table) changesTo(want table) (steps [][]string) {
-	var resizes [][]string
-	adding := false
-	for number, have := range t {
-		switch e, listed := want[number]; {
-		case !listed || e.start != have.start || e.sectors < have.sectors:
-			steps, adding = append(steps, []string{"--delete", "--nr", strconv.Itoa(number)}), adding || listed
-		case e.sectors > have.sectors && have.sectors > maxExtendedSectors:
-			resizes = append(resizes, []string{"--update", "--nr", strconv.Itoa(number)})
+func (d Device) partitions() (table, error) {
+	names, err := d.partitionNames()
+	t, errs := table{}, []error{err}
+	for _, name := range names {
+		var values []string
+		for _, file := range []string{"partition", "start", "size"} {
+			value, err := d.read(name + "/" + file)
+			values, errs = append(values, value), append(errs, err)
+		}
+		var number int
+		var e extent
+		if _, err := fmt.Sscan(strings.Join(values, " "), &number, &e.start, &e.sectors); err == nil {
+			t[number] = e
 		}
 	}
-	for number := range want {
-		_, known := t[number]
-		adding = adding || !known
+	return t, errors.Join(errs...)
+}
+
+// A change is one call of BLKPG.
+type change struct {
+	op     int32
+	number int
+	extent
+}
+
+// changesTo makes room before it takes any. A partition shrinks or moves only by a deletion, which the
+// kernel refuses while it is in use.
+func (t table) changesTo(want table) []change {
+	var deletions, resizes, additions []change
+	for _, number := range slices.Sorted(maps.Keys(t)) {
+		if _, listed := want[number]; !listed {
+			deletions = append(deletions, change{op: unix.BLKPG_DEL_PARTITION, number: number})
+		}
 	}
-	if steps = append(steps, resizes...); adding {
-		steps = append(steps, []string{"--add"})
+	for _, number := range slices.Sorted(maps.Keys(want)) {
+		e := want[number]
+		switch have, known := t[number]; {
+		case !known:
+			additions = append(additions, change{unix.BLKPG_ADD_PARTITION, number, e})
+		case e.start != have.start || e.sectors < have.sectors:
+			deletions = append(deletions, change{op: unix.BLKPG_DEL_PARTITION, number: number})
+			additions = append(additions, change{unix.BLKPG_ADD_PARTITION, number, e})
+		case e.sectors > have.sectors:
+			resizes = append(resizes, change{unix.BLKPG_RESIZE_PARTITION, number, e})
+		}
 	}
-	return steps
+	return slices.Concat(deletions, resizes, additions)
+}
+
+func (c change) apply(file *os.File) error {
+	partition := unix.BlkpgPartition{Start: c.start * sectorBytes, Length: c.sectors * sectorBytes, Pno: int32(c.number)}
+	argument := unix.BlkpgIoctlArg{Op: c.op, Datalen: int32(unsafe.Sizeof(partition)), Data: (*byte)(unsafe.Pointer(&partition))}
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, file.Fd(), unix.BLKPG, uintptr(unsafe.Pointer(&argument))); errno != 0 {
+		return errno
+	}
+	return nil
 }

@@ -25,6 +25,7 @@ const (
 	wait      action = "wait" // For a moment, since time alone may change the answer.
 	park      action = "park" // Swap in a dead socket, on which requests wait in silence.
 	reconnect action = "reconnect"
+	replace   action = "replace"
 	grow      action = "resize"
 )
 
@@ -37,6 +38,9 @@ type situation struct {
 	stopped bool
 	// unreported says that the last socket ended with a failure that the kernel never heard of.
 	unreported bool
+	// disowned says that it ended because another program disconnected the device. The kernel has then
+	// failed its requests, and shut its filesystem down.
+	disowned bool
 }
 
 type socketState struct {
@@ -57,6 +61,8 @@ func (s situation) next() action {
 	switch {
 	case s.stopped || s.disk.state == initiator.DiskClosed:
 		return rest
+	case s.disowned:
+		return replace
 	case s.kernel.parked && (s.socket.connected || holding):
 		// The old socket's requests must end first, or one could land after its own resent twin.
 		return wait

@@ -20,6 +20,7 @@ func TestNextAction(t *testing.T) {
 		parked     change = func(s *situation) { s.kernel.parked = true }
 		stopped    change = func(s *situation) { s.stopped = true }
 		unreported change = func(s *situation) { s.unreported = true }
+		disowned   change = func(s *situation) { s.disowned = true }
 		grown      change = func(s *situation) { s.disk.info.SizeBytes *= 2 }
 	)
 	outage, failing := held(parkAfter), state(initiator.DiskFailing)
@@ -32,6 +33,8 @@ func TestNextAction(t *testing.T) {
 		{"all is well", nil, rest},
 		{"the socket died", []change{noSocket}, reconnect},
 		{"the socket died in an outage", []change{noSocket, outage}, reconnect},
+		{"another program disconnected it", []change{noSocket, disowned}, replace},
+		{"a device that is being removed is not replaced", []change{noSocket, disowned, stopped}, rest},
 		{"a stopped device is not revived", []change{noSocket, stopped}, rest},
 		{"a stopped device is not parked", []change{outage, request(1), stopped}, rest},
 		{"a closed disk is not revived", []change{noSocket, state(initiator.DiskClosed)}, rest},

@@ -2,7 +2,6 @@ package nbddev
 
 import (
 	"context"
-	"fmt"
 	"math"
 	"sync/atomic"
 	"time"
@@ -35,6 +34,8 @@ type device struct {
 	// Owned by the loop.
 	conn       *nbdbackend.Conn // Until its last request has ended.
 	connAt     time.Duration
+	relayed    bool // conn is a resize's, which hangs up when it is done.
+	disowned   bool // Another program has had the kernel disconnect the device.
 	unreported bool // The last conn ended with a failure that the kernel never heard of.
 	stopped    bool
 	seen       diskView
@@ -55,19 +56,19 @@ func (d *device) Health() export.Health {
 }
 
 func (d *device) Ready(ctx context.Context) error {
-	return d.AwaitReady(ctx, d.disk, d.Changed, func(sizeBytes int64) bool { return d.Device().SizeBytes() >= sizeBytes })
+	return d.AwaitReady(ctx, d.disk, d.Changed, func() bool { return d.supervisor.health.Load() != nil })
 }
 
-func (d *device) serve(fd int) {
+func (d *device) serve(l link) {
 	served := false
 	d.loop.Call(func() {
 		if served = !d.stopped; served {
-			d.conn = nbdbackend.Serve(d.disk, fd, math.MaxInt64, d.connEnded)
-			d.connAt = d.loop.Now()
+			d.conn = nbdbackend.Serve(d.disk, l.fd, math.MaxInt64, d.connEnded)
+			d.connAt, d.relayed, d.disowned = d.loop.Now(), l.relay != nil, false
 		}
 	})
 	if !served {
-		_ = unix.Close(fd)
+		_ = unix.Close(l.fd)
 	}
 }
 
@@ -76,8 +77,8 @@ func (d *device) connEnded(e nbd.Ending) {
 	if e.UnreportedFlush {
 		d.disk.FailNextFlush()
 	}
-	d.unreported = e.Unreported
-	if e.Err != nil && !d.stopped {
+	d.unreported, d.disowned = e.Unreported, e.Goodbye
+	if e.Err != nil && !d.stopped && !d.relayed && !d.disowned {
 		d.log.Warn("the kernel dropped its socket; replacing it", zap.Error(e.Err))
 	}
 	for _, idle := range d.whenIdle {
@@ -101,7 +102,7 @@ func (d *device) Changed() {
 // observe runs on the loop.
 func (d *device) observe(kernel kernelState) situation {
 	d.Changed()
-	s := situation{disk: d.seen, kernel: kernel, stopped: d.stopped, unreported: d.unreported}
+	s := situation{disk: d.seen, kernel: kernel, stopped: d.stopped, unreported: d.unreported, disowned: d.disowned}
 	_, s.heldFor = d.disk.State()
 	if d.conn != nil {
 		s.socket = socketState{connected: true, age: d.loop.Now() - d.connAt, oldestRequest: d.conn.Oldest()}
@@ -113,18 +114,15 @@ func (d *device) Remove() error {
 	d.loop.Call(func() { d.stopped = true })
 	d.halt()
 	<-d.supervisor.done
-	kernel := *d.kernel.Load()
-	d.driver.Resizes.Abandon(kernel)
+	d.supervisor.relay.Stop()
 	// The flag would stay for the next user of the index. Opening the device may wait for I/O.
 	ctx, cancel := context.WithTimeout(context.Background(), parkAfter)
 	defer cancel()
 	d.Unprotect(ctx)
-	err := d.driver.Resizes.Netlink(kernel.Disconnect)
+	err := d.driver.disconnect(*d.kernel.Load())
 	d.loop.Call(d.Abort)
-	if d.Forget(); err != nil {
-		return fmt.Errorf("disconnect %s: %w", d.Path(), err)
-	}
-	return nil
+	d.Forget()
+	return err
 }
 
 func (d *device) Drain(ctx context.Context) {

@@ -6,10 +6,11 @@
 package nbddev
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"strconv"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -26,8 +27,15 @@ import (
 	"srpd/nbd"
 )
 
-// reconnectGap is the time that the kernel is given to notice a dead socket.
-const reconnectGap = 50 * time.Millisecond
+const (
+	// reconnectGap is the time that the kernel is given to notice a dead socket.
+	reconnectGap = 50 * time.Millisecond
+	// firstIndex is far from the devices that scripts name. "qemu-nbd -d" disconnects whatever is there.
+	firstIndex = 1000
+
+	// ResizeJob is the agent's, with a resize.Job as its request.
+	ResizeJob blockdev.DriverJob = "resize an NBD device"
+)
 
 // A Driver implements export.Driver.
 type Driver struct {
@@ -35,21 +43,27 @@ type Driver struct {
 	// Resizes is where resizes meet the daemon. Every netlink call goes through it.
 	Resizes resize.Dir
 
-	resizing sync.Mutex // Held while a helper of ours has a resize to make.
+	resizing sync.Mutex // Held while the agent has a resize to make.
+
+	creating sync.Mutex
+	passed   int // So many indexes from firstIndex were taken, and none has been given up since.
 }
 
 // Available implements export.Driver.
 func (dr *Driver) Available() error { return dr.Resizes.Netlink(nbd.Available) }
 
 // Orphans implements export.Driver.
-func (dr *Driver) Orphans([]initiator.DiskID) map[initiator.DiskID][]export.Orphan {
+func (dr *Driver) Orphans(known []initiator.DiskID) map[initiator.DiskID][]export.Orphan {
 	found := map[initiator.DiskID][]export.Orphan{}
-	for _, kernel := range nbd.Devices(dr.Sysfs) {
+	devices, err := nbd.List(dr.Sysfs)
+	for _, kernel := range devices {
 		if name, ok := strings.CutPrefix(kernel.Backend, export.NamePrefix); ok {
 			id := initiator.DiskID(name)
-			found[id] = append(found[id], export.Orphan{Index: kernel.Index, Path: kernel.Path(), SizeBytes: block(kernel).SizeBytes()})
+			sizeBytes, _ := block(kernel).SizeBytes() // A takeover reads it again.
+			found[id] = append(found[id], export.Orphan{Index: kernel.Index, Path: kernel.Path(), SizeBytes: sizeBytes})
 		}
 	}
+	export.AddUnsure(found, known, err)
 	return found
 }
 
@@ -59,6 +73,9 @@ func (dr *Driver) Attach(disk *engine.Disk, r export.Request) (export.Export, er
 	disk.Loop().Call(func() { info = disk.Info() })
 	var orphans []nbd.Device
 	for _, o := range r.Orphans {
+		if o.Err != nil {
+			return nil, o.Err
+		}
 		orphans = append(orphans, nbd.Device{Index: o.Index, Backend: backendID(info), Sysfs: dr.Sysfs})
 	}
 	life, halt := context.WithCancel(context.Background())
@@ -76,14 +93,14 @@ func (dr *Driver) Attach(disk *engine.Disk, r export.Request) (export.Export, er
 		halt: halt, seen: diskView{info: info},
 	}
 	d.kernel.Store(&l.kernel)
-	d.supervisor = newSupervisor(d, kernelState{sizeBytes: l.sizeBytes})
+	d.supervisor = newSupervisor(d, l)
 	d.loop.Call(func() {
 		disk.Bind(d)
 		if r.FenceOnTakeover && !l.fresh {
 			disk.Fence()
 		}
 	})
-	d.serve(l.fd)
+	d.serve(l)
 	go d.supervisor.run(life)
 	return d, nil
 }
@@ -93,71 +110,129 @@ type link struct {
 	kernel    nbd.Device
 	fd        int
 	sizeBytes int64
-	fresh     bool // The device is new too.
+	fresh     bool          // The device is new too.
+	relay     *resize.Relay // The socket is this one's, if the device is being resized.
 }
 
 // open reconnects the first of the known devices that is still there, or else makes one.
 func (dr *Driver) open(info initiator.Info, known []nbd.Device) (l link, err error) {
 	for _, kernel := range known {
-		if kernel.Gone() {
-			continue
-		}
 		if l, err = dr.reconnect(kernel, info); !errors.Is(err, nbd.ErrGone) {
 			return l, err
 		}
+		dr.markDead(kernel)
 	}
-	described := nbdbackend.Describe(backendID(info), info)
+	return dr.create(info)
+}
+
+// create takes the lowest index that is free.
+func (dr *Driver) create(info initiator.Info) (link, error) {
+	dr.creating.Lock()
+	defer dr.creating.Unlock()
+	for ; ; dr.passed++ {
+		l := link{kernel: nbd.Device{Index: firstIndex + dr.passed, Backend: backendID(info), Sysfs: dr.Sysfs}, sizeBytes: info.SizeBytes, fresh: true}
+		err := dr.Resizes.Netlink(func() (err error) {
+			l.fd, err = dr.connect(l.kernel, info)
+			return err
+		})
+		if !errors.Is(err, nbd.ErrTaken) {
+			return l, err
+		}
+	}
+}
+
+func (dr *Driver) connect(kernel nbd.Device, info initiator.Info) (fd int, err error) {
+	if taken, err := kernel.Taken(); taken || err != nil {
+		return -1, cmp.Or(err, nbd.ErrTaken)
+	}
+	if err := dr.Names.SetNote(kernel.Name(), blockdev.Note{BlockBytes: info.BlockBytes}); err != nil {
+		dr.Names.DropNote(kernel.Name()) // It would be of the index's last device.
+	}
+	described := nbdbackend.Describe(kernel.Backend, info)
 	described.ReadOnly = false // That flag could never be cleared again, so the keeper sets the device's own.
-	l = link{sizeBytes: info.SizeBytes, fresh: true}
-	err = dr.Resizes.Netlink(func() (err error) {
-		l.kernel, l.fd, err = nbd.Connect(dr.Sysfs, described)
-		return err
-	})
-	return l, err
+	return kernel.Connect(described)
 }
 
 func (dr *Driver) reconnect(kernel nbd.Device, info initiator.Info) (l link, err error) {
 	l = link{kernel: kernel}
-	// A helper's device was checked by the daemon that started it, and newer kernels do not show a
-	// queue's limits during a resize.
-	var relayed bool
-	if l.fd, relayed = dr.Resizes.Dial(kernel); relayed {
-		l.sizeBytes = block(kernel).SizeBytes()
+	if err := kernel.Check(); err != nil {
+		return l, err
+	}
+	note, err := dr.Names.Note(kernel.Name())
+	if err != nil {
+		return l, err
+	}
+	if l.sizeBytes, err = block(kernel).SizeBytes(); err != nil {
+		return l, err
+	}
+	if err := blockdev.CheckFit(kernel.Path(), l.sizeBytes, note.BlockBytes, info); err != nil {
+		return l, err
+	}
+	if l.relay, err = dr.Resizes.Resume(kernel); err != nil {
+		return l, err
+	} else if l.relay != nil {
+		l.fd = l.relay.Socket
 		return l, nil
 	}
 	err = dr.Resizes.Netlink(func() (err error) {
-		l.sizeBytes = block(kernel).SizeBytes()
-		blockBytes, _ := strconv.Atoi(kernel.Attribute("queue/logical_block_size"))
-		if err := blockdev.CheckFit(kernel.Path(), l.sizeBytes, blockBytes, info); err != nil {
-			return err
+		if l.sizeBytes, err = block(kernel).SizeBytes(); err == nil { // A resize may just have ended.
+			l.fd, err = kernel.ReconnectWithin(time.Second)
 		}
-		l.fd, err = kernel.ReconnectWithin(time.Second)
 		return err
 	})
 	return l, err
 }
 
+// disconnect fails every request of a device, for good.
+func (dr *Driver) disconnect(kernel nbd.Device) error {
+	if err := dr.Resizes.Abandon(kernel, kernel.Disconnect); err != nil {
+		return fmt.Errorf("disconnect %s: %w", kernel.Path(), err)
+	}
+	dr.markDead(kernel)
+	return nil
+}
+
+// markDead follows a disconnect. If the device is still open, udev must give the disk's links to its successor.
+func (dr *Driver) markDead(kernel nbd.Device) {
+	dr.creating.Lock()
+	defer dr.creating.Unlock()
+	dr.passed = 0
+	if errors.Is(kernel.Check(), nbd.ErrGone) {
+		return
+	}
+	err := dr.Names.SetNote(kernel.Name(), blockdev.Note{Dead: true})
+	if err == nil {
+		err = block(kernel).Announce()
+	}
+	if err != nil {
+		dr.Log.Warn("a dead device may keep its disk's links", zap.String("device", kernel.Path()), zap.Error(err))
+	}
+}
+
 // Release disconnects a device of srpd's that has no daemon, and so fails the I/O that waits for one.
-func Release(sysfs, name string, resizes resize.Dir) error {
-	for _, kernel := range nbd.Devices(sysfs) {
-		if kernel.Name() != name || !strings.HasPrefix(kernel.Backend, export.NamePrefix) {
-			continue
+func (dr *Driver) Release(name string) error {
+	devices, err := nbd.List(dr.Sysfs)
+	i := slices.IndexFunc(devices, func(d nbd.Device) bool { return d.Name() == name && strings.HasPrefix(d.Backend, export.NamePrefix) })
+	if i < 0 {
+		return cmp.Or(err, fmt.Errorf("%.40q is not a whole device of srpd's", name))
+	}
+	kernel := devices[i]
+	err = dr.Resizes.Abandon(kernel, func() error {
+		fd, err := kernel.ReconnectWithin(time.Second) // It is refused if the device is served.
+		if err != nil {
+			return err
 		}
-		resizes.Abandon(kernel)
-		err := resizes.Netlink(func() error {
-			fd, err := kernel.ReconnectWithin(time.Second) // It is refused if the device is served.
-			if err != nil {
-				return err
-			}
-			defer func() { _ = unix.Close(fd) }()
-			return kernel.Disconnect()
-		})
-		if err == nil && block(kernel).ReadOnly() {
-			err = block(kernel).SetReadOnly(false) // The flag would stay for the next user of the index.
-		}
+		defer func() { _ = unix.Close(fd) }()
+		return kernel.Disconnect()
+	})
+	if err != nil {
 		return err
 	}
-	return fmt.Errorf("%.40q is not a whole device of srpd's", name)
+	dr.markDead(kernel)
+	if readOnly, err := block(kernel).ReadOnly(); !readOnly {
+		return err
+	}
+	return block(kernel).SetReadOnly(false) // The flag would stay for the next user of the index.
 }
 
 func backendID(info initiator.Info) string { return export.NamePrefix + string(info.ID) }

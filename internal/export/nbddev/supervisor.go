@@ -9,6 +9,7 @@ import (
 
 	"srpd/initiator"
 	"srpd/internal/export"
+	"srpd/internal/export/nbddev/resize"
 	"srpd/internal/wake"
 	"srpd/nbd"
 )
@@ -29,23 +30,26 @@ type supervisor struct {
 	health atomic.Pointer[export.Health] // Nil while nothing has failed.
 
 	// Owned by run.
-	kernel  kernelState
-	resized chan error // The outcome of a helper.
+	kernel    kernelState
+	relay     *resize.Relay // Of the socket, if that is a resize's.
+	resizeDue bool          // The socket is being ended for one, and the driver's resizing is held.
+	resized   <-chan error  // The outcome of one that has begun.
 	// resizeAt is when a resize that failed may be tried again.
 	resizeAt time.Time
 	failed   action // The one that health is about.
 }
 
-func newSupervisor(d *device, kernel kernelState) *supervisor {
-	return &supervisor{device: d, kernel: kernel, wake: wake.New(), done: make(chan struct{})}
+func newSupervisor(d *device, l link) *supervisor {
+	return &supervisor{device: d, kernel: kernelState{sizeBytes: l.sizeBytes}, relay: l.relay, wake: wake.New(), done: make(chan struct{})}
 }
 
 func (s *supervisor) run(ctx context.Context) {
 	defer close(s.done)
+	defer s.dropResize()
 	for {
 		var again <-chan time.Time
 		next, info := s.decide()
-		if pause := s.act(ctx, next, info); pause > 0 {
+		if pause := s.act(next, info); pause > 0 {
 			again = time.After(pause)
 		}
 		select {
@@ -74,7 +78,7 @@ func (s *supervisor) decide() (next action, info initiator.Info) {
 }
 
 // act says when to look again unprompted; 0 means never.
-func (s *supervisor) act(ctx context.Context, a action, info initiator.Info) (pause time.Duration) {
+func (s *supervisor) act(a action, info initiator.Info) (pause time.Duration) {
 	kernel := *s.device.kernel.Load()
 	switch a {
 	case rest:
@@ -88,8 +92,15 @@ func (s *supervisor) act(ctx context.Context, a action, info initiator.Info) (pa
 		return s.report(a, s.device.driver.Resizes.Netlink(kernel.Park))
 	case reconnect:
 		return s.report(a, s.reconnect(kernel, info))
+	case replace:
+		s.relay.Stop()
+		err := s.device.driver.disconnect(kernel)
+		if err == nil {
+			err = s.reconnect(kernel, info)
+		}
+		return s.report(reconnect, err)
 	case grow:
-		s.startResize(ctx, kernel, info.SizeBytes)
+		s.askForResize()
 	case wait:
 	}
 	return lookAgain
@@ -97,45 +108,69 @@ func (s *supervisor) act(ctx context.Context, a action, info initiator.Info) (pa
 
 func (s *supervisor) reconnect(kernel nbd.Device, info initiator.Info) error {
 	d := s.device
+	defer s.dropResize()
+	s.relay.Stop()
 	l, err := d.driver.open(info, []nbd.Device{kernel})
 	if err != nil {
 		return err
 	}
+	if s.resizeDue && l.relay == nil && l.sizeBytes < info.SizeBytes {
+		if err := s.beginResize(&l, info.SizeBytes); err != nil {
+			s.report(grow, err)
+			s.dropResize()
+			return s.reconnect(kernel, info)
+		}
+	}
 	d.kernel.Store(&l.kernel)
-	s.kernel.sizeBytes, s.kernel.parked = l.sizeBytes, false
-	d.serve(l.fd)
+	s.kernel, s.relay = kernelState{sizeBytes: l.sizeBytes}, l.relay
+	d.serve(l)
 	if l.fresh {
-		d.Replace(block(l.kernel))
-		d.log.Warn("the device was disconnected behind srpd's back; use 'srpd detach' to remove it", zap.String("now", d.Path()))
+		d.Replace(block(l.kernel), "the device was disconnected behind srpd's back")
 	}
 	return nil
 }
 
-// startResize starts a helper and ends the socket. The next socket is the helper's, and the one after
-// that shows the new size.
-func (s *supervisor) startResize(ctx context.Context, kernel nbd.Device, sizeBytes int64) {
+// askForResize ends the socket. The next one is the resize's, and the one after that shows the new size.
+func (s *supervisor) askForResize() {
 	d := s.device
-	if s.resized != nil || time.Now().Before(s.resizeAt) || !d.driver.resizing.TryLock() {
+	if s.resizeDue || s.resized != nil || s.relay != nil || time.Now().Before(s.resizeAt) {
 		return
 	}
-	wait, err := d.driver.Resizes.Start(ctx, kernel, sizeBytes)
-	if err != nil {
-		d.driver.resizing.Unlock()
+	if err := resize.Possible(); err != nil {
 		s.report(grow, err)
 		return
 	}
-	outcome := make(chan error, 1)
-	s.resized = outcome
-	go func() {
-		defer d.driver.resizing.Unlock()
-		outcome <- wait()
-	}()
+	if s.resizeDue = d.driver.resizing.TryLock(); !s.resizeDue {
+		return
+	}
 	d.loop.Call(func() {
 		if d.conn != nil {
 			d.conn.Drain()
 		}
 	})
-	d.log.Info("growing the device", zap.Int64("bytes", sizeBytes))
+}
+
+// beginResize puts a relay between a link's socket and the loop. It closes the socket if it fails.
+func (s *supervisor) beginResize(l *link, sizeBytes int64) (err error) {
+	dr := s.device.driver
+	l.relay, s.resized, err = dr.Resizes.Begin(l.kernel, l.fd, sizeBytes, func(j resize.Job) error {
+		defer dr.resizing.Unlock()
+		return dr.Delegate(ResizeJob, j)
+	})
+	if err != nil {
+		return err
+	}
+	l.fd, s.resizeDue = l.relay.Socket, false
+	s.device.log.Info("growing the device", zap.Int64("bytes", sizeBytes))
+	return nil
+}
+
+// dropResize lets other devices have their turn, if this one's resize has not begun.
+func (s *supervisor) dropResize() {
+	if s.resizeDue {
+		s.resizeDue = false
+		s.device.driver.resizing.Unlock()
+	}
 }
 
 // report logs a failure once however often it repeats, and asks for another step.
@@ -147,10 +182,11 @@ func (s *supervisor) report(a action, err error) (pause time.Duration) {
 		}
 		return time.Nanosecond
 	}
+	now := export.Health{Warning: "cannot " + string(a) + " the device: " + err.Error(), Unserved: a == reconnect}
 	if a == grow {
 		s.resizeAt = time.Now().Add(retryResize)
+		now.Warning += "; " + s.device.GrowthAdvice()
 	}
-	now := export.Health{Warning: "cannot " + string(a) + " the device: " + err.Error(), Unserved: a == reconnect}
 	if before := s.health.Swap(&now); before == nil || *before != now {
 		s.device.log.Warn(now.Warning)
 	}

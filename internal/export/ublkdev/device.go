@@ -2,6 +2,7 @@ package ublkdev
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync/atomic"
 	"time"
@@ -43,33 +44,44 @@ type device struct {
 	seen    initiator.Info
 }
 
-// open takes an orphan over, which it makes if there is none.
+// open takes an orphan over, or makes a device if there is none.
 func (d *device) open(info initiator.Info, r export.Request) (o blockdev.Opened, err error) {
-	var index ublk.Index
-	if o.Fresh = len(r.Orphans) == 0; !o.Fresh {
-		index = ublk.Index(r.Orphans[0].Index)
-	} else if index, err = d.driver.create(info); err != nil {
-		return o, err
-	}
-	l, err := d.driver.takeOver(index, info, func(index ublk.Index) error {
+	o.Fresh = len(r.Orphans) == 0
+	serve := func(device ublk.Info) (err error) {
 		// Only now is the last server known to have gone, and its requests come again at once.
 		if r.FenceOnTakeover && !o.Fresh {
 			d.loop.Call(d.disk.Fence)
 		}
-		return d.openQueue(index)
-	})
+		// Nothing that can fail for want of a descriptor may come after the queue, which cannot be closed.
+		if o.Device = d.driver.block(device); !device.Stopped() {
+			if o.Device, err = o.Device.Marked(); err != nil {
+				return err
+			}
+		}
+		return d.openQueue(device)
+	}
+	var l link
+	if o.Fresh {
+		l, err = d.driver.create(info, serve)
+	} else {
+		l, err = d.driver.takeOver(ublk.Index(r.Orphans[0].Index), info, serve)
+	}
 	if err != nil {
 		return o, err
 	}
+	if o.Device.Mark == (blockdev.Attribute{}) {
+		if o.Device, err = o.Device.Marked(); err != nil {
+			return o, errors.Join(err, d.driver.delete(l.Info))
+		}
+	}
 	d.link = l
 	d.driver.noteServed(l.Info)
-	o.Device = blockdev.Device{Name: l.Index.Name(), Sysfs: d.driver.host.Sysfs, NoScan: true}.Marked()
 	return o, nil
 }
 
-func (d *device) openQueue(index ublk.Index) error {
+func (d *device) openQueue(device ublk.Info) error {
 	unplace := func() {} // Only the loop uses it.
-	q, err := d.driver.server.Open(d.loop, index, d.disk, func() {
+	q, err := d.driver.server.Open(d.loop, device.Index, d.disk, func() {
 		if unplace(); d.queue != nil && d.queue.Ended() {
 			d.queue = nil
 		}
@@ -79,7 +91,11 @@ func (d *device) openQueue(index ublk.Index) error {
 		if err != nil || q.Ended() {
 			return
 		}
-		if d.queue, unplace = q, d.disk.Place(q); d.stopped {
+		d.queue = q
+		if device.AnyThreadMayCopy() {
+			unplace = d.disk.Place(q)
+		}
+		if d.stopped {
 			q.Abort()
 		}
 	})
@@ -129,8 +145,7 @@ func (d *device) mend() (settled bool) {
 		}
 	case info.SizeBytes <= d.link.sizeBytes:
 	case !d.link.CanGrow():
-		now.Warning = fmt.Sprintf("the LUN has grown to %d bytes, but this kernel cannot resize a ublk device; "+
-			"unmount it, then run 'srpd detach %s' and 'srpd attach %[2]s'", info.SizeBytes, info.ID)
+		now.Warning = fmt.Sprintf("the LUN has grown to %d bytes, but this kernel cannot resize a ublk device; %s", info.SizeBytes, d.GrowthAdvice())
 	default:
 		if err = withControl(func(c *ublk.Control) error { return c.Resize(d.link.Index, info.SizeBytes) }); err != nil {
 			now.Warning = "cannot resize the device: " + err.Error()
@@ -150,8 +165,7 @@ func (d *device) replace(info initiator.Info) error {
 	d.driver.noteGone(d.link.Info)
 	opened, err := d.open(info, export.Request{})
 	if err == nil {
-		d.Replace(opened.Device)
-		d.log.Warn("the device was deleted behind srpd's back; use 'srpd detach' to remove it", zap.String("now", d.Path()))
+		d.Replace(opened.Device, "the device was deleted behind srpd's back")
 	}
 	return err
 }
@@ -164,9 +178,7 @@ func (d *device) Health() export.Health {
 }
 
 func (d *device) Ready(ctx context.Context) error {
-	return d.AwaitReady(ctx, d.disk, d.Changed, func(sizeBytes int64) bool {
-		return d.Device().SizeBytes() >= sizeBytes || d.health.Load() != nil
-	})
+	return d.AwaitReady(ctx, d.disk, d.Changed, func() bool { return d.health.Load() != nil })
 }
 
 func (d *device) Remove() error {
@@ -179,17 +191,7 @@ func (d *device) Remove() error {
 			d.queue.Fail()
 		}
 	})
-	defer d.driver.noteGone(d.link.Info)
-	for try := 1; ; try++ {
-		// The agent may die. A job that it had done does nothing when repeated.
-		err := d.driver.host.Delegate(job{jobDelete, d.link.Index, d.link.Label})
-		if err == nil {
-			return nil
-		} else if try == deleteTries {
-			return fmt.Errorf("delete %s: %w", d.Path(), err)
-		}
-		time.Sleep(retryFailed)
-	}
+	return d.driver.delete(d.link.Info)
 }
 
 func (d *device) Drain(ctx context.Context) {

@@ -58,7 +58,10 @@ func (*Driver) Available() error { return withControl(func(*ublk.Control) error 
 // devices describes those that any srpd has made. With an error there may be more.
 func (dr *Driver) devices() (ours []ublk.Info, err error) {
 	var others []ublk.Index
-	indexes := ublk.Indexes(dr.host.Sysfs)
+	indexes, err := ublk.Indexes(dr.host.Sysfs)
+	if err != nil {
+		return nil, err
+	}
 	dr.mu.Lock()
 	for _, index := range indexes {
 		if info, ok := dr.served[index]; ok {
@@ -71,7 +74,11 @@ func (dr *Driver) devices() (ours []ublk.Info, err error) {
 	if len(others) > 0 {
 		err = withControl(func(c *ublk.Control) error {
 			for _, index := range others {
-				if info, err := c.Info(index); err == nil && isOurs(info.Label) {
+				info, err := c.Info(index)
+				if err != nil && !ublk.IsGone(err) {
+					return err
+				}
+				if err == nil && isOurs(info.Label) {
 					ours = append(ours, info)
 				}
 			}
@@ -81,27 +88,29 @@ func (dr *Driver) devices() (ours []ublk.Info, err error) {
 	return ours, err
 }
 
-// Uncertain implements export.Uncertain.
-func (dr *Driver) Uncertain() bool {
-	_, err := dr.devices()
-	return err != nil
-}
-
 // Orphans implements export.Driver.
 func (dr *Driver) Orphans(known []initiator.DiskID) map[initiator.DiskID][]export.Orphan {
 	found, names := map[initiator.DiskID][]export.Orphan{}, labels{known: known, names: dr.host.Names}
-	all, _ := dr.devices()
+	all, err := dr.devices()
 	for _, info := range all {
 		if info.Started() {
-			id, block := names.disk(info.Label), blockdev.Device{Name: info.Index.Name(), Sysfs: dr.host.Sysfs}
-			found[id] = append(found[id], export.Orphan{Index: int(info.Index), Path: block.Path(), SizeBytes: block.SizeBytes()})
+			id, _ := names.disk(info.Label) // Only one that is not known needs the folder.
+			block := blockdev.Device{Name: info.Index.Name(), Sysfs: dr.host.Sysfs}
+			sizeBytes, _ := block.SizeBytes() // A takeover reads it again.
+			found[id] = append(found[id], export.Orphan{Index: int(info.Index), Path: block.Path(), SizeBytes: sizeBytes})
 		}
 	}
+	export.AddUnsure(found, known, err)
 	return found
 }
 
 // Attach implements export.Driver.
 func (dr *Driver) Attach(disk *engine.Disk, r export.Request) (export.Export, error) {
+	for _, o := range r.Orphans {
+		if o.Err != nil {
+			return nil, o.Err
+		}
+	}
 	var info initiator.Info
 	disk.Loop().Call(func() { info = disk.Info() })
 	life, halt := context.WithCancel(context.Background())
@@ -124,36 +133,86 @@ type link struct {
 	sizeBytes int64
 }
 
-type openQueue func(ublk.Index) error
+type openQueue func(ublk.Info) error
 
-// create leaves an orphan.
-func (dr *Driver) create(info initiator.Info) (ublk.Index, error) {
+// add makes a device that is not started.
+func (dr *Driver) add(info initiator.Info) (added ublk.Info, err error) {
 	label := labelOf(info.ID)
 	left, err := dr.devices()
 	if err != nil {
-		return 0, err
+		return added, err
 	}
-	unstarted := func(i ublk.Info) bool { return i.Label == label && !i.Started() }
-	var added ublk.Info
 	err = withControl(func(c *ublk.Control) (err error) {
 		for _, old := range left {
 			if old.Label != label {
 				continue
 			}
 			// Its daemon was killed while it made or removed it, and that daemon's agent may yet finish.
-			if err := deleteUnserved(c, old.Index, unstarted); err != nil {
+			if err := deleteUnstarted(c, old); err != nil {
 				return err
 			}
 		}
-		if added, err = c.Add(label, ublk.Shape(info)); err != nil {
-			return err
-		}
-		if err := dr.host.Delegate(job{jobStart, added.Index, label}); err != nil {
-			return errors.Join(fmt.Errorf("start /dev/%s: %w", added.Index.Name(), err), deleteUnserved(c, added.Index, unstarted))
-		}
-		return nil
+		added, err = c.Add(label, ublk.Shape(info))
+		return err
 	})
-	return added.Index, err
+	return added, err
+}
+
+func deleteUnstarted(c *ublk.Control, device ublk.Info) error {
+	return deleteUnserved(c, device.Index, func(now ublk.Info) bool { return now.Label == device.Label && !now.Started() })
+}
+
+// create makes a device, and has open serve it.
+func (dr *Driver) create(info initiator.Info, open openQueue) (l link, err error) {
+	added, err := dr.add(info)
+	if err != nil {
+		return l, err
+	}
+	if added.StartsItself() {
+		l.sizeBytes = info.SizeBytes
+		err = withControl(func(c *ublk.Control) (err error) {
+			if err = open(added); err == nil {
+				err = c.Start(added.Index)
+			}
+			if err == nil {
+				l.Info, err = c.Info(added.Index)
+			}
+			return err
+		})
+	} else if err = dr.host.Delegate(ControlJob, Job{jobStart, added.Index, added.Label}); err == nil {
+		l, err = dr.takeOver(added.Index, info, open)
+	}
+	if err != nil {
+		return l, errors.Join(fmt.Errorf("start /dev/%s: %w", added.Index.Name(), err), dr.delete(added))
+	}
+	return l, nil
+}
+
+// delete is for a device whose queue fails its requests, or that has none.
+func (dr *Driver) delete(device ublk.Info) error {
+	defer dr.noteGone(device)
+	for try := 1; ; try++ {
+		// The agent may die. A job that it had done does nothing when repeated.
+		err := dr.host.Delegate(ControlJob, Job{jobDelete, device.Index, device.Label})
+		if err == nil {
+			return nil
+		} else if try == deleteTries {
+			return fmt.Errorf("delete /dev/%s: %w", device.Index.Name(), err)
+		}
+		time.Sleep(retryFailed)
+	}
+}
+
+// block describes a device that is being served.
+func (dr *Driver) block(device ublk.Info) blockdev.Device {
+	return blockdev.Device{Name: device.Index.Name(), Sysfs: dr.host.Sysfs, Scan: scanOf(device)}
+}
+
+func scanOf(device ublk.Info) blockdev.Scan {
+	if device.StartsItself() {
+		return blockdev.ScanOnRequest
+	}
+	return blockdev.ScanNever
 }
 
 func (dr *Driver) takeOver(index ublk.Index, info initiator.Info, open openQueue) (l link, err error) {
@@ -172,7 +231,7 @@ func (l *link) recover(c *ublk.Control, index ublk.Index, info initiator.Info, o
 	if l.Info, err = c.Info(index); err != nil {
 		return err
 	}
-	if l.Label != labelOf(info.ID) || !l.Started() {
+	if l.Label != labelOf(info.ID) || l.Stopped() {
 		return fmt.Errorf("/dev/%s is no longer this disk's", index.Name())
 	}
 	var blockBytes int
@@ -185,10 +244,14 @@ func (l *link) recover(c *ublk.Control, index ublk.Index, info initiator.Info, o
 	if err := c.BeginRecovery(index); err != nil {
 		return err
 	}
-	if err := open(index); err != nil {
+	if err := open(l.Info); err != nil {
 		return err
 	}
-	return c.EndRecovery(index)
+	if err := c.EndRecovery(index); err != nil {
+		return err
+	}
+	l.Info, err = c.Info(index)
+	return err
 }
 
 func (dr *Driver) noteServed(info ublk.Info) {

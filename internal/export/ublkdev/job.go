@@ -1,15 +1,18 @@
 package ublkdev
 
-// A kill in the middle of starting or stopping a device can leave it so that only a reboot frees it.
-// So the daemon has its agent do both. That process outlives a daemon until its jobs are done.
+// Stopping a device waits for its filesystem, and older kernels start one only with a server that then
+// ends. So the daemon has its agent do both.
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 
+	"srpd/internal/export/blockdev"
 	"srpd/internal/export/ublkdev/ublk"
 )
+
+// ControlJob is the agent's, with a Job as its request.
+const ControlJob blockdev.DriverJob = "start or delete a ublk device"
 
 type jobKind string
 
@@ -18,27 +21,27 @@ const (
 	jobDelete jobKind = "delete"
 )
 
-// A job does nothing to a device with another label, since its index may have been given out again.
-type job struct {
+// A Job does nothing to a device with another label, since its index may have been given out again.
+type Job struct {
 	Kind  jobKind
 	Index ublk.Index
 	Label ublk.Label
 }
 
-// RunJob is the agent's side.
-func RunJob(request json.RawMessage) error {
-	var j job
-	if err := json.Unmarshal(request, &j); err != nil {
-		return err
-	}
+// Run is the agent's side.
+func (j Job) Run() error {
 	return withControl(func(c *ublk.Control) error {
 		if j.Kind == jobStart {
-			return c.Start(j.Index, j.Label)
+			return c.StartUnserved(j.Index, j.Label)
 		}
-		if info, err := c.Info(j.Index); err != nil || info.Label != j.Label {
+		info, err := c.Info(j.Index)
+		if err == nil && info.Label == j.Label {
+			err = c.Delete(j.Index)
+		}
+		if ublk.IsGone(err) {
 			return nil
 		}
-		return c.Delete(j.Index)
+		return err
 	})
 }
 

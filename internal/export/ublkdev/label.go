@@ -34,19 +34,21 @@ type labels struct {
 	ids   map[ublk.Label]initiator.DiskID
 }
 
-func (l *labels) disk(label ublk.Label) initiator.DiskID {
+func (l *labels) disk(label ublk.Label) (id initiator.DiskID, err error) {
 	if l.ids == nil {
 		l.ids = map[ublk.Label]initiator.DiskID{}
 		l.learn(l.known)
 	}
 	if l.ids[label] == "" && l.names != "" {
-		l.learn(l.names.Disks())
+		var named []initiator.DiskID
+		named, err = l.names.Disks()
+		l.learn(named)
 		l.names = ""
 	}
 	if l.ids[label] == "" {
-		return initiator.DiskID(fmt.Sprintf("unknown-%x", uint64(label)))
+		return initiator.DiskID(fmt.Sprintf("unknown-%x", uint64(label))), err
 	}
-	return l.ids[label]
+	return l.ids[label], nil
 }
 
 func (l *labels) learn(ids []initiator.DiskID) {
@@ -55,13 +57,22 @@ func (l *labels) learn(ids []initiator.DiskID) {
 	}
 }
 
-// Owner gives the disk of a block device such as "ublkb0", if the device is srpd's. It needs no daemon.
-func Owner(name string, names blockdev.NamesDir) (id initiator.DiskID, err error) {
+// A Description is what udev needs to know of a device of srpd's.
+type Description struct {
+	Disk initiator.DiskID
+	// Started is false for one that must get no I/O yet.
+	Started bool
+	Scan    blockdev.Scan
+}
+
+// Owner takes the name of a block device, such as "ublkb0". It fails for a stranger's, and needs no daemon.
+func Owner(name string, names blockdev.NamesDir) (d Description, err error) {
 	err = withDevice(name, func(_ *ublk.Control, info ublk.Info) error {
-		id = (&labels{names: names}).disk(info.Label)
-		return nil
+		d.Started, d.Scan = info.Started(), scanOf(info)
+		d.Disk, err = (&labels{names: names}).disk(info.Label)
+		return err
 	})
-	return id, err
+	return d, err
 }
 
 // Release deletes a device of srpd's that has no daemon, and so fails the I/O that waits for one.

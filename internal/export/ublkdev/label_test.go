@@ -22,11 +22,11 @@ func TestALabelLeadsOnlyToItsOwnDisk(t *testing.T) {
 	}
 	l := labels{known: []initiator.DiskID{"known"}, names: names}
 	for _, id := range []initiator.DiskID{"known", "named"} {
-		if got := l.disk(labelOf(id)); got != id {
+		if got, _ := l.disk(labelOf(id)); got != id {
 			t.Errorf("the label of %s leads to %s", id, got)
 		}
 	}
-	if got := l.disk(labelOf("other")); !strings.HasPrefix(string(got), "unknown-") {
+	if got, _ := l.disk(labelOf("other")); !strings.HasPrefix(string(got), "unknown-") {
 		t.Errorf("a stranger's label leads to %s", got)
 	}
 }

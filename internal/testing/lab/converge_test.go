@@ -44,7 +44,8 @@ func TestDevicesConverge(t *testing.T) {
 	l.Target("target protect 0 0; target protect 1 1")
 	l.Sh("blockdev --setro $1", devices[2])
 	l.Await("the last daemon's helper to end", Patience, func() bool { return len(helpers("srpd-agent")) == 0 })
-	l.Sh("mv $1 $1.aside; mkfifo $1", devices[1]) // The helper waits in its open.
+	// The helper waits to read this device's number, which it does before it opens one.
+	l.Sh("mkfifo /run/fifo; mount --bind /run/fifo $1", sysBlock(devices[1], "dev"))
 	l.StartDaemon()
 	awaitFlags("001")
 	var agents []int
@@ -52,7 +53,7 @@ func TestDevicesConverge(t *testing.T) {
 		agents = helpers("srpd-agent")
 		return len(agents) == 1 && l.Sh("cat /proc/$1/task/*/wchan | grep -c 'wait_for_partner\\|fifo_open' || true", agents[0]) != "0"
 	})
-	l.Sh("mv $1.aside $1; kill -KILL $2", devices[1], agents[0])
+	l.Sh("umount -l $1; rm /run/fifo; kill -KILL $2", sysBlock(devices[1], "dev"), agents[0])
 	awaitFlags("011")
 	if got := l.Device(devices[2]).Warning; !strings.Contains(got, "--setrw") {
 		t.Errorf("the warning about an administrator's flag is %q", got)

@@ -15,7 +15,7 @@ import (
 // A kernel before 5.14 makes the device, but has no sysfs file for its identifier.
 func TestNBDKernelWithoutBackendIdentifiers(t *testing.T) {
 	l := Start(t, Local)
-	_, _, err := nbd.Connect(t.TempDir(), nbd.Export{Name: "srpd1-old-kernel", SizeBytes: 1 << 20, BlockBytes: 512})
+	_, err := nbd.Device{Index: backendIndex + 1, Backend: "srpd1-old-kernel", Sysfs: t.TempDir()}.Connect(nbd.Export{SizeBytes: 1 << 20, BlockBytes: 512})
 	if !errors.Is(err, nbd.ErrOldKernel) {
 		t.Errorf("got %v", err)
 	}

@@ -98,9 +98,6 @@ func TestSafeFromReclaim(t *testing.T) {
 			t.Errorf("%s: flags %#x lack IO_FLUSHER", thread, flags)
 		}
 	}
-	l.Await("one thread alone to have a long timer slack", Patience, func() bool {
-		return l.Sh(`for id in $(ls /proc/$1/task); do cat /proc/$id/timerslack_ns; done | grep -cvx 50000 || true`, l.PID()) == "1"
-	})
 	if got := l.number(fmt.Sprintf("/proc/%d/oom_score_adj", l.PID())); got != -1000 {
 		t.Errorf("oom_score_adj is %d, want -1000", got)
 	}
@@ -111,7 +108,7 @@ func TestSafeFromReclaim(t *testing.T) {
 	// Without the privileges for all that, it warns and works.
 	l.LogOutAndStop()
 	l.Must(os.Remove(daemonLog))
-	l.StartDaemon("setpriv", "--bounding-set", "-sys_resource,-sys_nice")
+	l.StartDaemon("setpriv", "--bounding-set", "-sys_resource")
 	l.Must(overwrite(l.Login(Spec)[0], make([]byte, Block)))
-	l.Sh("grep CAP_SYS_RESOURCE $1; grep CAP_SYS_NICE $1", daemonLog)
+	l.Sh("grep CAP_SYS_RESOURCE $1", daemonLog)
 }

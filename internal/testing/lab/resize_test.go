@@ -26,35 +26,22 @@ func (l *Lab) logged(words string) int {
 // for. It returns the outcome of that write.
 func (l *Lab) stallAResize(backend *Backend, front *os.File, bytes uint64, data []byte) <-chan error {
 	l.Helper()
-	write := func(offset int64) <-chan error {
-		done := make(chan error, 1)
-		go func() { _, err := front.WriteAt(data, offset); done <- err }()
-		return done
-	}
-	// The helper waits for this lock, and so until the first write is in hand.
+	// The agent waits for this lock, and so until the write is in hand.
 	lock, err := os.Open("/run/srpd/resize/lock")
 	l.Must(err)
 	l.Must(syscall.Flock(int(lock.Fd()), syscall.LOCK_SH))
 	began := l.logged("growing the device")
 	l.resizeBackend(bytes)
-	l.Await("the helper", Patience, func() bool { return len(helpers("srpd-resize")) > 0 })
+	l.Await("the resize to begin", Patience, func() bool { return l.logged("growing the device") > began })
 	backend.HoldNextWrite()
-	first := write(Block)
-	l.Await("the first write to stick", Patience, backend.Holding)
+	written := make(chan error, 1)
+	go func() { _, err := front.WriteAt(data, 0); written <- err }()
+	l.Await("the write to stick", Patience, backend.Holding)
 	l.Must(lock.Close())
-	l.Await("the daemon to stop reading", Patience, func() bool { return l.logged("growing the device") > began })
-
-	// The second stays in the old socket, and is sent again during the resize.
-	second := write(0)
-	l.Await("the second write", Patience, func() bool {
-		inFlight, _ := os.ReadFile(sysBlock(front.Name(), "inflight"))
-		return strings.HasSuffix(strings.TrimSpace(string(inFlight)), "2")
+	l.Await("the resize to wait for it", Patience, func() bool {
+		return resizeWaits() || l.number(sysBlock(front.Name(), "size")) == int64(bytes/512) // Linux 6.1 does not.
 	})
-	backend.HoldNextWrite()
-	backend.Release()
-	l.Must(<-first)
-	l.Await("the second write to stick", Patience, backend.Holding)
-	return second
+	return written
 }
 
 func (l *Lab) outcome(of <-chan error) (err error) {
@@ -62,12 +49,12 @@ func (l *Lab) outcome(of <-chan error) (err error) {
 	select {
 	case err = <-of:
 	case <-time.After(Patience):
-		l.Fatal("a write never ended")
+		l.Fatal("a request never ended")
 	}
 	return err
 }
 
-func TestNBDDaemonEndsDuringAResize(t *testing.T) {
+func TestNBDEveryProcessIsKilledDuringAResize(t *testing.T) {
 	l := Start(t, Local)
 	l.Target("target lun 1 16M")
 	backend := l.AddBackend(0)
@@ -77,22 +64,23 @@ func TestNBDDaemonEndsDuringAResize(t *testing.T) {
 	front, other := l.Open(devices[0], os.O_RDWR), l.StartLoad(devices[1])
 	defer front.Close()
 
-	for i, signal := range Pick([]syscall.Signal{syscall.SIGKILL}, []syscall.Signal{syscall.SIGKILL, syscall.SIGTERM}) {
+	stop := func() { l.Stop(syscall.SIGTERM) }
+	for i, end := range Pick([]func(){l.killAll}, []func(){l.killAll, stop}) {
 		size += 1 << 20
 		data := Stamp(Buffer(Block), 0, uint64(i+1))
 		written := l.stallAResize(backend, front, size, data)
-		l.Stop(signal)
+		end()
 		// The next one must be able to die too, though it has a device that it cannot take over yet.
 		l.StartDaemon()
 		time.Sleep(time.Second)
-		l.Stop(syscall.SIGKILL)
+		l.killAll()
 		l.StartDaemon()
 		backend.Release()
 		l.Must(l.outcome(written))
 		l.expect(front, data, 0)
 		other.AwaitProgress()
 		l.Await("the device to grow", Patience, func() bool { return l.number(sysBlock(devices[0], "size")) == int64(size/512) })
-		l.Await("the helper to end", Patience, func() bool { return len(helpers("srpd-resize")) == 0 })
+		l.Await("the agents to end", Patience, func() bool { return len(helpers("srpd-agent")) == 0 })
 	}
 	other.Finish()
 

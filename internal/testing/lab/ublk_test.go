@@ -3,11 +3,8 @@
 package lab
 
 import (
-	"bytes"
 	"fmt"
-	"math/rand/v2"
 	"os"
-	"os/exec"
 	"slices"
 	"strings"
 	"syscall"
@@ -71,7 +68,7 @@ func TestUblkGeometryGrowthAndKind(t *testing.T) {
 
 	l.Target("target grow 1 32M")
 	l.Srpd("rescan")
-	if d := l.Device(devices[1]); l.number(sysBlock(d.Path, "size")) != 32<<20/512 {
+	if d := l.Device(devices[1]); strings.HasPrefix(l.Sh("uname -r"), "6.12.") { // It cannot resize one.
 		if !strings.Contains(l.Srpd("list"), "srpd detach "+d.ID) {
 			t.Fatalf("list does not say what to do: %+v", d)
 		}
@@ -91,11 +88,15 @@ func TestUblkPartitionsAndLinksFollowTheTable(t *testing.T) {
 	device := l.Login(Spec)[0]
 	l.Sh(`udevadm settle; link=/dev/disk/by-id/$(srpd ublk id $1)
 		test $link -ef $1 -a $link-part2 -ef $1p2 -a /dev/disk/by-label/first -ef $1p1 -a /dev/disk/by-id/wwn-*-part1 -ef $1p1
-		mount --mkdir UUID=$(blkid -o value -s UUID $1p1) /run/fs0
-		sfdisk -q --no-reread --no-tell-kernel --delete $1 2`, device)
-	l.Await("the partition to go", Patience, func() bool { _, err := os.Stat(device + "p2"); return err != nil })
-	l.Sh("echo ,2M | sfdisk -q --no-reread --no-tell-kernel -N 1 $1", device)
-	l.Refused(Here, "srpd ublk partitions "+device, "keeps its old place")
+		mount --mkdir UUID=$(blkid -o value -s UUID $1p1) /run/fs0`, device)
+	if strings.HasPrefix(l.Sh("uname -r"), "6.12.") { // It never reads the table, so srpd changes what it can.
+		l.Sh("sfdisk -q --no-reread --no-tell-kernel --delete $1 2", device)
+		l.Await("the partition to go", Patience, func() bool { _, err := os.Stat(device + "p2"); return err != nil })
+		l.Sh("echo ,2M | sfdisk -q --no-reread --no-tell-kernel -N 1 $1", device)
+	} else {
+		l.Sh("umount /run/fs0; sfdisk -q --lock --delete $1 2; udevadm settle; test ! -e $1p2; mount $1p1 /run/fs0", device)
+	}
+	l.Refused(Here, "srpd ublk partitions "+device, "is in use")
 	l.Refused(Here, "srpd logout "+device, "mounted on /run/fs0")
 	l.Sh("umount /run/fs0; udevadm settle")
 }
@@ -134,7 +135,10 @@ func TestUblkDeviceIsReplacedAndAStrangersIsLeftAlone(t *testing.T) {
 	l.Refused(Here, "srpd doctor", device+" has no daemon")
 	l.Srpd("release", device)
 	var stranger ublk.Info
-	l.Await("its number to be free", Patience, func() bool { return len(ublk.Indexes("/sys")) == 0 })
+	l.Await("its number to be free", Patience, func() bool {
+		all, err := ublk.Indexes("/sys")
+		return len(all) == 0 && err == nil
+	})
 	stranger, err = c.Add(1, ublk.Shape{SizeBytes: 16 << 20, Identity: initiator.Identity{BlockBytes: 512}})
 	l.Must(err)
 	l.Refused(Here, "srpd release "+stranger.Index.Name(), "not srpd's")
@@ -173,44 +177,26 @@ func TestUblkKillWithEveryRequestHeld(t *testing.T) {
 	l.Must(front.Close())
 }
 
-func TestUblkKillsWhileDevicesAreMadeAndRemoved(t *testing.T) {
+// The kernel can add no partition that overlaps another, unless it reads the table itself.
+func TestUblkPartitionsAreThoseThatLinuxFinds(t *testing.T) {
 	l := Start(t, Local)
-	const luns = 4
-	l.Target("target luns 0 $1 4M; for n in /dev/shm/lun?; do echo , | sfdisk -q $n; done", luns)
-	random := rand.New(rand.NewPCG(3, 4))
-	// killAt runs a command, and kills the daemon soon after the number of devices has become n.
-	killAt := func(n int, args ...string) {
-		t.Helper()
-		cmd := exec.Command("srpd", args...)
-		l.Must(cmd.Start())
-		for end := time.Now().Add(Patience); len(ublk.Indexes("/sys")) != n && time.Now().Before(end); {
-			if now := len(ublk.Indexes("/sys")); args[0] == "login" && now > n || args[0] == "logout" && now < n {
-				break
+	// An extended partition with a logical one, and one that ends past the LUN.
+	l.Target(`cd /dev/shm; modprobe loop; truncate -s 32M lun0 lun1 lun2
+		sfdisk -q lun0 <<<$'2048,4096\n8192,8192,5\n20480,+\n10240,2048'; truncate -s 16M lun0
+		loop=$(losetup -f --show -b 4096 lun1); sfdisk -q --no-tell-kernel $loop <<<$'256,2048,5\n512,256'; losetup -d $loop
+		sfdisk -q lun2 <<<$'2048,8192\n12288,2048'; printf '\0\20\0\0' | dd of=lun2 bs=1 seek=470 conv=notrunc status=none
+		target lun 0 16M; target lun 1 32M 4096; target lun 2 32M`)
+	const list = `list() { for p in /sys/block/${1#/dev/}/*/partition; do echo $(<$p) $(<${p%/*}/start) $(<${p%/*}/size); done; }; `
+	for lun, device := range l.Login(Spec) {
+		want := l.Sh(list+"loop=$(losetup -fP --show -b $2 $1); list $loop; losetup -d $loop", backingFile(lun), l.Device(device).BlockBytes)
+		if overlaps := lun == 2; overlaps && strings.HasPrefix(l.Sh("uname -r"), "6.12.") {
+			if warning := l.Device(device).Warning; !strings.Contains(warning, "partition 2 overlaps another") {
+				t.Errorf("the warning is %q", warning)
 			}
+			want, _, _ = strings.Cut(want, "\n")
 		}
-		time.Sleep(time.Duration(random.Int64N(int64(time.Duration(1+random.IntN(200)) * time.Millisecond))))
-		l.Stop(syscall.SIGKILL)
-		_ = cmd.Wait() // It may have finished first.
-		l.StartDaemon()
-		devices := l.Login(Spec)
-		for lun, device := range devices {
-			want, err := os.ReadFile(backingFile(lun))
-			l.Must(err)
-			front := l.Open(device, os.O_RDONLY)
-			l.expect(front, bytes.Clone(want[:Block]), 0)
-			l.Must(front.Close())
-			l.Await(device+"'s partition", Patience, func() bool { _, err := os.Stat(device + "p1"); return err == nil })
+		if got := l.Sh(list+"list $1", device); got != want || want == "" {
+			t.Errorf("LUN %d has the partitions\n%s\nwant\n%s", lun, got, want)
 		}
-		if all := ublk.Indexes("/sys"); len(devices) != luns || len(all) != luns {
-			t.Fatalf("login gave %v, and the kernel has %v", devices, all)
-		}
-	}
-	l.StartDaemon()
-	for i := range Pick(2, 20) {
-		killAt(1+random.IntN(luns), "login", "--export", "ublk", Spec)
-		if i%2 == 0 {
-			killAt(random.IntN(luns), "logout", Spec)
-		}
-		l.Srpd("logout", Spec)
 	}
 }

@@ -41,8 +41,10 @@ func (d Dir) Netlink(call func() error) error {
 		return call()
 	}
 	file, err := d.openLock()
-	if err != nil {
-		return call() // Nor can a helper have it.
+	if errors.Is(err, fs.ErrPermission) || errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.EROFS) || errors.Is(err, unix.ENOSPC) {
+		return call() // Nor can an agent have it.
+	} else if err != nil {
+		return err
 	}
 	defer unlock(file)
 	for !tryLock(file, unix.LOCK_SH) {
@@ -55,6 +57,16 @@ func (d Dir) Netlink(call func() error) error {
 	return call()
 }
 
+// resizing reports whether an agent has the lock.
+func (d Dir) resizing() (bool, error) {
+	file, err := d.openLock()
+	if err != nil {
+		return false, err
+	}
+	defer unlock(file)
+	return !tryLock(file, unix.LOCK_SH), nil
+}
+
 // lockAlone waits for the daemon's calls to end, and keeps new ones away until unlock.
 func (d Dir) lockAlone(ctx context.Context) (*os.File, error) {
 	file, err := d.openLock()
@@ -63,7 +75,7 @@ func (d Dir) lockAlone(ctx context.Context) (*os.File, error) {
 	}
 	for ; ctx.Err() == nil; time.Sleep(lockPoll) {
 		if !tryLock(file, unix.LOCK_SH) {
-			continue // The time on the file is another helper's.
+			continue // The time on the file is another agent's.
 		}
 		_ = os.Chtimes(file.Name(), time.Now(), time.Now())
 		if tryLock(file, unix.LOCK_EX) {

@@ -3,9 +3,13 @@ package resize
 import (
 	"bytes"
 	"context"
+	"errors"
+	"fmt"
 	"io"
-	"net"
+	"math/rand/v2"
 	"os"
+	"os/exec"
+	"slices"
 	"testing"
 	"time"
 
@@ -14,27 +18,6 @@ import (
 	"srpd/nbd"
 )
 
-// An end is the test's side of a socket, where it plays the kernel or a daemon.
-type end struct {
-	t *testing.T
-	net.Conn
-}
-
-func pair(t *testing.T) (end, net.Conn) {
-	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	must(t, err)
-	var conns [2]net.Conn
-	for i, fd := range fds {
-		file := os.NewFile(uintptr(fd), "")
-		conns[i], err = net.FileConn(file)
-		must(t, err)
-		must(t, file.Close())
-		t.Cleanup(func() { _ = conns[i].Close() })
-	}
-	must(t, conns[0].SetDeadline(time.Now().Add(time.Minute)))
-	return end{t, conns[0]}, conns[1]
-}
-
 func must(t *testing.T, err error) {
 	t.Helper()
 	if err != nil {
@@ -42,106 +25,148 @@ func must(t *testing.T, err error) {
 	}
 }
 
-func (e end) send(messages ...[]byte) {
-	e.t.Helper()
-	_, err := e.Write(bytes.Join(messages, nil))
-	must(e.t, err)
+// newKernel gives the kernel's end of a device's socket, and a wire on the other.
+func newKernel(t *testing.T) (*os.File, wire) {
+	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+	must(t, err)
+	outbox, err := unix.MemfdCreate("outbox", unix.MFD_CLOEXEC)
+	must(t, err)
+	kernel, w := os.NewFile(uintptr(pair[0]), "kernel"), wire{os.NewFile(uintptr(pair[1]), "socket"), os.NewFile(uintptr(outbox), "outbox")}
+	t.Cleanup(func() { kernel.Close(); w.close() })
+	must(t, kernel.SetDeadline(time.Now().Add(time.Minute)))
+	return kernel, w
 }
 
-func (e end) expect(messages ...[]byte) {
-	e.t.Helper()
-	want := bytes.Join(messages, nil)
+func newRequest(op nbd.Op, cookie uint64, offset, length int) request {
+	r := be.AppendUint32(be.AppendUint32(nil, 0x25609513), uint32(op))
+	r = be.AppendUint32(be.AppendUint64(be.AppendUint64(r, cookie), uint64(offset)), uint32(length))
+	if op == nbd.OpWrite {
+		r = append(r, bytes.Repeat([]byte{byte(offset)}, length)...)
+	}
+	return r
+}
+
+// replyTo makes a read's data depend on its offset, and fails a write whose data does not.
+func replyTo(r request) ([]byte, error) {
+	data := bytes.Repeat([]byte{byte(be.Uint64(r[16:]))}, r.length())
+	if r.op() == nbd.OpWrite && !bytes.Equal(r[requestBytes:], data) {
+		return refuse(r)
+	}
+	reply := be.AppendUint64(be.AppendUint64(nil, replyMagic<<32), r.cookie())
+	if r.op() == nbd.OpRead {
+		reply = append(reply, data...)
+	}
+	return reply, nil
+}
+
+func expect(kernel io.Reader, want []byte) error {
 	got := make([]byte, len(want))
-	if _, err := io.ReadFull(e, got); err != nil || !bytes.Equal(got, want) {
-		e.t.Fatalf("got %q, %v; want %q", got, err, want)
+	if _, err := io.ReadFull(kernel, got); err != nil || bytes.Equal(got, want) {
+		return err
 	}
+	return fmt.Errorf("the kernel got %x..., want %x...", got[:replyBytes], want[:replyBytes])
 }
 
-func ask(op nbd.Op, cookie, length byte, payload string) []byte {
-	return append([]byte{0x25, 0x60, 0x95, 0x13, 7: byte(op), 15: cookie, 27: length}, payload...)
+const childVariable = "RESIZE_TEST_CHILD"
+
+func TestMain(m *testing.M) {
+	if os.Getenv(childVariable) != "" {
+		wire{os.NewFile(3, "socket"), os.NewFile(4, "outbox")}.answerAll(context.Background(), replyTo)
+		os.Exit(1)
+	}
+	os.Exit(m.Run())
 }
 
-func answer(cookie byte, errno nbd.Errno, payload string) []byte {
-	return append([]byte{0x67, 0x44, 0x66, 0x98, 7: byte(errno), 15: cookie}, payload...)
-}
-
-type bed struct {
-	kernel, daemon end
-	later          chan io.ReadWriteCloser
-	resized, done  chan struct{}
-	abandon        func()
-}
-
-func newBed(t *testing.T) *bed {
-	b := &bed{later: make(chan io.ReadWriteCloser), resized: make(chan struct{}), done: make(chan struct{})}
-	var kernel, daemon net.Conn
-	b.kernel, kernel = pair(t)
-	b.daemon, daemon = pair(t)
-	var ctx context.Context
-	ctx, b.abandon = context.WithCancel(context.Background())
+// The replies are larger than the socket, so many kills fall in the middle of one. Every request has the
+// same cookie, as two in a row can under an I/O scheduler.
+func TestEachRequestIsAnsweredOnceWheneverItsServerIsKilled(t *testing.T) {
+	kernel, w := newKernel(t)
+	random := rand.New(rand.NewPCG(1, 2))
+	stop, ended, progress := make(chan struct{}), make(chan error, 1), make(chan struct{})
 	go func() {
-		defer close(b.done)
-		newRelay(kernel, b.resized).run(ctx, daemon, b.later)
-		_ = kernel.Close()
+		for n := 0; ; n++ {
+			batch := []request{newRequest(nbd.OpWrite, 7, n, 4096), newRequest(nbd.OpRead, 7, n+1, 512<<(n%11)), newRequest(nbd.OpFlush, 7, 0, 0)}
+			_, err := kernel.Write(slices.Concat(batch...))
+			for _, r := range batch {
+				want, _ := replyTo(r)
+				if err == nil {
+					err = expect(kernel, want)
+				}
+			}
+			select {
+			case <-stop:
+			case progress <- struct{}{}:
+				if err == nil {
+					continue
+				}
+			default:
+				if err == nil {
+					continue
+				}
+			}
+			ended <- err
+			return
+		}
 	}()
-	return b
-}
-
-func (b *bed) wantEnd(t *testing.T) {
-	t.Helper()
-	if rest, err := io.ReadAll(b.kernel); len(rest) > 0 || err != nil {
-		t.Fatalf("the kernel also got %q, %v", rest, err)
+	for range 100 {
+		child := exec.Command(os.Args[0])
+		child.Env, child.ExtraFiles = append(os.Environ(), childVariable+"=1"), []*os.File{w.socket, w.outbox}
+		must(t, child.Start())
+		var err error
+		select {
+		case <-progress:
+			time.Sleep(time.Duration(random.IntN(2000)) * time.Microsecond)
+		case err = <-ended:
+		}
+		_ = child.Process.Kill()
+		_ = child.Wait()
+		must(t, err)
 	}
-	<-b.done
+	close(stop)
+	go w.answerAll(t.Context(), replyTo)
+	must(t, <-ended)
 }
 
-func TestNextDaemonGetsWhatTheLastLeftUnanswered(t *testing.T) {
-	read, write, flush := ask(nbd.OpRead, 1, 4, ""), ask(nbd.OpWrite, 2, 5, "write"), ask(nbd.OpFlush, 3, 0, "")
-	failed, trim := ask(nbd.OpRead, 4, 9, ""), ask(nbd.OpTrim, 5, 200, "")
-	dying := answer(1, nbd.OK, "lies")
-	for cut := range len(dying) { // The daemon dies after so much of a reply.
-		b := newBed(t)
-		b.kernel.send(read, write, flush, failed)
-		b.daemon.expect(read, write, flush, failed)
-		b.daemon.send(answer(4, nbd.EIO, ""), answer(3, nbd.OK, ""), dying[:cut])
-		must(t, b.daemon.Close())
-		b.kernel.expect(answer(4, nbd.EIO, ""), answer(3, nbd.OK, ""))
-		b.kernel.send(trim)
-
-		next, theirs := pair(t)
-		b.later <- theirs
-		next.expect(read, write, trim)
-		next.send(answer(2, nbd.OK, ""), answer(1, nbd.OK, "true"))
-		b.kernel.expect(answer(2, nbd.OK, ""), answer(1, nbd.OK, "true"))
-
-		// What the daemon has in hand at the end is still answered.
-		close(b.resized)
-		next.expect(ask(opDisconnect, 0, 0, ""))
-		next.send(answer(5, nbd.OK, ""))
-		must(t, next.Close())
-		b.kernel.expect(answer(5, nbd.OK, ""))
-		b.wantEnd(t)
+func TestRelayPassesRequestsOnAndLeavesTheRestToTheNext(t *testing.T) {
+	kernel, w := newKernel(t)
+	lent, err := w.lend()
+	must(t, err)
+	pending, finish := context.WithCancel(t.Context())
+	start := func() (*Relay, *os.File) {
+		own, err := lent.borrow()
+		must(t, err)
+		r, err := startRelay(pending, own)
+		must(t, err)
+		server := os.NewFile(uintptr(r.Socket), "server")
+		t.Cleanup(func() { server.Close() })
+		return r, server
 	}
-}
+	read, write := newRequest(nbd.OpRead, 1, 3, 512), newRequest(nbd.OpWrite, 2, 4, 512)
+	_, err = kernel.Write(slices.Concat(read, write))
+	must(t, err)
 
-func TestReplyToNoRequestCostsTheDaemonItsSocket(t *testing.T) {
-	b := newBed(t)
-	b.daemon.send(answer(7, nbd.OK, ""))
-	if rest, err := io.ReadAll(b.daemon); len(rest) > 0 || err != nil {
-		t.Fatalf("got %q, %v", rest, err)
+	// The first server sends only half of its reply.
+	first, server := start()
+	must(t, expect(server, read))
+	reply, _ := replyTo(read)
+	_, err = server.Write(reply[:100])
+	must(t, err)
+	first.Stop()
+
+	_, server = start()
+	for _, r := range []request{read, write} {
+		must(t, expect(server, r))
+		reply, _ := replyTo(r)
+		_, err = server.Write(reply)
+		must(t, errors.Join(err, expect(kernel, reply)))
 	}
-	close(b.resized)
-	b.wantEnd(t)
-}
+	finish()
+	if _, err := server.Read(make([]byte, 1)); !errors.Is(err, io.EOF) {
+		t.Errorf("after the resize the server got %v", err)
+	}
 
-func TestAbandonedRelayFailsEveryRequest(t *testing.T) {
-	b := newBed(t)
-	b.kernel.send(ask(nbd.OpRead, 1, 4, ""))
-	b.daemon.expect(ask(nbd.OpRead, 1, 4, ""))
-	b.abandon()
-	b.kernel.expect(answer(1, nbd.EIO, ""))
-	b.kernel.send(ask(nbd.OpWrite, 2, 5, "write"))
-	b.kernel.expect(answer(2, nbd.EIO, ""))
-	close(b.resized)
-	b.wantEnd(t)
+	w.close()
+	if !lent.Socket.ended() {
+		t.Error("a closed socket is still lent")
+	}
 }

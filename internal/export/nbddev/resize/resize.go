@@ -1,136 +1,145 @@
-// Package resize grows an NBD device in a way that survives the daemon's death.
+// Package resize grows an NBD device in a way that survives the death of every process of srpd's.
 //
-// Linux 6.12 resizes a device by waiting for all its requests, and meanwhile holds the lock of generic
-// netlink. If nobody answers them, no device of the host can be given a new socket until a reboot. So a
-// helper process makes the call (helper.go). For that moment it holds the kernel's socket, and passes
-// the requests on to whichever daemon is running (relay.go). A file lock keeps the daemon from making a
-// call meanwhile, since a process that waits for the kernel's lock cannot be killed (lock.go).
+// Since Linux 6.11 a resize waits for all the device's requests, and meanwhile holds the lock of generic
+// netlink. No device can get a new socket then, so the requests must be answered on the one that it has.
+//
+// The daemon's agent makes the call, and holds that socket (job.go). A kill cannot end a thread that
+// waits in the call, so its descriptors last exactly as long as they are needed, and any later daemon
+// can borrow them (loan.go). Whichever daemon runs answers the requests through a relay (relay.go) that
+// keeps no state outside those descriptors (wire.go). A file lock keeps daemons from calling netlink
+// meanwhile, since one that waited there could not exit (lock.go).
 //
 // This file is the daemon's side.
 package resize
 
 import (
 	"context"
-	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"os/exec"
+	"io/fs"
+	"os"
 	"path/filepath"
-	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"srpd/internal/process"
 	"srpd/nbd"
 )
 
-// abandonTimeout covers requests of an earlier socket, which reach the helper when their timers fire.
-const abandonTimeout = 5 * time.Second
+// abandonTimeout covers requests of an earlier socket, which are resent when their timers fire.
+const abandonTimeout = 10 * time.Second
 
-// A Dir is the folder where daemons and helpers find each other. It must outlive a daemon.
+// A Dir is the folder where daemons and agents find each other. It must outlive a daemon.
 type Dir string
 
-// A job is what a helper is asked to do.
-type job struct {
-	Dir       Dir
-	Device    nbd.Device
-	SizeBytes int64
+// Possible says why a resize would not be safe, or is nil.
+func Possible() error {
+	if !process.SeesAllProcesses() {
+		return errors.New("srpd runs outside the host's PID namespace, where a kill would leave the device stuck")
+	}
+	return nil
 }
 
-// A report comes once when the helper is ready, and once when the kernel has answered.
-type report struct{ Error string }
+// Begin resizes a device whose socket is new and unread, and takes that over. delegate must have the agent
+// run the job. The outcome comes once, when the relay has nothing more to wait for.
+func (d Dir) Begin(device nbd.Device, socket int, sizeBytes int64, delegate func(Job) error) (r *Relay, outcome <-chan error, err error) {
+	w, err := newWire(socket)
+	if err != nil {
+		return nil, nil, err
+	}
+	// The agent's first loan shows that a later daemon would be allowed one too.
+	lent, err := w.lend()
+	var own wire
+	if err == nil {
+		own, err = lent.borrow()
+	}
+	pending, finish := context.WithCancel(context.Background())
+	if err == nil {
+		r, err = startRelay(pending, own)
+	}
+	if err != nil {
+		finish()
+		w.close()
+		return nil, nil, err
+	}
+	result := make(chan error, 1)
+	go func() {
+		err := delegate(Job{d, device, sizeBytes, lent})
+		w.close()
+		finish()
+		result <- err
+	}()
+	return r, result, nil
+}
 
-// Start returns when a helper is ready. The caller then ends the device's socket, and serves the one
-// from Dial until the helper closes it. wait gives the outcome, and must be called.
-func (d Dir) Start(ctx context.Context, device nbd.Device, sizeBytes int64) (wait func() error, err error) {
-	// This name holds even when an upgrade has replaced the file.
-	cmd := exec.Command("/proc/self/exe", Command)
-	cmd.Args[0] = "srpd-resize"
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true} // Out of reach of signals to the daemon's group.
-	stdin, inErr := cmd.StdinPipe()
-	stdout, outErr := cmd.StdoutPipe()
-	if err = errors.Join(inErr, outErr); err == nil {
-		err = cmd.Start()
-	}
-	if err != nil {
-		return nil, fmt.Errorf("start a helper process: %w", err)
-	}
-	reports := json.NewDecoder(stdout)
-	next := func() error {
-		var r report
-		if reports.Decode(&r) != nil {
-			return errors.New("the helper process ended early")
-		} else if r.Error != "" {
-			return errors.New(r.Error)
-		}
-		return nil
-	}
-	reap := func() {
-		_ = stdin.Close()
-		go func() { _ = cmd.Wait() }()
-	}
-	defer context.AfterFunc(ctx, func() { _ = stdin.Close() })()
-	if err = json.NewEncoder(stdin).Encode(job{d, device, sizeBytes}); err == nil {
-		err = next()
-	}
-	if err != nil {
-		reap()
+// Resume gives a relay for a device that an agent is resizing, or else nil.
+func (d Dir) Resume(device nbd.Device) (*Relay, error) {
+	w, pending, err := d.borrow(context.Background(), device)
+	if pending == nil {
 		return nil, err
 	}
-	return func() error { defer reap(); return next() }, nil
+	return startRelay(pending, w)
 }
 
-// Dial returns the socket on which a device's helper sends its requests, if it has one.
-func (d Dir) Dial(device nbd.Device) (fd int, ok bool) {
-	if unix.Access(filepath.Join(string(d), socketName(device)), unix.F_OK) != nil {
-		return -1, false
-	}
-	err := d.withAddress(device, func(address string) (err error) {
-		if fd, err = unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0); err != nil {
+// Abandon is Netlink for a call that removes a device. It first fails the requests that a resize of that
+// device waits for. No Relay of the device may be running.
+func (d Dir) Abandon(device nbd.Device, call func() error) error {
+	ctx, cancel := context.WithTimeout(context.Background(), abandonTimeout)
+	defer cancel()
+	for {
+		w, pending, err := d.borrow(ctx, device)
+		if err != nil {
 			return err
 		}
-		if err = unix.Connect(fd, &unix.SockaddrUnix{Name: address}); err != nil {
-			_ = unix.Close(fd)
+		if pending != nil {
+			w.answerAll(pending, refuse)
+			w.close()
 		}
-		return err
-	})
-	if err != nil {
-		return -1, false
+		if err := d.Netlink(call); !errors.Is(err, ErrStuck) || ctx.Err() != nil {
+			return err
+		}
 	}
-	nbd.Enlarge(fd)
-	return fd, true
 }
 
-// Abandon has a device's helper, if it has one, fail the requests that its resize waits for.
-func (d Dir) Abandon(device nbd.Device) {
-	fd, ok := d.Dial(device)
-	if !ok {
-		return
+// A record says which agent holds a device's socket.
+type record struct {
+	Backend string
+	Loans   wireLoans
+}
+
+func (d Dir) recordFile(device nbd.Device) string {
+	return filepath.Join(string(d), device.Name()+".json")
+}
+
+// borrow gives an agent's wire, and a context that ends with its resize. That is nil if there is none.
+func (d Dir) borrow(ctx context.Context, device nbd.Device) (w wire, pending context.Context, err error) {
+	text, err := os.ReadFile(d.recordFile(device))
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENOTDIR) {
+		return w, nil, nil
+	} else if err != nil {
+		return w, nil, err
 	}
-	defer func() { _ = unix.Close(fd) }()
-	helper, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
-	// The ID is 0 for a process in another namespace.
-	if err == nil && helper.Pid > 0 && unix.Kill(int(helper.Pid), abandonSignal) == nil {
-		// It may hang this socket up before it is done, so only the lock tells.
-		for end := time.Now().Add(abandonTimeout); d.Netlink(func() error { return nil }) != nil && time.Now().Before(end); {
+	var r record
+	if json.Unmarshal(text, &r) != nil || r.Backend != device.Backend {
+		return w, nil, nil
+	}
+	// An agent that was killed leaves its record behind.
+	if resizing, err := d.resizing(); !resizing {
+		return w, nil, err
+	}
+	if w, err = r.Loans.borrow(); errors.Is(err, errLoanEnded) {
+		return w, nil, nil
+	} else if err != nil {
+		return w, nil, fmt.Errorf("take over the resize of %s: %w", device.Path(), err)
+	}
+	pending, finish := context.WithCancel(ctx)
+	go func() {
+		defer finish()
+		for ctx.Err() == nil && !r.Loans.Socket.ended() {
 			time.Sleep(lockPoll)
 		}
-	}
-}
-
-// socketName includes the disk's identity, so that requests never reach another disk.
-func socketName(device nbd.Device) string {
-	sum := sha256.Sum256([]byte(device.Backend))
-	return fmt.Sprintf("%s-%x.sock", device.Name(), sum[:16])
-}
-
-// withAddress goes through a descriptor, since the folder's path may be too long for an address.
-func (d Dir) withAddress(device nbd.Device, use func(address string) error) error {
-	dir, err := unix.Open(string(d), unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = unix.Close(dir) }()
-	return use(fmt.Sprintf("/proc/self/fd/%d/%s", dir, socketName(device)))
+	}()
+	return w, pending, nil
 }

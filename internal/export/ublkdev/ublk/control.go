@@ -50,6 +50,7 @@ const (
 	featureReissue    = 1 << 4
 	featureUserCopy   = 1 << 7
 	featureUpdateSize = 1 << 10
+	featureNoAutoScan = 1 << 18
 
 	stateDead = 0
 )
@@ -57,20 +58,26 @@ const (
 // An Index is the N of /dev/ublkbN.
 type Index uint32
 
-const anyIndex Index = math.MaxUint32
+const (
+	anyIndex Index = math.MaxUint32
+
+	charClass = "class/ublk-char"
+	// noServer is given to the kernel as the server's process ID until there is one. No process has it.
+	noServer = math.MaxInt32
+)
 
 // Name is the block device's, such as "ublkb0".
 func (i Index) Name() string { return fmt.Sprint("ublkb", uint32(i)) }
 
 // Indexes lists the devices of every ublk user of the host.
-func Indexes(sysfs string) (all []Index) {
-	entries, _ := os.ReadDir(filepath.Join(sysfs, "class/ublk-char"))
-	for _, e := range entries {
-		if n, err := strconv.ParseUint(strings.TrimPrefix(e.Name(), "ublkc"), 10, 32); err == nil {
+func Indexes(root string) (all []Index, err error) {
+	names, err := sysfs.List(filepath.Join(root, charClass))
+	for _, name := range names {
+		if n, err := strconv.ParseUint(strings.TrimPrefix(name, "ublkc"), 10, 32); err == nil {
 			all = append(all, Index(n))
 		}
 	}
-	return all
+	return all, err
 }
 
 // A Label is eight bytes that the kernel keeps with a device for whoever made it.
@@ -82,14 +89,27 @@ type Info struct {
 	_                    uint16
 	maxRequestBytes      uint32
 	Index                Index
-	_                    [2]uint32
+	server               int32
+	_                    uint32
 	features             uint64
 	Label                Label
 	_                    [3]uint64
 }
 
-// Started reports whether the block device exists.
-func (i Info) Started() bool { return i.state != stateDead }
+// Stopped reports whether there is no block device.
+func (i Info) Stopped() bool { return i.state == stateDead }
+
+// Started reports whether the block device exists, and has had a server. One that has had none may have
+// been left unusable by a kill.
+func (i Info) Started() bool { return !i.Stopped() && i.server != noServer }
+
+// StartsItself reports whether Start is safe with a Queue as the server, and leaves the kernel able to
+// read the partition table when it is asked. Otherwise the device needs StartUnserved.
+func (i Info) StartsItself() bool { return i.features&featureNoAutoScan != 0 }
+
+// AnyThreadMayCopy reports whether the kernel waits for copies before it requeues a dead server's
+// requests. It has done so for longer than it can resize. Before that, it failed such a request.
+func (i Info) AnyThreadMayCopy() bool { return i.CanGrow() }
 
 // CanGrow reports whether Resize works.
 func (i Info) CanGrow() bool { return i.features&featureUpdateSize != 0 }
@@ -113,11 +133,11 @@ func OpenControl() (*Control, error) {
 	if release := sysfs.KernelRelease(); release.Before(6, 12) {
 		return nil, fmt.Errorf(`ublk devices need Linux 6.12 or later, and this is %s; use export = "device"`, release)
 	}
-	fd, err := unix.Open("/dev/ublk-control", unix.O_RDWR|unix.O_CLOEXEC, 0)
+	fd, err := sysfs.Open("/sys/class/misc/ublk-control", sysfs.Character, unix.O_RDWR)
 	if errors.Is(err, unix.ENOENT) {
 		return nil, errors.New(`the kernel has no ublk driver; run "modprobe ublk_drv", or use export = "device"`)
 	} else if err != nil {
-		return nil, fmt.Errorf("open /dev/ublk-control: %w", err)
+		return nil, err
 	}
 	ring, err := newUring[controlEntry](1, 0)
 	if err != nil {
@@ -167,7 +187,7 @@ func (c *Control) Info(index Index) (info Info, err error) {
 func (c *Control) Add(label Label, shape Shape) (Info, error) {
 	info := Info{
 		queues: 1, depth: Depth, maxRequestBytes: MaxRequestBytes, Index: anyIndex, Label: label,
-		features: featureRecovery | featureReissue | featureUserCopy | featureUpdateSize, // The kernel clears what it lacks.
+		features: featureRecovery | featureReissue | featureUserCopy | featureUpdateSize | featureNoAutoScan, // The kernel clears what it lacks.
 	}
 	if err := exchange(c, commandAdd, anyIndex, &info); errors.Is(err, unix.EACCES) {
 		return info, errors.New("the host has its limit of ublk devices; raise /sys/module/ublk_drv/parameters/ublks_max")
@@ -187,6 +207,14 @@ func (c *Control) Size(index Index) (size int64, block int, err error) {
 	err = exchange(c, commandGetParams, index, &p)
 	return int64(p.sectors) * sectorBytes, 1 << p.logicalShift, err
 }
+
+// Start makes the block device of one that StartsItself, once its Queue is open.
+func (c *Control) Start(index Index) error {
+	return c.do(commandStart, controlEntry{index: index, data: uint64(os.Getpid())})
+}
+
+// IsGone reports whether an error means that there is no such device.
+func IsGone(err error) bool { return errors.Is(err, unix.ENODEV) || errors.Is(err, unix.ENOENT) }
 
 // BeginRecovery comes before a device's Queue is opened. Either may give an error that IsHeld.
 func (c *Control) BeginRecovery(index Index) error {

@@ -12,6 +12,9 @@ const (
 	// maxRangeBytes bounds a discard or a zeroing, so that a flush does not wait long behind one.
 	maxRangeBytes = 1 << 30
 
+	// maxShift is of the largest size that newer kernels take, 256 MiB.
+	maxShift = 28
+
 	paramsBasic   = 1 << 0
 	paramsDiscard = 1 << 1
 
@@ -41,7 +44,7 @@ type params struct {
 
 // shiftOf gives the fallback for a size that ublk cannot state, which is any but a power of two.
 func shiftOf(bytes int64, fallback uint8) uint8 {
-	if shift := uint8(bits.TrailingZeros64(uint64(bytes))); bits.OnesCount64(uint64(bytes)) == 1 && shift > fallback && shift <= 30 {
+	if shift := uint8(bits.TrailingZeros64(uint64(bytes))); bits.OnesCount64(uint64(bytes)) == 1 && shift > fallback && shift <= maxShift {
 		return shift
 	}
 	return fallback

@@ -3,19 +3,16 @@ package ublk
 import (
 	"errors"
 	"fmt"
-	"os"
 	"runtime"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"srpd/internal/sysfs"
 )
 
 func (i Index) open() (fd int, err error) {
-	path := fmt.Sprint("/dev/ublkc", uint32(i))
-	if fd, err = unix.Open(path, unix.O_RDWR|unix.O_CLOEXEC, 0); err != nil {
-		return -1, &os.PathError{Op: "open", Path: path, Err: err}
-	}
-	return fd, nil
+	return sysfs.Open(fmt.Sprint("/sys/", charClass, "/ublkc", uint32(i)), sysfs.Character, unix.O_RDWR)
 }
 
 // Hold keeps every server away from a device, until release is called.
@@ -27,16 +24,19 @@ func (i Index) Hold() (release func(), err error) {
 // IsHeld reports whether an error means that the kernel has not seen a device's last server go.
 func IsHeld(err error) bool { return errors.Is(err, unix.EBUSY) }
 
-// Start makes the block device of one that has been added, and leaves it to be recovered. Its server
-// for that moment is a thread that answers nothing. The thread lacks CAP_SYS_ADMIN, or the kernel
+// StartUnserved makes the block device of one that has been added, and leaves it to be recovered. Its
+// server for that moment is a thread that answers nothing. The thread lacks CAP_SYS_ADMIN, or the kernel
 // would wait for the partition table, under a lock that recovery needs.
-func (c *Control) Start(index Index, label Label) error {
+//
+// A kill in the middle can leave a device that must get no I/O. So it counts as Started only after that
+// recovery: udev keeps off it until then, and the next daemon deletes it.
+func (c *Control) StartUnserved(index Index, label Label) error {
 	fd, err := index.open()
 	if err != nil {
 		return err
 	}
 	defer func() { _ = unix.Close(fd) }()
-	if info, err := c.Info(index); err != nil || info.Label != label || info.Started() {
+	if info, err := c.Info(index); err != nil || info.Label != label || !info.Stopped() {
 		return errors.Join(errors.New("the device is no longer the one that was added"), err)
 	}
 	ring, err := newUring[ioEntry](Depth, 0)
@@ -61,7 +61,7 @@ func (c *Control) Start(index Index, label Label) error {
 	if err := <-fetched; err != nil {
 		return err
 	}
-	return c.do(commandStart, controlEntry{index: index, data: uint64(os.Getpid())})
+	return c.do(commandStart, controlEntry{index: index, data: noServer})
 }
 
 // dropSysAdmin acts on the calling thread alone.

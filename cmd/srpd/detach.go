@@ -14,7 +14,7 @@ func newDetachCommand(g *globals) *cobra.Command {
 		Long: `Flush and remove one device, as before its LUN is retired. The target's other devices
 stay. The disk stays detached across restarts, until "srpd attach". It refuses while
 the device is mounted, open or held.`,
-		Example:           "  srpd detach /dev/nbd3",
+		Example:           "  srpd detach /dev/nbd1000",
 		Args:              takesArgs(1, 1, "one device"),
 		ValidArgsFunction: completeFromStatus(g, deviceNames),
 		RunE: func(cmd *cobra.Command, args []string) error {

@@ -17,7 +17,7 @@ func newAcknowledgeCommand(g *globals) *cobra.Command {
 		Long: `When acknowledged writes may be lost, every flush of the device fails, so that each
 of its users hears of it. That ends once a flush has failed and nothing has the device
 open, or with this command. It repairs nothing: check the data first.`,
-		Example: "  srpd acknowledge /dev/nbd0",
+		Example: "  srpd acknowledge /dev/nbd1000",
 	})
 }
 
@@ -28,7 +28,7 @@ func newAcceptCommand(g *globals) *cobra.Command {
 		Long: `A device refuses a LUN whose serial, WWID or data is not what it last saw. If you know
 it to be the same disk, this command lets I/O resume on it, and remembers its new name.
 If it is another disk, the device's writes will damage it.`,
-		Example: "  srpd accept /dev/nbd0",
+		Example: "  srpd accept /dev/nbd1000",
 	})
 }
 

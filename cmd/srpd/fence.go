@@ -32,7 +32,7 @@ func newFenceAgentCommand(g *globals) *cobra.Command {
 		Long: `A fence agent for srpd's devices. With no flags it reads NAME=VALUE lines from stdin.
 "on" registers this node's key and sees to a reservation; "off" preempts another node's.
 It exits 0 on success and 1 on failure; "status" exits 2 for a node that is off.`,
-		Example: "  fence_srpd --action off --plug 0xb2 --devices /dev/nbd0",
+		Example: "  fence_srpd --action off --plug 0xb2 --devices /dev/nbd1000",
 		Args:    cobra.NoArgs,
 		Run: func(cmd *cobra.Command, _ []string) {
 			switch err := runFenceAgent(cmd, g, &o); {

@@ -59,7 +59,7 @@ func newTraceCommand(g *globals) *cobra.Command {
 		Short: "Show the latest SRP and SCSI messages",
 		Long: `Show the latest 128 messages of each path, decoded, for all its LUNs. ">" went to the
 target, and "<" came from it. They are always recorded, and hold no data from the disks.`,
-		Example:           "  srpd trace /dev/nbd0",
+		Example:           "  srpd trace /dev/nbd1000",
 		Args:              takesArgs(1, 1, "one device, target or path"),
 		ValidArgsFunction: completeFromStatus(g, deviceNames, targetNames, pathNames),
 		RunE: func(cmd *cobra.Command, args []string) error {

@@ -13,7 +13,7 @@ func newInspectCommand(g *globals) *cobra.Command {
 		Long: `Ask each path for the LUN's INQUIRY data, vital product data, capacity and target port
 groups, as sg_inq, sg_vpd, sg_readcap and sg_rtpg would. With --json, each answer's bytes
 are there too.`,
-		Example:           "  srpd inspect /dev/nbd0",
+		Example:           "  srpd inspect /dev/nbd1000",
 		Args:              takesArgs(1, 1, "one device"),
 		ValidArgsFunction: completeFromStatus(g, deviceNames),
 		RunE: func(cmd *cobra.Command, args []string) error {

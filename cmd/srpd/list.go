@@ -22,7 +22,7 @@ func newListCommand(g *globals) *cobra.Command {
 Given a name, show that one in full, with its settings and where each came from.
 It exits 0 whenever the daemon answers; "srpd doctor" exits 1 on a fault.`,
 		Example: `  srpd list
-  srpd list /dev/nbd0
+  srpd list /dev/nbd1000
   srpd list --json | jq -r '.devices[] | select(.state != "up") | .path'`,
 		Args:              takesArgs(0, 1, "at most one target or device"),
 		ValidArgsFunction: completeFromStatus(g, targetNames, deviceNames),

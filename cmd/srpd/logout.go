@@ -18,7 +18,7 @@ every target that serves it; to remove that device alone, use "srpd detach".
 It refuses while a device is mounted or open.
 A target from the config file comes back at the next reload or restart.`,
 		Example: `  srpd logout array1
-  srpd logout /dev/nbd0`,
+  srpd logout /dev/nbd1000`,
 		Args:              takesArgs(1, 1, "one target, path or device"),
 		ValidArgsFunction: completeFromStatus(g, targetNames, pathNames, deviceNames),
 		RunE: func(cmd *cobra.Command, args []string) error {

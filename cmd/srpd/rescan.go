@@ -13,7 +13,7 @@ func newRescanCommand(g *globals) *cobra.Command {
 		Long: `Examine the LUNs of one target or device again, and show the result. With no
 argument, examine every target and scan the InfiniBand subnet too.`,
 		Example: `  srpd rescan
-  srpd rescan /dev/nbd0 && resize2fs /dev/nbd0`,
+  srpd rescan /dev/nbd1000 && resize2fs /dev/nbd1000`,
 		Args:              takesArgs(0, 1, "at most one target or device"),
 		ValidArgsFunction: completeFromStatus(g, targetNames, deviceNames),
 		RunE: func(cmd *cobra.Command, args []string) error {

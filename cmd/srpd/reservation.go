@@ -15,7 +15,7 @@ func newReservationCommand(g *globals) *cobra.Command {
 	action := func(action control.ReservationAction, short, long, flags string) *cobra.Command {
 		return newReservationAction(g, action, &cobra.Command{
 			Use: string(action) + " DEVICE", Short: short, Long: long,
-			Example: fmt.Sprintf("  srpd reservation %s /dev/nbd0%s", action, flags),
+			Example: fmt.Sprintf("  srpd reservation %s /dev/nbd1000%s", action, flags),
 		})
 	}
 	return newGroupCommand("reservation", "Read and change a LUN's persistent reservations, over all its paths",

@@ -44,7 +44,7 @@ Results go to stdout and messages to stderr.
 		Example: `  srpd doctor
   srpd login --dest 192.0.2.1:5555 --ioc-guid 0200c0ffee000010
   srpd list
-  srpd logout /dev/nbd0`,
+  srpd logout /dev/nbd1000`,
 		Version:           buildVersion(),
 		SilenceErrors:     true,
 		SilenceUsage:      true,

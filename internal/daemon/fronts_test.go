@@ -9,8 +9,15 @@ import (
 	"srpd/internal/engine"
 )
 
+// forceFronts is for a test that is not parallel.
+func forceFronts(t *testing.T, on bool) {
+	before := engine.ForceFronts
+	engine.ForceFronts = on
+	t.Cleanup(func() { engine.ForceFronts = before })
+}
+
 func TestIOThreadsSetsTheLoopsAtTheNextStart(t *testing.T) {
-	t.Setenv(engine.ForceFrontsVariable, "")
+	forceFronts(t, false)
 	s := newSite(t, "")
 	s.must(os.WriteFile(filepath.Join(s.dir, "srpd.toml"), []byte("io_threads = 2"), 0o600))
 	result, err := s.Reload(t.Context())
@@ -26,7 +33,7 @@ func TestIOThreadsSetsTheLoopsAtTheNextStart(t *testing.T) {
 
 // These read a client's state and act on it in one turn of the engine's loop.
 func TestWithFrontLoops(t *testing.T) {
-	t.Setenv(engine.ForceFrontsVariable, "1")
+	forceFronts(t, true)
 	t.Run("stuck clients", TestStuckClientsStarveNobody)
 	t.Run("a stop in an outage", TestStopInAnOutageHandsUnflushedWritesOnOnce)
 	t.Run("a forced logout", TestForcedLogoutFlushesAfterTheLastWriter)

@@ -4,7 +4,6 @@ package engine
 // processors. Every request still begins and ends on the engine's loop.
 
 import (
-	"os"
 	"runtime"
 	"slices"
 	"strconv"
@@ -19,9 +18,9 @@ const (
 	spareProcs = 3
 )
 
-// ForceFrontsVariable is for tests. If it is set in the environment there are at least two front
-// loops, and every client keeps moving between all the loops, busy or not.
-const ForceFrontsVariable = "SRPD_TEST_FORCE_FRONTS"
+// ForceFronts is set by tests, and by the build tag forcefronts. An engine that starts then has at least
+// two front loops, and every client keeps moving between all the loops, busy or not.
+var ForceFronts bool
 
 // A Client is a connection whose socket calls can be made on any loop.
 type Client interface {
@@ -64,7 +63,7 @@ func defaultThreads(processors int) int {
 
 // startLoops starts the engine's loop and its fronts, so many in all.
 func startLoops(threads int) (*fronts, error) {
-	f := &fronts{forced: os.Getenv(ForceFrontsVariable) != ""}
+	f := &fronts{forced: ForceFronts}
 	if threads == 0 {
 		threads = defaultThreads(runtime.NumCPU())
 	}

@@ -38,9 +38,7 @@ func (*stack) Path() string { return "test" }
 func (*stack) Changed()     {}
 
 func newStack(t testing.TB, withFronts bool) *stack {
-	if t.Setenv(engine.ForceFrontsVariable, ""); withFronts {
-		t.Setenv(engine.ForceFrontsVariable, "1")
-	}
+	engine.ForceFronts = withFronts
 	var fabric *sim.Fabric
 	s := &stack{}
 	e, err := engine.Start(engine.Options{Log: zap.NewNop(), Threads: 1, Changed: func() {}, NewDialer: func(loop *reactor.Loop) transport.Dialer {

@@ -57,9 +57,7 @@ func (b *bench) copy(t tag, buffers [][]byte, toKernel bool) bool {
 }
 
 func newBench(t *testing.T, withFronts bool) *bench {
-	if t.Setenv(engine.ForceFrontsVariable, ""); withFronts {
-		t.Setenv(engine.ForceFrontsVariable, "1")
-	}
+	engine.ForceFronts = withFronts
 	b := &bench{T: t, answers: make(chan answer, Depth), copies: make(chan tag, 1)}
 	var fabric *sim.Fabric
 	var err error

@@ -1,0 +1,5 @@
+//go:build forcefronts
+
+package engine
+
+func init() { ForceFronts = true }

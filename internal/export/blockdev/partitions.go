@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -43,11 +44,15 @@ func (d Device) UpdatePartitions() error {
 	if d.Scan == ScanNever {
 		return d.copyTable(file)
 	}
-	err = unix.IoctlSetInt(int(file.Fd()), unix.BLKRRPART, 0)
-	if errors.Is(err, unix.EBUSY) {
-		return fmt.Errorf("the device or a partition %w", errPartitionInUse)
+	// The kernel refuses while anything has a claim, and udev's programs make brief ones.
+	for deadline := time.Now().Add(udevTimeout); ; time.Sleep(udevTimeout / 20) {
+		if err := unix.IoctlSetInt(int(file.Fd()), unix.BLKRRPART, 0); !errors.Is(err, unix.EBUSY) {
+			return err
+		}
+		if time.Now().After(deadline) {
+			return fmt.Errorf("the device or a partition %w", errPartitionInUse)
+		}
 	}
-	return err
 }
 
 type extent struct{ start, sectors int64 }

@@ -71,6 +71,8 @@ func (p *lunPath) status() PathStatus {
 		st.State = PathChecking
 	case p.rest.active():
 		st.State, st.Reason = PathResting, "it failed a "+p.rest.cause.Error()
+	case p.info.Mode.ReadOnly:
+		st.Reason = "write-protected on this path"
 	}
 	return st
 }

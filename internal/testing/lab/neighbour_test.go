@@ -110,6 +110,17 @@ func TestQueueSettingsAreWrittenInAnOutage(t *testing.T) {
 	}
 }
 
+func TestListNamesThePathThatIsWriteProtected(t *testing.T) {
+	l := Start(t, LocalPair)
+	l.Target(`target lun 0 4M; ports=(/sys/kernel/config/target/srpt/*/tpgt_1)
+		for file in ${ports[1]}/acls/*/lun_0/write_protect; do echo 1 >$file; done`)
+	l.Login("--name", "a", Spec)
+	l.Login("--name", "a", Spec1)
+	if named := Grep(l.Srpd("list"), "write-protected"); !strings.Contains(named, "a/2 LUN 0") || strings.Contains(named, "a/1") {
+		t.Errorf("list says %q", named)
+	}
+}
+
 func TestTakeoverWithTooFewFiles(t *testing.T) {
 	l := Start(t, Local)
 	const luns = 12

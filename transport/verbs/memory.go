@@ -79,7 +79,7 @@ func (c *conn) command(call func() error) error {
 	}
 	d.hung[context] = true
 	go func() {
-		<-outcome
+		c.registering.Wait()
 		d.loop.Post(func() { delete(d.hung, context) })
 	}()
 	return errAdapterHung

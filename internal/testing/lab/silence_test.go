@@ -85,7 +85,7 @@ func TestSubnetSilentCableUnderLargeWrites(t *testing.T) {
 	l, _ := startOnSubnet(t, "")
 	l.Login(nativeSpec + "1,port=softib0:1")
 	l.silenceUnderAStream(l.Login(nativeSpec + "2,port=softib0:2")[0], func(wire int) func() {
-		l.Sh("fabric cable 1 $1 mute", wire+1)
+		l.Sh("fabric cable 1 $1 mute-at-read", wire+1)
 		return func() { l.Sh("fabric cable 1 $1 up", wire+1) }
 	})
 }
@@ -94,10 +94,10 @@ func TestSubnetSilentCableUnderLargeWrites(t *testing.T) {
 func TestSubnetLostPacketsCostNoPath(t *testing.T) {
 	l, _ := startOnSubnet(t, "")
 	takeStall, stop := l.startStream(l.Login(nativeSpec + "1")[0])
-	for range 5 {
-		for _, state := range []string{"mute", "up"} {
+	for _, loss := range []string{"mute", "mute-at-read", "mute", "mute-at-read"} {
+		for _, state := range []string{loss, "up"} {
 			l.Must(os.WriteFile("/sys/module/softib/parameters/cable", []byte("1 1 "+state), 0))
-			time.Sleep(100 * time.Millisecond)
+			time.Sleep(150 * time.Millisecond)
 		}
 		takeStall()
 	}

@@ -70,11 +70,16 @@ const (
 // systemdUnits lets a duration be written as in a unit file.
 var systemdUnits = strings.NewReplacer(" ", "", "min", "m", "sec", "s")
 
+// ParseDuration takes Go's units, and the "min" and "sec" of a unit file.
+func ParseDuration(s string) (time.Duration, error) {
+	return time.ParseDuration(systemdUnits.Replace(strings.ToLower(s)))
+}
+
 func (n *node) duration() (time.Duration, error) {
 	if _, err := strconv.ParseUint(n.text, 10, 32); err == nil && n.text != "0" {
 		return 0, fmt.Errorf(`%s has no unit: for seconds, write "%ss"`, n.describe(), n.text)
 	}
-	d, err := time.ParseDuration(systemdUnits.Replace(strings.ToLower(n.text)))
+	d, err := ParseDuration(n.text)
 	switch {
 	case err != nil:
 		return 0, fmt.Errorf(`want a duration such as "500ms", "30s", "10m" or "2h", not %s`, n.describe())

@@ -13,13 +13,14 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"srpd/config"
 	"srpd/initiator"
 	"srpd/internal/control"
 )
 
 const (
 	// defaultWait is what systemd gives a device.
-	defaultWait   = 90 * time.Second
+	defaultWait   = "90s"
 	waitPollEvery = 200 * time.Millisecond
 )
 
@@ -29,7 +30,7 @@ type waitResult struct {
 }
 
 func newWaitCommand(g *globals) *cobra.Command {
-	var timeout time.Duration
+	var limit string
 	cmd := &cobra.Command{
 		Use:   "wait [TARGET|DEVICE|ALIAS]...",
 		Short: "Wait until devices can be used",
@@ -42,8 +43,9 @@ for a name that never came to exist, or 3 if the daemon never answered.`,
 		Args:              takesArgs(0, initiator.MaxLUNs, "targets and devices"),
 		ValidArgsFunction: completeFromStatus(g, targetNames, deviceNames),
 		RunE: func(cmd *cobra.Command, names []string) error {
-			if timeout < 0 {
-				return invalidInput(errors.New("--timeout must not be negative"))
+			timeout, err := config.ParseDuration(limit)
+			if err != nil || timeout < 0 {
+				return invalidInput(fmt.Errorf("--timeout: want a duration with its unit, such as 90s or 10min, not %.40q", limit))
 			}
 			w := waiter{client: g.client(), names: names, timeout: timeout, deadline: time.Now().Add(timeout)}
 			stop := showWaiting(cmd, "Waiting")
@@ -55,7 +57,7 @@ for a name that never came to exist, or 3 if the daemon never answered.`,
 			return showResult(cmd, g, waitResult{devices}, func(*page) {})
 		},
 	}
-	cmd.Flags().DurationVarP(&timeout, "timeout", "t", defaultWait, "give up after this long; 0 looks once")
+	cmd.Flags().StringVarP(&limit, "timeout", "t", defaultWait, "give up after `DURATION`; 0 looks once")
 	return cmd
 }
 

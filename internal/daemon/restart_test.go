@@ -192,7 +192,7 @@ func TestUnidentifiedLUNDoesNotResumeThroughItsSocket(t *testing.T) {
 func TestReleasedStateKeepsItsDisksAndSockets(t *testing.T) {
 	s := loggedIn(t, "")
 	s.stop()
-	s.must(os.CopyFS(s.stateFile(""), os.DirFS("../state/testdata/released")))
+	s.must(os.CopyFS(s.stateFile(""), os.DirFS("../state/testdata/577923c")))
 	s.start()
 	s.await(twoPaths)
 	for i, want := range []string{

@@ -78,7 +78,7 @@ func TestVersion2OpensWhole(t *testing.T) {
 }
 
 func TestReleasedUnflushedFileOpensWhole(t *testing.T) {
-	d, sample := open(t, nil), read(t, "testdata/released/unflushed")
+	d, sample := open(t, nil), read(t, "testdata/577923c/unflushed")
 	var f unflushedFile
 	if err := errors.Join(f.decode(sample), os.WriteFile(d.path(unflushedName), sample, 0o600)); err != nil {
 		t.Fatal(err)

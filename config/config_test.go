@@ -34,7 +34,7 @@ fence = "none"
 unflushed_writes = "fua"
 path_policy = "failover"
 read_only = false
-resume_unidentified = true
+
 luns = [7, "2-3", 0x2]
 export = "socket"
 
@@ -76,7 +76,7 @@ func TestEveryKey(t *testing.T) {
 			{"array", []initiator.Target{mustTarget(t, specByIP), mustTarget(t, specNative)}, Options{initiator.Settings{
 				Hold: initiator.Forever, CommandTimeout: time.Minute, PathTimeout: 500 * time.Millisecond,
 				Fence: initiator.FenceNone, Unflushed: initiator.UnflushedFUA, PathPolicy: initiator.Failover,
-				ResumeUnidentified: true, LUNs: []initiator.LUN{2, 3, 7},
+				LUNs: []initiator.LUN{2, 3, 7},
 			}, ExportSocket, 0}},
 			{"plain", []initiator.Target{mustTarget(t, "id_ext=1,ioc_guid=1,dest=192.0.2.2:1")}, defaults},
 		},

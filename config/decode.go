@@ -197,14 +197,14 @@ func (d *decoder) option(o *Options, n *node, valid []string) {
 	case "unflushed_writes":
 		i, err = n.choice("replay", "fua", "trust")
 		o.Unflushed = []initiator.Unflushed{initiator.UnflushedReplay, initiator.UnflushedFUA, initiator.UnflushedTrust}[i]
-		o.ReplayAtOnce = o.Unflushed == initiator.UnflushedReplay
 	case "path_policy":
 		i, err = n.choice("least-busy", "failover")
 		o.PathPolicy = []initiator.PathPolicy{initiator.LeastBusy, initiator.Failover}[i]
 	case "read_only":
 		o.ReadOnly, err = n.boolean()
 	case "resume_unidentified":
-		o.ResumeUnidentified, err = n.boolean()
+		_, err = n.boolean()
+		d.note(n, "resume_unidentified has no effect, since a LUN with no serial resumes unless its data has changed; remove it")
 	case "luns":
 		o.LUNs, err = n.luns()
 	case "reservation_key":

@@ -21,7 +21,7 @@ func TestLUNTables(t *testing.T) {
 		for _, l := range c.LUNsFor("a", 3, aWWID) {
 			o, alias = l.Apply(o), l.Alias
 		}
-		if o.Hold != time.Hour || o.CacheRule() != initiator.CacheFUA || alias != "db" || len(c.LUNsFor("a", 0, "")) > 0 {
+		if o.Hold != time.Hour || o.CacheRule() != initiator.UnflushedFUA || alias != "db" || len(c.LUNsFor("a", 0, "")) > 0 {
 			t.Errorf("%s gives %+v and %q", spelling, o, alias)
 		}
 	}

@@ -23,7 +23,7 @@ func (o Options) WithSharing(s initiator.Sharing) Options {
 		return o
 	}
 	if o.Sharing = s; s == initiator.SharingShared && o.Unflushed != initiator.UnflushedFUA {
-		o.Unflushed, o.ReplayAtOnce = initiator.UnflushedReplay, false
+		o.Unflushed = 0
 	}
 	return o
 }
@@ -34,7 +34,7 @@ func (d *decoder) settleSharing(o *Options, table *node) {
 	if chosen == nil && table.entry("sharing") != nil {
 		*o = o.WithSharing(o.Sharing)
 	}
-	if rule := o.CacheRule(); chosen != nil && o.Sharing == initiator.SharingShared && rule != initiator.CacheFUA {
-		d.note(chosen, fmt.Sprintf(`unflushed_writes = "%v" outranks sharing = "shared"; remove it, so that writes go with FUA`, rule))
+	if rule := o.CacheRule(); chosen != nil && o.Sharing == initiator.SharingShared && rule != initiator.UnflushedFUA {
+		d.note(chosen, fmt.Sprintf(`unflushed_writes = "%v" outranks sharing = "shared"; remove it, so that a write is answered only once it is stored`, rule))
 	}
 }

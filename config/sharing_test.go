@@ -12,19 +12,20 @@ import (
 func TestSharingAndUnflushedWrites(t *testing.T) {
 	for _, c := range []struct {
 		defaults, target string
-		want             initiator.CacheRule
+		want             initiator.Unflushed
 		noted            bool
 	}{
-		{"", "", initiator.CacheReadBack, false},
-		{"sharing = 'Exclusive'", "", initiator.CacheReplay, false},
-		{"sharing = 'exclusive'", "sharing = 'shared'", initiator.CacheFUA, false},
-		{"sharing = 'shared'", "sharing = 'exclusive'", initiator.CacheReplay, false},
-		{"unflushed_writes = 'replay'", "", initiator.CacheReplay, false},
-		{"unflushed_writes = 'replay'", "sharing = 'shared'", initiator.CacheFUA, false},
-		{"unflushed_writes = 'trust'", "sharing = 'shared'", initiator.CacheFUA, false},
-		{"unflushed_writes = 'fua'", "sharing = 'exclusive'", initiator.CacheFUA, false},
-		{"sharing = 'shared'", "unflushed_writes = 'trust'", initiator.CacheTrust, true},
-		{"", "unflushed_writes = 'replay'\nsharing = 'shared'", initiator.CacheReplay, true},
+		{"resume_unidentified = true", "", initiator.UnflushedFUA, true},
+		{"", "", initiator.UnflushedFUA, false},
+		{"sharing = 'Exclusive'", "", initiator.UnflushedReplay, false},
+		{"sharing = 'exclusive'", "sharing = 'shared'", initiator.UnflushedFUA, false},
+		{"sharing = 'shared'", "sharing = 'exclusive'", initiator.UnflushedReplay, false},
+		{"unflushed_writes = 'replay'", "", initiator.UnflushedReplay, false},
+		{"unflushed_writes = 'replay'", "sharing = 'shared'", initiator.UnflushedFUA, false},
+		{"unflushed_writes = 'trust'", "sharing = 'shared'", initiator.UnflushedFUA, false},
+		{"unflushed_writes = 'fua'", "sharing = 'exclusive'", initiator.UnflushedFUA, false},
+		{"sharing = 'shared'", "unflushed_writes = 'trust'", initiator.UnflushedTrust, true},
+		{"", "unflushed_writes = 'replay'\nsharing = 'shared'", initiator.UnflushedReplay, true},
 	} {
 		file := fmt.Sprintf("[defaults]\n%s\n[[target]]\nname = 'a'\npaths = [%q]\n%s", c.defaults, "id_ext=1,ioc_guid=1,dest=192.0.2.1:5555", c.target)
 		config, err := decode("f", []byte(file))

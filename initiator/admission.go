@@ -1,7 +1,7 @@
 package initiator
 
 // A request gets all its buffers at once. Reads and writes each wait in order of arrival, but not
-// for each other: writes may be waiting for a slow flush to free what is kept.
+// for each other: writes may be waiting for a slow flush with their buffers.
 
 import (
 	"slices"
@@ -72,15 +72,12 @@ func (d *Disk) lend() {
 		case younger.Len() > 0 && (d.borrowReserve(younger.Front()) || d.awaitsFlush(older.Front()) && d.borrow(younger.Front())):
 			younger.Pop().ready()
 		default:
-			if d.cache.kept.Bytes() > 0 {
-				d.wantIdleFlush()
-			}
 			return
 		}
 	}
 }
 
-func (d *Disk) awaitsFlush(r *Request) bool { return r.op != OpRead && d.cache.kept.Bytes() > 0 }
+func (d *Disk) awaitsFlush(r *Request) bool { return r.op != OpRead && len(d.commits.waiting) > 0 }
 
 func (d *Disk) borrow(r *Request) bool {
 	// A disk in an outage would sit on its share for as long as that lasts.
@@ -88,13 +85,9 @@ func (d *Disk) borrow(r *Request) bool {
 	return !spare && r.split(d.memory.Take) || d.borrowReserve(r)
 }
 
+// borrowReserve leaves the reserve to reads while writes are waiting for a flush, which may be slow.
 func (d *Disk) borrowReserve(r *Request) bool {
-	if r.op <= OpWrite && r.length > buffers.ChunkBytes || d.awaitsFlush(r) || !r.split(d.memory.TakeReserve) {
-		return false
-	}
-	// A kept write would stay in the reserve after its request.
-	r.durable = r.op == OpWrite || r.op == OpZero || r.durable
-	return true
+	return (r.op > OpWrite || r.length <= buffers.ChunkBytes) && !d.awaitsFlush(r) && r.split(d.memory.TakeReserve)
 }
 
 func (d *Disk) tickAdmission(now time.Duration) {
@@ -105,7 +98,7 @@ func (d *Disk) tickAdmission(now time.Duration) {
 	starved := queue.Len() > 0 && now-queue.Front().began >= min(starvedAfter, d.policy.Hold/2)
 	switch {
 	case starved && d.admission.lent == 0 && d.memory.Quarantined() == 0 && queue.Front().split(d.memory.Overdraw):
-		// Other disks hold the pool, or kept writes this one's share. One request at a time goes on all the same.
+		// Other disks hold the pool. One request at a time goes on all the same.
 		queue.Pop().ready()
 	case starved || d.memory.Quarantined() > maxQuarantinedBytes:
 		for _, s := range d.in.sessions {

@@ -14,9 +14,10 @@ import (
 )
 
 const (
-	kib = 1 << 10
-	mib = 1 << 20
-	ms  = time.Millisecond
+	kib  = 1 << 10
+	mib  = 1 << 20
+	ms   = time.Millisecond
+	tick = 50 * ms
 )
 
 // A setup is what a test changes about its bed.
@@ -28,7 +29,13 @@ type setup struct {
 	spec     func(*initiator.Target)
 }
 
-var cached = sim.LUNConfig{WriteCache: true}
+var (
+	cached    = sim.LUNConfig{WriteCache: true}
+	exclusive = initiator.Settings{Sharing: initiator.SharingExclusive}
+	// keeping answers writes early.
+	keeping = setup{lun: cached, settings: exclusive}
+	scst    = sim.TargetConfig{Kind: sim.SCST}
+)
 
 // A bed is an initiator and one simulated target with LUN 0, on a fake clock. When the test ends it
 // checks that no rule was broken and that everything came home.
@@ -47,10 +54,12 @@ type bed struct {
 	seen  []sim.Command
 	log   []string
 	inUse bool
+
+	records map[initiator.DiskID]*initiator.HeapRecord
 }
 
 func newBed(t testing.TB, s setup) *bed {
-	b := &bed{Clock: sim.NewClock(), setup: s, t: t, inUse: true}
+	b := &bed{Clock: sim.NewClock(), setup: s, t: t, inUse: true, records: map[initiator.DiskID]*initiator.HeapRecord{}}
 	b.fabric = sim.NewFabric(b.Clock)
 	b.target = b.fabric.AddTarget(s.target)
 	if s.lun.SizeBytes == 0 {
@@ -65,6 +74,12 @@ func newBed(t testing.TB, s setup) *bed {
 	}
 	b.options.Log = func(e initiator.Event) { b.log = append(b.log, fmt.Sprint(b.Now(), " ", e.Message)) }
 	b.options.InUse = func(_ *initiator.Disk, answer func(bool)) { b.After(ms, func() { answer(b.inUse) }) }
+	b.options.Record = func(id initiator.DiskID) initiator.RecordFile {
+		if b.records[id] == nil {
+			b.records[id] = &initiator.HeapRecord{}
+		}
+		return b.records[id]
+	}
 	b.in = initiator.New(b.Clock, b.fabric, b.options)
 	t.Cleanup(func() {
 		if t.Failed() {
@@ -120,23 +135,23 @@ func (b *bed) login() {
 	if b.disk = b.path(0).Disk; b.disk == nil {
 		b.t.Fatalf("no disk: %+v", b.path(0))
 	}
-	b.seen = nil
+	b.Run(2 * tick) // The disk takes its samples.
+	b.seen, b.lun.Reads = nil, 0
 }
 
-// prove writes the last block, which shows that every path leads to the disk.
-func (b *bed) prove() {
-	b.t.Helper()
-	b.ok(b.writeFUA(b.disk.Info().SizeBytes-4*kib, 4*kib, 0x77))
-	b.within(time.Second, "every path is proven", func() bool {
-		return !slices.ContainsFunc(b.disk.Status().Paths, func(p initiator.PathStatus) bool { return !p.Proven })
-	})
-	b.seen = nil
-}
+// restart kills the initiator, runs between, and has a new one adopt the disk and its record.
+func (b *bed) restart(between func()) { b.t.Helper(); b.adopt(initiator.Leftovers{}, between) }
 
-// takeOver ends the initiator, runs between, and has a new one adopt the disk.
+// takeOver is restart where the record is gone, as after a reboot or a released daemon.
 func (b *bed) takeOver(left initiator.Leftovers, between func()) {
 	b.t.Helper()
-	info := b.disk.Info()
+	b.adopt(left, func() { clear(b.records); between() })
+}
+
+func (b *bed) adopt(left initiator.Leftovers, between func()) {
+	b.t.Helper()
+	status := b.disk.Status()
+	b.options.Twins, b.options.Registrations = b.in.Twins(), b.in.Registrations()
 	b.shutDown()
 	between()
 	b.in, b.sessions = initiator.New(b.Clock, b.fabric, b.options), nil
@@ -145,10 +160,12 @@ func (b *bed) takeOver(left initiator.Leftovers, between func()) {
 		homes = append(homes, initiator.Home{Session: b.connect(port)})
 	}
 	var err error
-	if b.disk, err = b.in.Adopt(info, homes, left); err != nil {
+	if b.disk, err = b.in.Adopt(status.Info, status.Aliases, homes, left); err != nil {
 		b.t.Fatal(err)
 	}
 }
+
+func nothing() {}
 
 func (b *bed) port(i int) *sim.Port { return b.target.Port(i) }
 

@@ -7,40 +7,30 @@ import (
 
 	"srpd/initiator/internal/buffers"
 	"srpd/initiator/internal/channel"
+	"srpd/initiator/internal/durable"
 	"srpd/initiator/internal/scsi"
 	"srpd/initiator/internal/srp"
-	"srpd/initiator/internal/writelog"
 	"srpd/transport"
 )
 
-// A fate is where an acknowledged round is, and what must be done about that.
-type fate uint8
-
-const (
-	onMedium       fate = iota
-	needsNoKeeping      // A trim, or a replay of what is kept already.
-	untracked           // In the target's cache, on trust.
-	kept                // There, and kept here until a flush.
-	keptAwaited         // The same, but its request waits for that flush.
-)
-
-// A command is part of a request, the disk's flush, or the read-back or replay of a kept write. It
+// A command is part of a request, the disk's flush, or the replay of a kept write. It
 // goes in as many rounds as the limits of the paths that it meets require.
 type command struct {
 	task           channel.Task
 	disk           *Disk
-	request        *Request        // Nil unless it is part of one.
-	of             *writelog.Write // What it reads back or replays.
+	request        *Request // Nil unless it is part of one.
 	op             Op
 	offset, length int64
 	buf            buffers.Buffer
 	done           int64
 
 	// Of the latest round.
-	path    *lunPath
-	round   int64
-	form    form
-	fate    fate
+	path      *lunPath
+	round     int64
+	form      form
+	intoCache bool
+
+	cached  cached
 	trouble *trouble // Nil until something goes wrong.
 }
 
@@ -51,8 +41,8 @@ type traffic struct {
 	// heardAt is when the LUN last answered, or was last found with nothing to answer.
 	heardAt time.Duration
 
-	requests, bytes uint64
-	busy            time.Duration
+	requests, bytes, errors uint64
+	busy                    time.Duration
 }
 
 func (c *command) modifies() bool { return c.op != OpRead && c.op != OpFlush }
@@ -61,7 +51,7 @@ func (c *command) modifies() bool { return c.op != OpRead && c.op != OpFlush }
 func (c *command) send(p *lunPath) bool {
 	d, ch := c.disk, p.s.ch
 	if c.op == OpTrim && p.trimForm() == formNone {
-		c.finish(nil) // It was only a hint.
+		c.complete() // The rest was only a hint.
 		return true
 	}
 	cdb, data := c.plan(p)
@@ -81,7 +71,13 @@ func (c *command) send(p *lunPath) bool {
 	}
 	if c.modifies() {
 		d.queues.startWriting(c)
-		d.writeSent(c)
+		d.samples.Overwrite(c.offset+c.done, c.offset+c.done+c.round, c.op == OpWrite)
+		d.record.SetFence(durable.FenceAtOnce)
+		c.intoCache = d.info.WriteCache
+		d.flush.forWrites = d.flush.forWrites || c.intoCache
+	}
+	if c.cached.alone {
+		d.commits.alone = c
 	}
 	if c.path = p; p.traffic.commands == 0 {
 		p.traffic.heardAt = d.in.now()
@@ -111,6 +107,7 @@ func (c *command) Answered(_ *channel.Channel, m *srp.Message) {
 	if r.Action() == scsi.Done {
 		c.succeeded(m)
 	} else {
+		p.traffic.errors++
 		c.refused(r)
 	}
 }
@@ -124,7 +121,7 @@ func (c *command) succeeded(m *srp.Message) {
 	if c.op != OpFlush && (m.Overflow || m.ResidualBytes > 0) {
 		// Bytes inside a residual are junk, or some earlier request's.
 		moved = 0
-		if !m.Overflow && c.form <= formWriteFUA {
+		if !m.Overflow && c.form <= formWrite {
 			moved = max(c.round-int64(m.ResidualBytes), 0) &^ int64(d.info.BlockBytes-1)
 		}
 		if moved == 0 {
@@ -132,23 +129,19 @@ func (c *command) succeeded(m *srp.Message) {
 			return
 		}
 	}
-	if c.trouble != nil || p.rest.active() {
-		c.served()
-	}
-	switch {
-	case c.op == OpFlush:
-		d.flushAnswered()
-		return
-	case c.op == OpRead && d.cache.suspect, // It may have missed a write that the cache has lost.
-		c.modifies() && c.fate == onMedium && c.form != formWriteFUA && p.modeInDoubt: // A reset may have turned the cache on.
+	if c.op == OpRead && d.kept.suspect { // It may have missed a write that the cache has lost.
 		c.requeue()
 		return
-	case c.request == nil:
-	case c.op == OpRead:
-		d.readSucceeded(c, moved)
-	default:
-		d.record(c, moved)
-		d.writeSucceeded(c)
+	}
+	if c.request != nil && c.modifies() && !d.answersEarly(c, moved) && c.cached.on == nil {
+		c.cached.on, c.cached.first = p, c.task.Tag()
+	}
+	if c.cached.on == nil || c.trouble != nil && !c.trouble.restarted {
+		c.served()
+	}
+	if c.op == OpFlush {
+		d.flushAnswered()
+		return
 	}
 	if c.op <= OpWrite {
 		p.traffic.requests++
@@ -156,18 +149,18 @@ func (c *command) succeeded(m *srp.Message) {
 		p.traffic.busy += d.in.now() - c.task.SentAt()
 	}
 	if c.done += moved; c.done == c.length {
-		c.finish(nil)
+		c.complete()
 	} else {
 		c.requeue()
 	}
 }
 
-func (d *Disk) readSucceeded(c *command, moved int64) {
-	data := c.buf.Slice(c.done, moved).Bytes()
-	if !d.cache.missing.Empty() {
-		d.cache.missing.Overlay(data, c.offset+c.done)
+// complete follows the last round.
+func (c *command) complete() {
+	if c.cached.on != nil {
+		c.disk.awaitCommit(c)
 	} else {
-		d.learnWitness(c, data)
+		c.finish(nil)
 	}
 }
 
@@ -175,18 +168,15 @@ func (d *Disk) readSucceeded(c *command, moved int64) {
 func (c *command) Unanswered(_ *channel.Channel, fenced bool) {
 	c.landed()
 	if c.modifies() && !fenced {
-		c.disk.needFence()
+		c.disk.needFence(c.path)
 	}
-	if c.flushes() {
-		c.disk.flushUnanswered()
+	if c.op == OpFlush {
+		c.disk.flushUnanswered(fenced)
 	}
+	c.path.traffic.errors++
 	c.disk.countRetry(c.op)
 	c.requeue() // Only the hold time bounds this.
 }
-
-// flushes reports whether the target may report a failure of its cache to this command, and to no
-// later one. Linux does so to whichever fsync comes first, and LIO's FUA is one.
-func (c *command) flushes() bool { return c.form == formSync || c.form == formWriteFUA }
 
 // Overdue implements channel.Owner.
 func (c *command) Overdue(ch *channel.Channel) {
@@ -242,12 +232,15 @@ func (c *command) expire(err error) {
 }
 
 func (c *command) finish(err error) {
+	if c.disk.commits.alone == c {
+		c.disk.commits.alone = nil
+	}
 	switch {
 	case c.op == OpFlush:
 		c.disk.flushGivenUp(err)
 	case c.request != nil:
 		c.request.commandEnded(err)
 	default:
-		c.disk.replayCommandEnded(c, err)
+		c.disk.endReplayCommand(c, err)
 	}
 }

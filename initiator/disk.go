@@ -7,6 +7,7 @@ import (
 	"sync"
 
 	"srpd/initiator/internal/buffers"
+	"srpd/initiator/internal/durable"
 	"srpd/initiator/internal/step"
 )
 
@@ -29,38 +30,44 @@ type Disk struct {
 	protected    bool // As the target last said.
 	segmentBytes int64
 
-	// Grouped by concern. The file that declares each type tells its story.
-	names     names
-	proof     prover
-	admission admission
-	queues    queues
-	cache     cache
-	flush     flusher
-	loss      loss
-	recovery  recovery
-	replay    replayer
-	hold      hold
-	stats     stats
+	record *durable.Record
 
-	reservation reservation
-	holes       holes
+	// Grouped by concern. The file that declares each type tells its story.
+	names        names
+	samples      sampler
+	users        users
+	admission    admission
+	queues       queues
+	commits      commits
+	kept         kept
+	flush        flusher
+	loss         loss
+	recovery     recovery
+	fence        fence
+	cacheSetting cacheSetting
+	replay       replayer
+	hold         hold
+	stats        stats
+	reservation  reservation
+	holes        holes
 
 	// partial makes WriteAt of part of a block atomic.
 	partial sync.RWMutex
 }
 
-func (in *Initiator) newDisk(info Info) *Disk {
-	d := &Disk{in: in, info: info, protected: info.ReadOnly, policy: Settings{}.withDefaults().policy(), segmentBytes: buffers.ChunkBytes}
+// newDisk reports whether an earlier process has left a record. Call resume once the disk has its paths.
+func (in *Initiator) newDisk(info Info) (d *Disk, found bool) {
+	d = &Disk{in: in, info: info, protected: info.ReadOnly, policy: Settings{}.withDefaults().policy(), segmentBytes: buffers.ChunkBytes}
 	d.memory = in.pool.NewAccount(d.work.Soon)
 	d.work.Bind(in.sched, d.step)
 	in.disks = append(in.disks, d)
 	in.byID[info.ID] = d
-	d.addName(Name{info.Fingerprint, info.WWID, info.Serial})
-	d.inheritFence()
-	d.inheritKey()
-	d.noteAnchor()
+	d.addName(Name{Fingerprint: info.Fingerprint, WWID: info.WWID, Serial: info.Serial})
 	in.keepTicking()
-	return d
+	found = d.openRecord()
+	d.restoreFence()
+	d.inheritKey()
+	return d, found
 }
 
 // Info describes the disk as it is now. Its identity never changes, and its size never shrinks.
@@ -76,10 +83,7 @@ func (d *Disk) refresh() {
 }
 
 func (d *Disk) refreshPolicy() {
-	paths := slices.DeleteFunc(slices.Clone(d.paths), func(p *lunPath) bool { return p.proof.newcomer })
-	if len(paths) == 0 {
-		paths = d.paths
-	}
+	paths := d.paths
 	d.policy = paths[0].settings().policy()
 	for _, p := range paths[1:] {
 		d.policy = d.policy.safer(p.settings().policy())
@@ -114,9 +118,8 @@ func (d *Disk) refreshInfo() {
 		info.Rotational, info.Geometry = p.info.Rotational, geometryOf(&p.info)
 	}
 	if size > 0 {
-		if cached && !info.WriteCache && d.proof.writes > 0 {
+		if cached && !info.WriteCache && d.queues.writesSent > 0 {
 			d.wantFlush() // The cache may have come on before writes that were taken for stored.
-			d.work.Soon()
 		}
 		d.protected, info.WriteCache, info.CanTrim = protected, cached, trims
 		d.segmentBytes = max(int64(1)<<(bits.Len64(uint64(transfer))-1), minSegmentBytes)
@@ -125,6 +128,7 @@ func (d *Disk) refreshInfo() {
 	if size > info.SizeBytes && !slices.ContainsFunc(d.paths, func(p *lunPath) bool { return p.state == PathChecking }) {
 		d.in.logf(LevelInfo, nil, d, "grew from %d to %d bytes", info.SizeBytes, size)
 		info.SizeBytes = size
+		d.samples.Resize(size)
 	}
 	if info != d.info {
 		d.info = info
@@ -141,20 +145,25 @@ func (d *Disk) step() {
 		d.failQueued(Forever, ErrClosed)
 		return
 	}
-	d.prove()
-	d.linkPaths()
+	d.vetPaths()
+	d.linkPaths(0)
 	d.endFlush()
+	if d.commits.voided {
+		d.resendVoid()
+	}
 	d.tendReservations()
 	d.recover()
 	if d.hold.over() && !d.held() {
 		d.watchHold(d.in.now())
 	}
 	if d.hold.over() {
-		d.failQueued(Forever, ErrHoldOver)
+		d.failQueued(Forever, d.hold.err)
 	} else if d.recovery.phase == serving {
 		d.startFlush()
+		d.restoreCacheSetting()
 		d.dispatch()
 	}
+	d.recordFence()
 }
 
 func (d *Disk) tick() {
@@ -164,15 +173,16 @@ func (d *Disk) tick() {
 		d.lookForPath(now)
 	}
 	d.failQueued(now-d.policy.Hold, ErrHoldOver)
-	d.tickProof(now)
-	d.tickReplay()
-	d.tickCache(now)
+	d.resendVoid()
+	d.tickUsers(now)
+	d.tickSamples(now)
+	d.tickKept(now)
 	d.tickFlush(now)
 	d.tickAdmission(now)
 	d.tickStats(now)
 	d.tickReservations(now)
-	if d.recovery.phase != serving || d.recoveryPending() || d.queues.len() > 0 || d.flushDue() || d.cache.joining ||
-		d.holes.questions.Len() > 0 {
+	if d.recovery.phase != serving || d.recoveryPending() || d.queues.len() > 0 || d.flushDue() || d.cacheSetting.tries > 0 ||
+		slices.ContainsFunc(d.paths, (*lunPath).joining) || d.holes.questions.Len() > 0 {
 		d.work.Soon()
 	}
 }
@@ -184,7 +194,7 @@ func (d *Disk) Close() {
 		return
 	}
 	in := d.in
-	d.bequeathFence()
+	d.saveFence()
 	d.closed = true
 	d.expireCalls()
 	d.bequeathKey()
@@ -196,7 +206,7 @@ func (d *Disk) Close() {
 	in.disks = without(in.disks, d)
 	delete(in.byID, d.info.ID)
 	d.dropNames()
-	d.dropKept("the disk was closed")
+	d.closeRecord(true)
 	d.memory.Shrink(0)
 	d.work.Soon()
 	in.changed.Soon()
@@ -204,20 +214,24 @@ func (d *Disk) Close() {
 
 // Status returns a snapshot.
 func (d *Disk) Status() DiskStatus {
+	log := &d.record.Log
 	st := DiskStatus{
-		Info: d.info, Policy: d.policy, Conflicts: d.conflicts, Twin: d.in.isTwin(d),
-		Ops: d.stats.ops, Replays: d.replay.count, Unfenced: d.unfenced(),
-		Lost: d.loss.stands(), Loss: d.loss.status(), AtRisk: d.atRisk(), Stored: d.allStored(),
-		UnflushedBytes: d.cache.kept.Bytes() + d.cache.missing.Bytes(), MissingBytes: d.cache.missing.Bytes(),
-		BufferBytes: d.memory.Bytes(), Reservation: d.reservationStatus(),
+		Info: d.info, Policy: d.policy, Conflicts: d.conflicts, Twin: d.in.isTwin(d), Aliases: slices.Clone(d.names.all[1:]),
+		Ops: d.stats.ops, Flushes: d.stats.flushes, FlushWait: d.stats.flushWait, Replays: d.replay.count,
+		Unfenced: d.unfenced(), AtRisk: log.MemoryBytes() > 0, Stored: d.allStored(),
+		UnflushedBytes: log.Bytes(), BufferBytes: d.memory.Bytes(), Reservation: d.reservationStatus(),
 		Queued: d.admission.reads.Len() + d.admission.writes.Len() + d.queues.len() + d.flush.waiting.Len(),
 	}
 	for _, p := range d.paths {
 		st.Paths = append(st.Paths, p.status())
 	}
 	st.State, st.HeldFor = d.State()
-	if d.loss.stands() {
+	if st.Loss.Reason, st.Lost = d.record.Loss(); st.Lost {
 		st.LostFor = d.in.now() - d.loss.since
+	}
+	st.Loss.Serial = d.loss.count
+	if st.State == DiskServing && d.fence.obstacle != "" && d.queues.hasWrites() {
+		st.State, st.HeldFor = DiskHolding, d.in.now()-d.fence.since // Reads still pass.
 	}
 	if st.State == DiskHolding || st.State == DiskFailing {
 		st.Reason = d.holdReason()

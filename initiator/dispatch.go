@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"srpd/initiator/internal/deque"
+	"srpd/initiator/internal/durable"
 	"srpd/initiator/internal/inspect"
 )
 
@@ -15,8 +16,9 @@ type queues struct {
 	reads, writes deque.Deque[*command]
 	retries       deque.Deque[*command] // Those that some path has failed.
 	// writing holds the commands in flight that change the medium, with all their rounds to come.
-	writing []extent
-	turn    int // Rotates the choice among equal paths.
+	writing    []extent
+	turn       int // Rotates the choice among equal paths.
+	writesSent uint64
 }
 
 type extent struct {
@@ -28,7 +30,7 @@ func (q *queues) len() int { return q.reads.Len() + q.writes.Len() + q.retries.L
 
 func (q *queues) of(c *command) *deque.Deque[*command] {
 	switch {
-	case c.trouble != nil && len(c.trouble.failedOn) > 0:
+	case c.cached.alone, c.trouble != nil && len(c.trouble.failedOn) > 0:
 		return &q.retries
 	case c.op == OpRead:
 		return &q.reads
@@ -49,6 +51,7 @@ func (q *queues) overlapsWriting(start, end int64) bool {
 
 func (q *queues) startWriting(c *command) {
 	q.writing = append(q.writing, extent{c.offset + c.done, c.offset + c.length, c})
+	q.writesSent++
 }
 
 func (q *queues) endWriting(c *command) {
@@ -87,7 +90,7 @@ func (d *Disk) dispatch() {
 			q.retries.PushBack(c)
 		}
 	}
-	reads, writes := true, !d.writesStranded()
+	reads, writes := true, true
 	for !d.recoveryPending() {
 		reads, writes = reads && q.reads.Len() > 0, writes && q.writes.Len() > 0
 		switch {
@@ -114,6 +117,9 @@ func (d *Disk) trySend(c *command) bool {
 	if c.trouble != nil && c.outOfPaths() {
 		return true
 	}
+	if c.void() {
+		c.restart()
+	}
 	if c.request != nil && c.modifies() && !d.mayWrite(c) {
 		return false
 	}
@@ -124,11 +130,13 @@ func (d *Disk) trySend(c *command) bool {
 // mayWrite holds a write back while an overlapping one is in flight: the target could apply the two
 // in one order and answer in the other, and a replay would then change what reads had shown.
 func (d *Disk) mayWrite(c *command) bool {
-	return !d.preempted() && !d.keptFull() && !d.queues.overlapsWriting(c.offset+c.done, c.offset+c.length) && d.proofAllows(c)
+	return !d.preempted() && d.fence.due == durable.FenceNotDue && !d.queues.overlapsWriting(c.offset+c.done, c.offset+c.length) &&
+		d.commitAllows(c)
 }
 
+// mayUse keeps a write's rounds on one path, so that one flush covers them.
 func (c *command) mayUse(p *lunPath) bool {
-	return p.usable() && (p.proof.state == proven || c.op == OpRead && c.request != nil) && !c.failedOn(p)
+	return p.usable() && !c.failedOn(p) && (c.cached.on == nil || c.cached.on == p)
 }
 
 // rank orders paths; the lowest is best.

@@ -22,7 +22,6 @@ var (
 	errPortTaken = fmt.Errorf("%w: this host's port is registered under another key; register and unregister that one if it is "+
 		"this host's, or else give each host an ACL of its own on the target", ErrConflict)
 	errPortUnsure = errors.New("its registration cannot be told from one made after a preemption until another path is up")
-	errNotListed  = errors.New("the LUN does not list this host's key here; if it is the same disk all the same, run 'srpd accept'")
 	errNotHolder  = errors.New("the reservation admits only the path that took it")
 )
 
@@ -38,14 +37,9 @@ type enrolment struct {
 
 func (p *lunPath) enrolled() bool { return p.enrolment.admitted || !p.disk.registered() }
 
-// showsKey is false for a LUN that may be a twin of a disk with a key. Blank witnesses could not tell.
-func (p *lunPath) showsKey() bool {
-	return !p.disk.registered() || p.enrolment.registered || p.knownToBeDisk()
+func (p *lunPath) needsEnrolling() bool {
+	return !p.enrolled() && p.responsive() && p.veto.state != vetoed
 }
-
-func (p *lunPath) lacksKey() bool { return errors.Is(p.enrolment.problem, errNotListed) }
-
-func (p *lunPath) needsEnrolling() bool { return !p.enrolled() && p.responsive() }
 
 func (p *lunPath) awaitsFirstTry() bool { return p.needsEnrolling() && p.enrolment.problem == nil }
 
@@ -61,7 +55,7 @@ func (d *Disk) enrolNext() bool {
 		return d.withdrawUnsure()
 	}
 	x := d.newExchange(func(p *lunPath) bool {
-		return !p.enrolled() && now >= p.enrolment.retryAt && (!r.claiming || p.knownToBeDisk())
+		return !p.enrolled() && now >= p.enrolment.retryAt
 	})
 	if x == nil {
 		return false
@@ -139,9 +133,6 @@ func (e *enrolling) join(now Reservations, known bool) {
 		e.putOff(errPortLost, false)
 		return
 	case r.claiming:
-	case listed == 0:
-		e.putOff(errNotListed, false)
-		return
 	case listed <= len(without(r.unsure, e.ports)), !known && e.disk.knownPortsInDoubt():
 		e.putOff(errPortUnsure, false)
 		return

@@ -15,7 +15,6 @@ func TestBadBlockFailsItsRequestAtOnceAndSlowsNoOther(t *testing.T) {
 	for name, kind := range kinds {
 		t.Run(name, func(t *testing.T) {
 			b := loggedIn(t, setup{target: sim.TargetConfig{Kind: kind, Ports: 2}})
-			b.prove()
 			b.lun.Damage(mib, 512, sim.Unreadable|sim.Unwritable)
 			read, write := b.read(mib, 4*kib), b.write(mib, 4*kib, 1)
 			b.succeed(ms, b.read(0, 512), b.write(0, 512, 1))
@@ -82,7 +81,6 @@ func TestPathThatFailsWhatAnotherServesRestsAndReturns(t *testing.T) {
 		for _, policy := range []initiator.PathPolicy{initiator.LeastBusy, initiator.Failover} {
 			t.Run(name+"/"+policy.String(), func(t *testing.T) {
 				b := loggedIn(t, setup{target: twoPorts, settings: initiator.Settings{PathPolicy: policy}})
-				b.prove()
 				b.fault = func(c sim.Command) (f sim.Fault) {
 					if f.Backend = ms; c.Op.IsMedia() && c.Port.Index() == 0 {
 						f.Sense = sense
@@ -109,7 +107,6 @@ func TestPathThatFailsWhatAnotherServesRestsAndReturns(t *testing.T) {
 
 func TestRestDoublesForAPathThatKeepsFailingWrites(t *testing.T) {
 	b := loggedIn(t, setup{target: twoPorts, settings: failover})
-	b.prove()
 	b.fault = func(c sim.Command) (f sim.Fault) {
 		if c.Op.IsWrite() && c.Port.Index() == 0 {
 			f.Sense = sim.SenseHardwareError
@@ -137,7 +134,6 @@ func TestDeadHeadIsLeftEvenBeforeTheOtherPathIsProven(t *testing.T) {
 
 func TestRestingPathServesAsALastResort(t *testing.T) {
 	b := loggedIn(t, setup{target: twoPorts, settings: failover})
-	b.prove()
 	b.failNext(1, sim.Op.IsRead, sim.Fault{Sense: sim.SenseHardwareError})
 	b.ok(b.read(0, 512))
 	equal(t, "state", b.path(0).State, initiator.PathResting)
@@ -147,7 +143,6 @@ func TestRestingPathServesAsALastResort(t *testing.T) {
 
 func TestWrongControllerWaitsForTheOwnersPath(t *testing.T) {
 	b := loggedIn(t, setup{target: twoPorts})
-	b.prove()
 	b.fault = func(c sim.Command) (f sim.Fault) {
 		if c.Op.IsMedia() && c.Port.Index() == 1 {
 			f.Sense = sim.Sense{Key: 5, ASC: 0x94, ASCQ: 0x01}

@@ -20,29 +20,31 @@ type exchange struct {
 	disk  *Disk
 	path  *lunPath
 	login uint64
+	// stalled says that the path was so from the start.
+	stalled bool
 	// failed hears of an answer that is of no use, and whether another try would get the same.
 	failed func(err error, final bool)
 }
 
-// newExchange takes a path that suits, a proven one if it can. It gives nil if none is ready.
+// newExchange takes a path that suits. It gives nil if none is ready.
 func (d *Disk) newExchange(suits func(*lunPath) bool) *exchange {
-	var best *lunPath
-	for _, p := range d.paths {
-		if p.responsive() && d.in.now() >= p.enrolment.quietUntil && suits(p) &&
-			(best == nil || p.proof.state == proven && best.proof.state != proven) {
-			best = p
-		}
-	}
-	if best == nil || !best.freshen() {
+	i := slices.IndexFunc(d.paths, func(p *lunPath) bool {
+		return p.responsive() && p.vetted() && d.in.now() >= p.enrolment.quietUntil && suits(p)
+	})
+	if i < 0 || !d.paths[i].freshen() {
 		return nil
 	}
-	d.reservation.exchange = &exchange{disk: d, path: best, login: best.s.logins, failed: func(error, bool) {}}
+	return d.exchangeOn(d.paths[i])
+}
+
+func (d *Disk) exchangeOn(p *lunPath) *exchange {
+	d.reservation.exchange = &exchange{disk: d, path: p, login: p.s.logins, stalled: p.unit.Stalled(), failed: func(error, bool) {}}
 	return d.reservation.exchange
 }
 
 func (x *exchange) connected() bool {
 	p := x.path
-	return p.disk == x.disk && p.s.Up() && p.s.logins == x.login && !p.unit.Stalled() && (p.state == PathUp || p.state == PathChecking)
+	return p.disk == x.disk && p.s.Up() && p.s.logins == x.login && p.unit.Stalled() == x.stalled && p.vetted()
 }
 
 func (x *exchange) live() bool { return x.disk.reservation.exchange == x && x.connected() }
@@ -103,9 +105,7 @@ func (x *exchange) survey(then func(Reservations)) {
 			for _, k := range keys {
 				now.Keys = append(now.Keys, Key(k))
 			}
-			if x.path.knownToBeDisk() {
-				x.disk.learnReservations(now)
-			}
+			x.disk.learnReservations(now)
 			then(now)
 			return nil
 		})
@@ -148,9 +148,4 @@ func (x *exchange) refused(r scsi.Result) {
 func (p *lunPath) ports() string {
 	t := p.s.target
 	return fmt.Sprint(t.InitiatorID(p.s.local), " ", t.TargetID(), " ", t.Address)
-}
-
-// knownToBeDisk reports whether the keys read here are the disk's. A twin would lack ours.
-func (p *lunPath) knownToBeDisk() bool {
-	return p.proof.state == proven || slices.Contains(p.disk.reservation.Ports, p.ports())
 }

@@ -18,6 +18,7 @@ const (
 type hold struct {
 	state holdState
 	since time.Duration // Zero while the disk serves.
+	err   error         // Once it is over.
 }
 
 func (h *hold) over() bool { return h.state == holdOver }
@@ -39,15 +40,22 @@ func (d *Disk) watchHold(now time.Duration) {
 		*h = hold{}
 	case h.since == 0:
 		h.since = now
-	case heldFor >= d.policy.Hold && !h.over():
-		d.in.logf(LevelWarn, nil, d, "failing I/O after %v: %s", d.policy.Hold, d.holdReason())
-		h.state = holdOver
-		d.dropKept("an outage outlasted the hold time")
-		d.work.Soon()
-		d.in.changed.Soon()
+	case heldFor >= d.policy.Hold:
+		d.endHold(ErrHoldOver)
 	case heldFor >= time.Second && h.state == holdQuiet:
 		d.in.logf(LevelWarn, nil, d, "holding I/O: %s", d.holdReason())
 		h.state = holdAnnounced
+		d.in.changed.Soon()
+	}
+}
+
+// endHold makes I/O fail until the disk can serve again.
+func (d *Disk) endHold(err error) {
+	if h := &d.hold; !h.over() {
+		d.in.logf(LevelWarn, nil, d, "failing I/O after %v: %s", (d.in.now() - h.since).Round(time.Second), d.holdReason())
+		h.state, h.err = holdOver, err
+		d.dropKept("an outage outlasted the hold time")
+		d.work.Soon()
 		d.in.changed.Soon()
 	}
 }
@@ -65,10 +73,8 @@ func (d *Disk) holdReason() string {
 			}
 		}
 		return "no path is up"
-	case d.recovery.refusal != "":
-		return d.recovery.refusal
-	case d.recovery.phase == verifying || d.recovery.phase == consulting:
-		return "reading unflushed writes back"
+	case d.fence.obstacle != "":
+		return "writes wait for a fence: " + d.fence.obstacle
 	case d.recovery.phase == replaying:
 		return "replaying unflushed writes"
 	}
@@ -95,6 +101,7 @@ func (d *Disk) State() (state DiskState, heldFor time.Duration) {
 // and meet their fate when they come back.
 func (d *Disk) failQueued(before time.Duration, err error) {
 	d.failCommands(before, err)
+	d.failCommits(before, err)
 	d.failFlushes(before, err)
 	d.failWaiting(before, err)
 }

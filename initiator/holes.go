@@ -53,12 +53,12 @@ func (d *Disk) Extents(offset, length int64, done func([]Extent)) error {
 
 // quiet reports whether the LUN has all that this host has written, and no more is on its way.
 func (d *Disk) quiet() bool {
-	return !d.closed && d.recovery.phase == serving && !d.recoveryPending() && !d.cache.suspect && d.allStored() &&
+	return !d.closed && d.recovery.phase == serving && !d.recoveryPending() && d.allStored() &&
 		len(d.queues.writing) == 0 && !d.queues.hasWrites()
 }
 
 func (p *lunPath) reportsHoles() bool {
-	return p.usable() && p.proof.state == proven && p.info.Capacity.Thin && !p.quirks.noBlockStatus
+	return p.usable() && p.info.Capacity.Thin && !p.quirks.noBlockStatus
 }
 
 func (d *Disk) askAboutHoles() {
@@ -81,7 +81,7 @@ func (d *Disk) askAboutHoles() {
 }
 
 func (d *Disk) sendHoleQuestion(q *holeQuestion, p *lunPath) {
-	block, writes := int64(d.info.BlockBytes), d.proof.writes
+	block, writes := int64(d.info.BlockBytes), d.queues.writesSent
 	q.sent, d.holes.askedOn, d.holes.askedLogin = true, p.s, p.s.logins
 	p.query(scsi.GetLBAStatus(scsi.LBA(q.offset/block), channel.QueryBytes), channel.QueryBytes, func(data []byte, r scsi.Result) {
 		if d.holes.askedOn = nil; r.Action() == scsi.Unsupported {
@@ -91,7 +91,7 @@ func (d *Disk) sendHoleQuestion(q *holeQuestion, p *lunPath) {
 			return
 		}
 		var extents []Extent
-		if r.Action() == scsi.Done && p.disk == d && p.reportsHoles() && d.quiet() && writes == d.proof.writes {
+		if r.Action() == scsi.Done && p.disk == d && p.reportsHoles() && d.quiet() && writes == d.queues.writesSent {
 			for _, run := range scsi.ParseLBAStatus(data, scsi.LBA(q.offset/block), uint64(q.length/block)) {
 				extents = append(extents, Extent{int64(run.Blocks) * block, run.Unmapped, run.Unmapped && p.info.Capacity.UnmappedIsZero})
 			}

@@ -64,8 +64,9 @@ func TestWhatIsInDoubtIsNoHole(t *testing.T) {
 		},
 		"a write that only this host has": func(b *bed) func() string {
 			b.ok(b.write(0, 4*kib, 1))
+			b.failNext(1, sim.Op.IsWrite, slowly)
 			b.target.Restart()
-			b.Run(5 * time.Second)
+			b.Run(ms)
 			return b.extents(0, 16*kib)
 		},
 		"a connection that is lost": func(b *bed) func() string {
@@ -78,7 +79,7 @@ func TestWhatIsInDoubtIsNoHole(t *testing.T) {
 			return b.extents(0, 16*kib)
 		},
 	} {
-		t.Run(name, func(t *testing.T) { equal(t, "the extents", ask(loggedIn(t, setup{lun: reportsHoles}))(), allData) })
+		t.Run(name, func(t *testing.T) { equal(t, "the extents", ask(loggedIn(t, setup{lun: reportsHoles, settings: exclusive}))(), allData) })
 	}
 }
 

@@ -1,31 +1,44 @@
 package initiator
 
-// Names nominate a path for a disk; proof.go decides by data whether it is one.
+// A disk's names, and the places where it is known to be. internal/identity has the rules.
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
 
+	"srpd/initiator/internal/identity"
 	"srpd/initiator/internal/scsi"
+	"srpd/transport"
 )
 
-// maxNames bounds the names of one disk.
-const maxNames = 16
+// maxNames bounds the names of one disk, and maxPlaces its places.
+const maxNames, maxPlaces = 16, 64
 
 // A Name is what a disk has been seen to call itself. The first is in its Identity.
-type Name struct{ Fingerprint, WWID, Serial string }
-
-// key groups the names that may belong to one disk.
-func (n Name) key() string { return cmp.Or(n.WWID, n.Fingerprint) }
+type Name = identity.Name
 
 func (p *lunPath) name() Name {
-	return Name{p.fingerprint, p.info.Designators.WWID, scsi.Text(p.info.Serial)}
+	return Name{Fingerprint: p.fingerprint, WWID: p.info.Designators.WWID, Serial: scsi.Text(p.info.Serial)}
 }
 
-type names struct{ all []Name }
+func (p *lunPath) vendorNAA() bool {
+	return identity.VendorNAA(p.info.Designators.WWID, p.info.Inquiry.Vendor)
+}
+
+// A place is a LUN of an I/O controller, by whichever of its ports.
+type place struct {
+	controller transport.GUID
+	lun        LUN
+}
+
+func (p *lunPath) place() place { return place{p.s.target.IOCGUID, p.lun} }
+
+type names struct {
+	all    []Name
+	places []place
+}
 
 func (d *Disk) addName(n Name) {
 	if slices.Contains(d.names.all, n) {
@@ -40,71 +53,52 @@ func (d *Disk) addName(n Name) {
 		}
 	}
 	d.names.all = append(d.names.all, n)
-	if index := d.in.byName; !slices.Contains(index[n.key()], d) {
-		index[n.key()] = append(index[n.key()], d)
+	if index := d.in.byName; !slices.Contains(index[n.Key()], d) {
+		index[n.Key()] = append(index[n.Key()], d)
 	}
 }
 
 func (d *Disk) dropNames() {
 	for _, n := range d.names.all {
-		if d.in.byName[n.key()] = without(d.in.byName[n.key()], d); len(d.in.byName[n.key()]) == 0 {
-			delete(d.in.byName, n.key())
+		if d.in.byName[n.Key()] = without(d.in.byName[n.Key()], d); len(d.in.byName[n.Key()]) == 0 {
+			delete(d.in.byName, n.Key())
 		}
 	}
 }
 
-type match uint8
-
-const (
-	noMatch match = iota
-	// renamed: the WWID is the same, and so is either the serial or the whole list of designators.
-	// Some arrays give each controller's serial, and LIO's list holds the product string.
-	renamed
-	exact
-)
-
-func (d *Disk) match(p *lunPath) (m match) {
-	if slices.ContainsFunc(d.names.all, func(n Name) bool { return n.Fingerprint == p.fingerprint }) {
-		return exact
+func (d *Disk) addPlace(at place) {
+	if n := &d.names; !slices.Contains(n.places, at) {
+		n.places = append(n.places[max(len(n.places)+1-maxPlaces, 0):], at)
 	}
-	now := p.name()
-	for _, n := range d.names.all {
-		if n.WWID != "" && n.WWID == now.WWID &&
-			(n.Serial != "" && n.Serial == now.Serial || p.info.FingerprintWith([]byte(n.Serial)) == n.Fingerprint) {
-			return renamed
-		}
-	}
-	return noMatch
 }
 
-// recognises reports whether p's LUN still has a name of the disk. A new one has to be proven anew.
-func (d *Disk) recognises(p *lunPath) bool {
-	m := d.match(p)
-	if m == renamed {
-		if owner := p.exactOwner(); owner != nil && !slices.Contains(p.proof.notDisks, owner) {
-			return false
-		}
-		p.renamed()
-	}
-	return m != noMatch
+// hasName reports whether p's LUN has a name of the disk. A port on standby may not say its block size.
+func (d *Disk) hasName(p *lunPath) bool {
+	lun, vendorNAA, block := p.name(), p.vendorNAA(), p.info.Capacity.BlockBytes
+	return (block == 0 || block == d.info.BlockBytes) &&
+		slices.ContainsFunc(d.names.all, func(n Name) bool { return n.Matches(lun, vendorNAA) })
 }
 
-func (p *lunPath) exactOwner() *Disk {
-	for _, d := range p.s.in.byName[p.name().key()] {
-		if d.match(p) == exact {
-			return d
-		}
+// namesakes lists the disks that have the name of p's LUN, but for its own. LUNs with no name have none.
+func (p *lunPath) namesakes() []*Disk {
+	if p.fingerprint == "" {
+		return nil
 	}
-	return nil
+	return slices.DeleteFunc(slices.Clone(p.s.in.byName[p.name().Key()]), func(d *Disk) bool { return d == p.disk || !d.hasName(p) })
 }
 
 // nameChange says why p's LUN is not taken for the disk.
 func (d *Disk) nameChange(p *lunPath) string {
+	if others := p.namesakes(); len(others) > 0 {
+		return fmt.Sprintf("it now has the name of another disk; put the old one back, or run 'srpd accept %s' if that one has moved here",
+			others[0].info.ID)
+	}
 	var changes []string
 	now := p.name()
 	for _, n := range [][3]string{
 		{"serial", d.info.Serial, now.Serial}, {"WWID", d.info.WWID, now.WWID},
 		{"vendor", d.info.Vendor, p.info.Inquiry.Vendor}, {"model", d.info.Model, p.info.Inquiry.Model},
+		{"block size", fmt.Sprint(d.info.BlockBytes), fmt.Sprint(cmp.Or(p.info.Capacity.BlockBytes, d.info.BlockBytes))},
 	} {
 		if n[1] != n[2] {
 			changes = append(changes, fmt.Sprintf("%s %q, was %q", n[0], n[2], n[1]))
@@ -114,7 +108,7 @@ func (d *Disk) nameChange(p *lunPath) string {
 		"or 'srpd accept' on the device if it is the same disk", cmp.Or(strings.Join(changes, "; "), "its designators have changed"))
 }
 
-// disagreement says why a LUN with the right name is still not this disk, or "" if it is.
+// disagreement says why a LUN cannot be this disk whatever its name, or "" if it can.
 func (d *Disk) disagreement(c scsi.Capacity) string {
 	switch {
 	case c.BlockBytes != d.info.BlockBytes:
@@ -125,66 +119,20 @@ func (d *Disk) disagreement(c scsi.Capacity) string {
 	return ""
 }
 
-// ErrNothingToAccept is Accept of a disk that has refused no path.
-var ErrNothingToAccept = errors.New("it has no refused path")
-
-// Accept takes the operator's word that the LUNs which the disk has refused, for their names or their
-// data, are the disk. Each is still compared with a proven path, if there is one. Accept also forgets
-// that the disk was told apart from twins, so that the next login compares them anew.
-func (d *Disk) Accept() error {
-	err := ErrNothingToAccept
-	if d.in.isTwin(d) {
-		err = nil
-		d.in.forgetTwins(d.info.Fingerprint)
-	}
-	accepted := false
-	for _, p := range d.paths {
-		if p.status().State != PathRefused && !p.lacksKey() {
-			continue
-		}
-		if objection := d.objectionToAccepting(p); objection != "" {
-			err = fmt.Errorf("LUN %v cannot be accepted: %s", p.lun, objection)
-			continue
-		}
-		d.in.logf(LevelWarn, p.s, d, "taking LUN %v for the same disk, as the operator says", p.lun)
-		d.addName(p.name())
-		p.gainSight()
-		if p.setProof(nominated); !slices.ContainsFunc(d.paths, func(o *lunPath) bool { return o.proof.state == proven && o.aboutToServe() }) {
-			d.standIn(p)
-		}
-		p.setState(PathChecking, "")
-		p.inspectForScan()
-		accepted = true
-	}
-	if accepted {
-		return nil
-	}
-	return err
+// baseID leads with the WWID, for people, and ends in a digest.
+func (p *lunPath) baseID() string {
+	return fmt.Sprintf("%s-%.12s", cmp.Or(p.info.Designators.WWID, "serial"), p.fingerprint)
 }
 
-func (d *Disk) objectionToAccepting(p *lunPath) string {
-	switch owner := p.exactOwner(); {
-	case p.standing == unknown:
-		return p.reason
-	case p.standing == candidate && p.fingerprint == "":
-		return "it has no serial or WWID"
-	case p.standing == candidate && owner != nil:
-		return fmt.Sprintf("it is the disk %s", owner.info.ID)
-	case p.info.Capacity.Bytes == 0:
-		return ""
-	}
-	return d.disagreement(p.info.Capacity)
-}
-
-// newIdentity names the disk at p. Its ID leads with the WWID, for people, and ends in a digest.
+// newIdentity names the disk at p.
 func (in *Initiator) newIdentity(p *lunPath) Identity {
 	f := &p.info
 	id := Identity{
 		Fingerprint: p.fingerprint, BlockBytes: f.Capacity.BlockBytes,
 		WWID: f.Designators.WWID, Vendor: f.Inquiry.Vendor, Model: f.Inquiry.Model, Serial: scsi.Text(f.Serial),
 	}
-	base := fmt.Sprintf("%s-%.12s", cmp.Or(id.WWID, "serial"), id.Fingerprint)
-	switch at := p.place(); {
+	base := p.baseID()
+	switch at := p.twinPlace(); {
 	case id.Fingerprint == "":
 		base = "anonymous-" + at.place // All that names it is its address.
 	case in.twins.at[at] != "":

@@ -72,7 +72,7 @@ func TestRescanAcceptsASwappedLUNAsANewDisk(t *testing.T) {
 	stranger := b.target.AddLUN(0, sim.LUNConfig{SizeBytes: 4 * mib})
 	b.awaitPath(0, initiator.PathRefused, time.Second)
 	w := b.write(0, 512, 1)
-	b.sessions[0].Rescan()
+	b.sessions[0].Rescan(true)
 	b.awaitPath(0, initiator.PathUp, time.Second)
 	equal(t, "a new disk", b.path(0).Disk.Info().ID != b.disk.Info().ID, true)
 	b.held(time.Minute, w)
@@ -99,16 +99,12 @@ func TestLUNWithNoIdentity(t *testing.T) {
 		equal(t, "fingerprint", b.disk.Info().Fingerprint, "")
 		equal(t, "paths", len(b.disk.Status().Paths), 1)
 	})
-	t.Run("does not resume", func(t *testing.T) {
+	t.Run("resumes", func(t *testing.T) {
 		b := loggedIn(t, setup{lun: nameless})
 		b.Run(time.Minute)
 		b.ok(b.write(0, 512, 1))
 		b.port(0).Cut()
-		w := b.write(0, 512, 2)
-		b.held(time.Minute, w)
-		equal(t, "state", b.path(0).State, initiator.PathRefused)
-		b.sessions[0].Configure(initiator.Settings{ResumeUnidentified: true})
-		b.succeed(6*time.Second, w)
+		b.ok(b.write(0, 512, 2))
 	})
 }
 
@@ -150,7 +146,7 @@ func TestRescanIsImmediate(t *testing.T) {
 	b := loggedIn(t, setup{})
 	b.lun.Change(func(c *sim.LUNConfig) { c.SizeBytes = 8 * mib })
 	b.target.AddLUN(7, sim.LUNConfig{SizeBytes: mib})
-	b.sessions[0].Rescan()
+	b.sessions[0].Rescan(true)
 	began := b.Now()
 	equal(t, "paths", len(b.scan(b.sessions[0])), 2)
 	equal(t, "size", b.disk.Info().SizeBytes, 8*mib)
@@ -243,6 +239,7 @@ func TestSlowAnswersStillProveIdentity(t *testing.T) {
 
 func TestRotatingIdentitiesCannotMakeDisksWithoutEnd(t *testing.T) {
 	b := loggedIn(t, setup{})
+	asAnArray(b.target, 0)
 	next, _ := b.addDisk(1, sim.LUNConfig{SizeBytes: 512})
 	for range initiator.MaxLUNs + 10 {
 		// The newest disk moves to LUN 0, which frees LUN 1 for another.
@@ -268,6 +265,7 @@ func TestMovedLUNIsNotTakenForATwin(t *testing.T) {
 		}
 		return f
 	}
+	b.inUse = false
 	b.wantRead(0, 512, 1)
 	equal(t, "LUN", b.disk.Status().Paths[0].LUN, 1)
 }
@@ -283,7 +281,7 @@ func TestSurveyTakesNoFactsFromAnotherLUN(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			b := loggedIn(t, setup{target: sim.TargetConfig{ALUA: true}, lun: sim.LUNConfig{MaxTransfer: 8}})
 			b.failNext(1, is(test.after), sim.Fault{Reply: time.Second})
-			b.sessions[0].Rescan()
+			b.sessions[0].Rescan(true)
 			b.Run(100 * ms)
 			b.target.Map(0, nil)
 			if b.Run(300 * ms); test.stranger.SizeBytes > 0 {

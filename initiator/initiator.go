@@ -1,8 +1,8 @@
 // Package initiator is an SRP initiator that rides out faults.
 //
 // A Session logs in to one Target and keeps doing so; each login makes a channel, which is thrown
-// away at the first fault. Each LUN that a session finds is a path, and the paths that prove to lead to
-// the same data form a Disk. The disk owns the requests and their buffers, so it loses nothing
+// away at the first fault. Each LUN that a session finds is a path, and the paths that have
+// one name, and are vouched for, form a Disk. The disk owns the requests and their buffers, so it loses nothing
 // with a channel.
 //
 // All of it is step functions on one reactor.Scheduler, with no goroutine, lock or clock of its
@@ -68,12 +68,14 @@ type Options struct {
 	// IDs. The login then leaves that one's connection alone. It is called from any goroutine.
 	Shared func(Target, transport.Endpoint) bool
 
-	// InUse finds out whether anything has a disk open, and calls answer on the loop. Writes that have
-	// gone missing are replayed only if so. Nil means that something always has.
+	// InUse finds out whether anything has a disk open, and calls answer on the loop. If that is
+	// unsure, something has. Nil means that something always has.
 	InUse func(d *Disk, answer func(inUse bool))
-	// KeepLoss makes every flush fail until AcknowledgeLoss, for a disk with several users.
-	// Otherwise a loss fails one.
-	KeepLoss bool
+	// Record returns the memory in which a disk leaves what the next process must know, or nil if there is
+	// none. No write is then answered early and kept. Without Record, all that ends with this process.
+	Record func(DiskID) RecordFile
+	// Uptime reads a clock that those processes share. Nil means the scheduler's.
+	Uptime func() time.Duration
 	// Twins is what Initiator.Twins gave in the last run.
 	Twins []Twin
 	// Registrations is what Initiator.Registrations gave in the last run.
@@ -89,6 +91,8 @@ type Initiator struct {
 	pool   *buffers.Pool
 	// poolWanted says that, at the last tick, some disk's requests waited because the pool was out.
 	poolWanted bool
+	keptBytes  int64         // The memory of all disks' logs.
+	epoch      time.Duration // The uptime at which the scheduler's clock was zero.
 
 	sessions []*Session
 	disks    []*Disk
@@ -145,9 +149,11 @@ func (in *Initiator) Connect(t Target, settings Settings) *Session {
 // Disks lists the open disks, oldest first.
 func (in *Initiator) Disks() []*Disk { return slices.Clone(in.disks) }
 
-// Close ends every session and disk at once, without a flush. Requests fail with ErrClosed.
+// Close ends every session and disk at once, without a flush. Requests fail with ErrClosed. The
+// disks' records stay as a kill would leave them.
 func (in *Initiator) Close(done func()) {
 	for _, d := range in.Disks() {
+		d.closeRecord(false)
 		d.Close()
 	}
 	left := len(in.sessions) + 1
@@ -173,6 +179,9 @@ func (in *Initiator) Outstanding() (pages int, poolBytes int64) {
 func (in *Initiator) keepTicking() {
 	if in.stopTick == nil {
 		in.stopTick = in.sched.Every(tickEvery, in.tick)
+		if in.opts.Uptime != nil {
+			in.epoch = in.opts.Uptime() - in.now()
+		}
 	}
 }
 
@@ -201,6 +210,8 @@ func (in *Initiator) tick() {
 }
 
 func (in *Initiator) now() time.Duration { return in.sched.Now() }
+
+func (in *Initiator) uptime() time.Duration { return in.epoch + in.now() }
 
 func (in *Initiator) logf(level Level, s *Session, d *Disk, format string, args ...any) {
 	if in.opts.Log != nil {

@@ -31,8 +31,8 @@ type knowledge struct {
 	info        inspect.Info
 	fingerprint string
 	standing    standing
-	// inSight says that a LUN with no identity has been in sight ever since it became the disk.
-	inSight bool
+	// appearedAt is when the LUN first gave that fingerprint, since it was last missing.
+	appearedAt time.Duration
 	// seenAt is when the LUN last gave its name, or was sent I/O while that was fresh. A swap has a
 	// gap, and a command that falls into it is refused.
 	seenAt time.Duration
@@ -67,8 +67,6 @@ func (p *lunPath) Distrust() {
 func (p *lunPath) fresh() bool { return p.Now()-p.seenAt < inspect.FreshFor }
 func (p *lunPath) keepFresh()  { p.seenAt = p.Now() }
 func (p *lunPath) goStale()    { p.seenAt = 0 }
-func (p *lunPath) loseSight()  { p.inSight = false }
-func (p *lunPath) gainSight()  { p.inSight = true }
 
 // freshen reports whether the LUN's name is fresh, and if not has it read again.
 func (p *lunPath) freshen() bool {
@@ -206,6 +204,9 @@ func (p *lunPath) learn(f inspect.Info) {
 	if f.Access != p.info.Access {
 		p.s.in.changed.Soon()
 	}
+	if fingerprint != p.fingerprint || p.state == PathMissing || p.appearedAt == 0 {
+		p.appearedAt = p.Now()
+	}
 	if was := p.info.Mode; f.Mode.WriteCache && was.CacheKnown && !was.WriteCache && fingerprint == p.fingerprint {
 		p.s.in.logf(LevelWarn, p.s, p.disk, "the target has turned on the write cache of LUN %v, as SCST does at a reset; "+
 			"this host now flushes it, but one that has not noticed does not", p.lun)
@@ -216,7 +217,7 @@ func (p *lunPath) learn(f inspect.Info) {
 // judge decides whether the LUN, as last inspected, has its disk's name and takes I/O.
 func (p *lunPath) judge() {
 	d := p.disk
-	if p.standing = candidate; d != nil && d.recognises(p) {
+	if p.standing = candidate; d != nil && d.hasName(p) {
 		p.standing = matched
 	}
 	switch unfit := p.info.Unfit(); {
@@ -225,23 +226,22 @@ func (p *lunPath) judge() {
 			defer p.s.seekMoved()
 		}
 		p.setState(PathRefused, d.nameChange(p))
+	case p.state == PathUnconfirmed && d == nil:
 	case unfit != "":
 		p.setState(PathNotReady, unfit)
 		if !p.info.Access.Passive() || d != nil && d.hold.since != 0 {
 			p.inspectLater()
 		}
 	case d == nil: // The session admits it when the other new LUNs are known.
-	case d.info.Fingerprint == "" && !p.inSight && !p.settings().ResumeUnidentified:
-		p.setState(PathRefused, "it has no serial or WWID to prove that it is the same disk; "+
-			"if it is, run 'srpd accept' on its device; to spare that, give it one and log in afresh, or set resume_unidentified")
 	case d.disagreement(p.info.Capacity) != "":
 		p.setState(PathRefused, d.disagreement(p.info.Capacity))
 	default:
-		p.pause, p.inSight, p.modeInDoubt = 0, true, false
+		p.pause, p.modeInDoubt = 0, false
 		if !p.link.intact && p.state != PathUp {
 			p.s.in.logf(LevelInfo, p.s, d, "LUN %v is up", p.lun)
 		}
 		p.setState(PathUp, "")
+		d.vetPaths()
 		d.refresh()
 	}
 }
@@ -249,7 +249,7 @@ func (p *lunPath) judge() {
 // describesDisk reports whether what the LUN says here counts for the disk.
 func (p *lunPath) describesDisk() bool {
 	return (p.state == PathUp || p.state == PathChecking) && p.info.Capacity.Bytes > 0 &&
-		p.proof.state != nominated && p.proof.state != contradicted && p.disk.match(p) != noMatch
+		p.vetted() && p.disk.hasName(p)
 }
 
 // starting reports whether a new LUN may be ready if we wait a little.

@@ -88,11 +88,11 @@ func TestReadOnly(t *testing.T) {
 
 func TestFlushAndFUAReachTheMedium(t *testing.T) {
 	for name, lun := range map[string]sim.LUNConfig{
-		"with FUA": cached, "without FUA": {WriteCache: true, NoFUA: true}, "no cache": {},
+		"cache": cached, "no cache": {},
 		"unknown cache": {WriteCache: true, Unsupported: []sim.Op{sim.OpModeSense6}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			b := loggedIn(t, setup{lun: lun})
+			b := loggedIn(t, setup{lun: lun, settings: exclusive})
 			b.ok(b.write(0, 4*kib, 1))
 			b.ok(b.flush())
 			b.wantMedium(0, 4*kib, 1)
@@ -100,18 +100,8 @@ func TestFlushAndFUAReachTheMedium(t *testing.T) {
 			b.wantMedium(0, 64*kib, 2)
 			b.ok(start(b.disk, initiator.OpZero, 0, 4*kib, 0, true))
 			b.wantMedium(0, 4*kib, 0)
-			for _, c := range b.seen {
-				equal(t, "a refused FUA bit", c.FUA && c.Refusal != sim.Sense{}, false)
-			}
 		})
 	}
-}
-
-func TestRefusedFUAFallsBackToAFlush(t *testing.T) {
-	b := loggedIn(t, setup{lun: cached})
-	b.lun.Change(func(c *sim.LUNConfig) { c.NoFUA = true })
-	b.ok(b.writeFUA(0, 4*kib, 1))
-	b.wantMedium(0, 4*kib, 1)
 }
 
 func TestTrimUsesWhatTheLUNOffers(t *testing.T) {
@@ -291,7 +281,7 @@ func TestABusyLUNDoesNotStarveAnother(t *testing.T) {
 }
 
 func TestClosingADiskEndsEveryRequest(t *testing.T) {
-	b := loggedIn(t, setup{lun: sim.LUNConfig{WriteCache: true, Thin: true}})
+	b := loggedIn(t, setup{lun: thin, settings: exclusive})
 	b.ok(b.write(0, 512, 1))
 	b.lun.Stall()
 	all := []*io{b.read(0, 512), b.write(0, 64*kib, 2), b.flush(), b.do(initiator.OpTrim, mib, mib), b.do(initiator.OpZero, 2*mib, mib)}

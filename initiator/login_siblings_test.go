@@ -71,7 +71,7 @@ func TestUnusedTargetPortIsAskedRarely(t *testing.T) {
 		t.Errorf("%d refusals in ten minutes", refusals)
 	}
 	refusals = 0
-	b.sessions[1].Rescan()
+	b.sessions[1].Rescan(true)
 	b.Run(time.Second)
 	equal(t, "refusals after a rescan", refusals, 1)
 

@@ -42,7 +42,7 @@ func TestPathsToOneLUNShareADisk(t *testing.T) {
 }
 
 func TestTwoTargetsWithOneLUNUnderDifferentNumbers(t *testing.T) {
-	b := loggedIn(t, setup{})
+	b := loggedIn(t, setup{settings: initiator.Settings{TargetName: "pair"}})
 	other := b.fabric.AddTarget(sim.TargetConfig{})
 	other.Map(9, b.lun)
 	equal(t, "disk", b.scan(b.in.Connect(other.Spec(0), b.settings))[0].Disk, b.disk)
@@ -54,10 +54,9 @@ func TestPathsThatDisagreeAreNotMerged(t *testing.T) {
 	for words, config := range map[string]sim.LUNConfig{
 		"smaller": {Serial: "1", SizeBytes: 2 * mib},
 		"larger":  {Serial: "1", SizeBytes: 8 * mib},
-		"block":   {Serial: "1", SizeBytes: 4 * mib, BlockBytes: 4096},
 	} {
 		t.Run(words, func(t *testing.T) {
-			b := loggedIn(t, setup{lun: sim.LUNConfig{Serial: "1"}})
+			b := loggedIn(t, setup{lun: sim.LUNConfig{Serial: "1"}, settings: initiator.Settings{TargetName: "pair"}})
 			other := b.fabric.AddTarget(sim.TargetConfig{})
 			stranger := other.AddLUN(0, config)
 			s := b.in.Connect(other.Spec(0), b.settings)
@@ -125,7 +124,6 @@ func TestFailoverIsFenced(t *testing.T) {
 // The old path has not yet been found dead, so nothing but the new login hints at the restart.
 func TestNewLoginAfterAnUnnoticedRestartReplays(t *testing.T) {
 	b := loggedIn(t, setup{target: twoPorts, lun: cached, settings: failover})
-	b.prove()
 	b.sessions[0].SetEnabled(false)
 	b.Run(time.Second)
 	b.ok(b.write(0, 512, 1))
@@ -284,7 +282,7 @@ func TestReopenedDiskWaitsForTheWritesOfTheClosedOne(t *testing.T) {
 	b.write(0, 512, 1)
 	b.Run(ms)
 	b.disk.Close()
-	b.sessions[1].Rescan()
+	b.sessions[1].Rescan(true)
 	b.disk = b.scan(b.sessions[1])[0].Disk
 	w := b.write(0, 512, 2)
 	b.Run(500 * ms)

@@ -28,10 +28,14 @@ type lunPath struct {
 	modeInDoubt bool
 	fences      uint64
 	nudged      bool // A question for unit attentions is under way.
+	// voidedAt is the last tag that was sent before the cache may have lost what it had.
+	voidedAt descriptors.Tag
+	// undecided says that a fact is awaited which tells whose path this is.
+	undecided bool
 
 	// Grouped by concern. The file that declares each type tells its story.
 	knowledge
-	proof   pathProof
+	veto    veto
 	link    link
 	quirks  quirks
 	traffic traffic
@@ -52,9 +56,17 @@ func newPath(s *Session, lun LUN) *lunPath {
 func (p *lunPath) status() PathStatus {
 	t := &p.traffic
 	st := PathStatus{
-		Session: p.s, LUN: p.lun, Disk: p.disk, State: p.state, Reason: p.reason, Proven: p.proof.state == proven,
+		Session: p.s, LUN: p.lun, Disk: p.disk, State: p.state, Reason: p.reason, Errors: t.errors,
 		InFlight: t.commands, Fences: p.fences, Requests: t.requests, Bytes: t.bytes, Busy: t.busy,
 		Registered: p.enrolment.registered,
+	}
+	if p.s.Up() {
+		st.Oldest = p.s.ch.Oldest(p.unit)
+	}
+	if p.state == PathUnconfirmed {
+		for _, d := range p.namesakes() {
+			st.Namesakes = append(st.Namesakes, d.info.ID)
+		}
 	}
 	if p.state == PathUp || p.state == PathNotReady {
 		st.Access = Access(p.info.Access)
@@ -63,11 +75,11 @@ func (p *lunPath) status() PathStatus {
 	case p.unit.Stalled():
 		st.State, st.Reason = PathNotReady, "it answers neither its commands nor their abort"
 	case p.state != PathUp:
-	case p.proof.state == contradicted:
-		st.State, st.Reason = PathRefused, reasonContradicted
+	case p.veto.state == vetoed:
+		st.State, st.Reason = PathRefused, reasonVetoed
 	case p.disk != nil && !p.enrolled() && p.enrolment.problem != nil:
 		st.State, st.Reason = PathNotReady, p.enrolment.problem.Error()
-	case p.proof.state == nominated, p.disk != nil && !p.enrolled():
+	case !p.vetted(), p.disk != nil && !p.enrolled():
 		st.State = PathChecking
 	case p.rest.active():
 		st.State, st.Reason = PathResting, "it failed a "+p.rest.cause.Error()
@@ -80,15 +92,17 @@ func (p *lunPath) status() PathStatus {
 // responsive reports whether the LUN answers to the disk's name here, and takes commands.
 func (p *lunPath) responsive() bool { return p.state == PathUp && !p.unit.Stalled() && !p.s.stopping() }
 
-// usable reports whether the path can carry reads at least.
+// usable reports whether the path can carry I/O.
 func (p *lunPath) usable() bool {
-	return p.responsive() && p.link.intact && (p.proof.state == proven || p.proof.state == sampled) &&
-		p.enrolled() && p.disk.keyAwaited() == 0
+	return p.responsive() && p.link.intact && p.vetted() && p.enrolled() && p.disk.keyAwaited() == 0
 }
+
+// joining reports whether the path is up, and has yet to be let in.
+func (p *lunPath) joining() bool { return p.state == PathUp && !(p.link.intact && p.vetted()) }
 
 // aboutToServe reports whether the path lacks only a check that takes moments.
 func (p *lunPath) aboutToServe() bool {
-	return p.state == PathChecking || p.responsive() && p.proof.state != contradicted
+	return p.state == PathChecking || p.responsive() && p.veto.state != vetoed
 }
 
 // Wake implements channel.UnitOwner.
@@ -109,18 +123,16 @@ func (p *lunPath) setState(state PathState, reason string) {
 	case PathChecking, PathResting:
 	case PathUp:
 		p.modeInDoubt = false
-		p.relink()
-	case PathNotReady, PathRefused, PathMissing:
-		if p.disk != nil || state == PathRefused {
+		p.link.upAt = p.s.in.lastTag
+	case PathNotReady, PathRefused, PathMissing, PathUnconfirmed:
+		if p.disk != nil || state == PathRefused || state == PathUnconfirmed {
 			p.s.in.logf(LevelWarn, p.s, p.disk, "LUN %v is %s: %s", p.lun, state, reason)
 		}
 		fallthrough
 	case PathDown:
 		p.unlink()
+		p.unvet()
 		p.doubtRegistration()
-		if state != PathNotReady {
-			p.loseSight()
-		}
 	}
 }
 
@@ -128,7 +140,7 @@ func (p *lunPath) setState(state PathState, reason string) {
 func (p *lunPath) channelLost() {
 	if d := p.disk; d != nil && (p.unit.HoldsWrites() ||
 		slices.ContainsFunc(d.queues.writing, func(w extent) bool { return w.command.path == p })) {
-		d.needFence()
+		d.needFence(p)
 	}
 	p.setState(PathDown, "")
 	p.forgetInspections()
@@ -169,21 +181,19 @@ func (p *lunPath) HandleSense(sense scsi.Sense) {
 	p.noticeSense(sense)
 	switch {
 	case sense.Deferred && sense.Key > scsi.RecoveredError && d != nil:
-		if p.proof.state == proven || p.proof.state == outdated {
-			d.lose(fmt.Sprintf("the target reports that an earlier write failed: %v", sense))
+		if p.vetted() {
+			d.earlierWriteFailed(sense)
 		}
 	case sense.Key != scsi.UnitAttention:
 	case sense.Code == scsi.LUNsChanged:
 		p.s.lunsChanged(p)
 	case sense.Code.ASC() == 0x28 || sense.Reset():
 		// SCST greets every login so. That says nothing of a cache which another path has in sight.
-		if p.modeInDoubt = true; d != nil && p.link.intact {
-			d.interrupt()
-			d.suspectCache()
+		if p.modeInDoubt = true; d != nil && p.link.intact && sense.PowerOn() {
+			d.voidWrites()
 		}
 	case sense.Code.ASC() == 0x2a && d != nil: // ALUA states and sizes change on all paths at once.
 		p.modeInDoubt = true
-		d.interrupt()
 		d.inspectAll(p)
 	}
 }
@@ -191,7 +201,7 @@ func (p *lunPath) HandleSense(sense scsi.Sense) {
 // ResponseLost implements channel.UnitOwner.
 func (p *lunPath) ResponseLost() {
 	if p.disk != nil && p.link.intact {
-		p.disk.suspectCache()
+		p.disk.voidWrites()
 	}
 }
 
@@ -226,21 +236,9 @@ func (p *lunPath) vanish() {
 	}
 }
 
-func (p *lunPath) bind(d *Disk, state proofState) {
+func (p *lunPath) bind(d *Disk) {
 	p.disk = d
-	p.setProof(state)
-	p.join()
-}
-
-func (p *lunPath) nominate(d *Disk, newcomer bool) {
-	p.disk = d
-	p.setProof(nominated)
-	p.proof.newcomer = newcomer
-	p.join()
-}
-
-func (p *lunPath) join() {
-	d := p.disk
+	d.addPlace(p.place())
 	p.unit.PauseQueries(d.recovery.phase == fencing)
 	d.paths = append(slices.Clone(d.paths), p)
 	d.refresh()
@@ -254,8 +252,7 @@ func (p *lunPath) unbind() {
 	}
 	p.Distrust()
 	p.unlink()
-	p.loseSight()
-	p.setProof(nominated)
+	p.unvet()
 	p.doubtRegistration()
 	p.disk, p.rest = nil, rest{}
 	p.unit.PauseQueries(false)

@@ -25,7 +25,6 @@ const (
 	formNone form = iota
 	formRead
 	formWrite
-	formWriteFUA
 	formWriteSame
 	formUnmap
 	formUnmapBit // WRITE SAME with the UNMAP bit.
@@ -34,12 +33,14 @@ const (
 
 // quirks are what a LUN has turned out not to support.
 type quirks struct {
-	noFUA, noUnmap, noUnmapBit, noWriteSame bool
-	noBlockStatus                           bool
-	writeSameBlocks                         uint32
+	noSync, noUnmap, noUnmapBit, noWriteSame bool
+	noBlockStatus                            bool
+	writeSameBlocks                          uint32
 }
 
-func (p *lunPath) mayCache() bool { return p.info.Mode.WriteCache || !p.info.Mode.CacheKnown }
+func (p *lunPath) mayCache() bool {
+	return (p.info.Mode.WriteCache || !p.info.Mode.CacheKnown) && !p.quirks.noSync
+}
 
 // blocks turns a limit in blocks, of which zero is none, into bytes.
 func (p *lunPath) blocks(limit uint32, mostBytes int64) int64 {
@@ -92,10 +93,9 @@ func (p *lunPath) unmapRound(offset, left, mostBytes int64) int64 {
 
 // plan chooses the next round's form and length, and returns its CDB and data.
 func (c *command) plan(p *lunPath) (cdb scsi.CDB, data buffers.Buffer) {
-	d, block := c.disk, int64(c.disk.info.BlockBytes)
+	block := int64(c.disk.info.BlockBytes)
 	lba, left := scsi.LBA((c.offset+c.done)/block), c.length-c.done
 	sameBytes := p.blocks(cmp.Or(p.quirks.writeSameBlocks, p.info.Limits.WriteSame, unstatedWriteSameBlocks), maxWriteSameBytes)
-	durable := c.request != nil && (c.request.durable || d.policy.Cache == CacheFUA && c.op != OpTrim)
 
 	switch {
 	case c.op == OpFlush:
@@ -122,27 +122,7 @@ func (c *command) plan(p *lunPath) (cdb scsi.CDB, data buffers.Buffer) {
 		if data = c.buf.Slice(0, c.round); c.op == OpWrite {
 			data = c.buf.Slice(c.done, c.round)
 		}
-		// LIO refuses the FUA bit unless its cache is on.
-		if durable && p.mayCache() && p.info.Mode.FUA && !p.quirks.noFUA {
-			c.form = formWriteFUA
-		}
-		cdb = scsi.Write(lba, uint32(c.round/block), c.form == formWriteFUA)
-	}
-
-	switch cached := d.info.WriteCache && c.form != formWriteFUA; {
-	case !cached:
-		c.fate = onMedium
-	case c.op == OpTrim || c.request == nil:
-		c.fate = needsNoKeeping
-	case durable:
-		c.fate = keptAwaited
-	case d.policy.Cache == CacheTrust:
-		c.fate = untracked
-	default:
-		c.fate = kept
-	}
-	if durable && c.fate != onMedium {
-		c.request.needsFlush = true
+		cdb = scsi.Write(lba, uint32(c.round/block))
 	}
 	return cdb, data
 }
@@ -151,8 +131,6 @@ func (c *command) plan(p *lunPath) (cdb scsi.CDB, data buffers.Buffer) {
 func (c *command) fallBack(r scsi.Result) bool {
 	q := &c.path.quirks
 	switch c.form {
-	case formWriteFUA:
-		q.noFUA = true
 	case formUnmap:
 		q.noUnmap = true
 	case formUnmapBit:

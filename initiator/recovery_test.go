@@ -26,7 +26,7 @@ func TestIOResumesWithin2SecondsOfTheTargetsReturn(t *testing.T) {
 }
 
 func TestHoldTimePassesAndTheDiskComesBack(t *testing.T) {
-	b := loggedIn(t, setup{lun: cached, settings: initiator.Settings{Hold: time.Minute}})
+	b := loggedIn(t, setup{lun: cached, settings: initiator.Settings{Sharing: initiator.SharingExclusive, Hold: time.Minute}})
 	b.ok(b.write(0, 4*kib, 1))
 	b.target.Stop()
 	b.target.PowerOff()
@@ -41,6 +41,7 @@ func TestHoldTimePassesAndTheDiskComesBack(t *testing.T) {
 	b.ok(b.write(mib, 512, 3))
 	b.Run(time.Minute) // srpd's own flushes must not use up the error.
 	b.fail(time.Second, b.flush(), initiator.ErrLost)
+	b.disk.AcknowledgeLoss()
 	b.ok(b.flush())
 }
 
@@ -171,16 +172,16 @@ func (r *slowReader) Done(error) { r.done = true }
 
 func TestAbortedReadCannotChangeTheDataOfItsRetry(t *testing.T) {
 	b := loggedIn(t, setup{target: sim.TargetConfig{Kind: sim.Illumos}})
-	b.ok(b.write(0, 4*kib, 1))
+	b.ok(b.write(mib+8*kib, 4*kib, 1))
 	b.failNext(1, sim.Op.IsRead, sim.Fault{Fetch: 40 * time.Second})
-	reader, before := &slowReader{}, b.lun.Reads
+	reader := &slowReader{}
 	r := b.disk.NewRequest(reader)
-	_, _ = r.Begin(initiator.OpRead, 0, 4*kib, false)
+	_, _ = r.Begin(initiator.OpRead, mib+8*kib, 4*kib, false)
 	r.Start()
 	b.within(35*time.Second, "the retry ends", func() bool { return reader.done })
-	b.ok(b.write(0, 4*kib, 2))
+	b.ok(b.write(mib+8*kib, 4*kib, 2))
+	equal(t, "commands that the target still runs", b.lun.Commands(), 1)
 	b.Run(time.Minute)
-	equal(t, "reads that the target has run", b.lun.Reads-before, 2)
 	b.wantFill("the read's buffer", r.Buffers()[0], 1)
 	r.Release()
 }

@@ -61,9 +61,11 @@ type reservation struct {
 
 	seen     Reservations
 	surveyAt time.Duration // Of the next; 0 means none.
-	// A reset may go until resetBy, after keys that were read for it.
-	resetAwaits bool
-	resetBy     time.Duration
+	// probeWanted says that recovery waits for the keys, which then count until freshUntil.
+	probeWanted bool
+	freshUntil  time.Duration
+	// reservedOldStyle says that the probe met a SCSI-2 reservation.
+	reservedOldStyle bool
 
 	exchange *exchange
 	calls    []*reservationCall // The first is being served.
@@ -113,7 +115,7 @@ func (d *Disk) bequeathKey() {
 
 func (d *Disk) setRegistration(next Registration) {
 	r := &d.reservation
-	r.Registration, r.claiming, r.resetAwaits, r.resetBy = next, false, false, 0
+	r.Registration, r.claiming, r.freshUntil = next, false, 0
 	for _, p := range d.paths {
 		p.doubtRegistration()
 	}
@@ -153,29 +155,29 @@ func (d *Disk) notePreemption() {
 	r := &d.reservation
 	d.in.logf(LevelWarn, nil, d, "preempted: key %v is no longer registered (%v), so writes fail until it is registered again", r.Key, r.seen)
 	d.setRegistration(Registration{Key: r.Key, State: KeyPreempted})
-	d.refuseWrites()
+	d.refuseWrites(ErrPreempted)
 }
 
-// refuseWrites ends all that a preempted disk would otherwise write, now or when it is let back in.
-func (d *Disk) refuseWrites() {
-	if d.cache.kept.Len() > 0 || !d.cache.missing.Empty() || d.recovery.phase >= verifying {
-		d.dropKept("this host was preempted")
+// refuseWrites ends all that the disk would otherwise write when it is let back in, over another host's data.
+func (d *Disk) refuseWrites(err error) {
+	if d.record.Log.Len() > 0 || d.kept.suspect || d.recovery.phase == replaying {
+		d.dropKept(err.Error())
 	}
 	q := &d.queues
 	for n := q.writes.Len(); n > 0; n-- {
-		q.writes.Pop().finish(ErrPreempted)
+		q.writes.Pop().finish(err)
 	}
 	for n := q.retries.Len(); n > 0; n-- {
 		if c := q.retries.Pop(); c.modifies() {
-			c.finish(ErrPreempted)
+			c.finish(err)
 		} else {
 			q.retries.PushBack(c)
 		}
 	}
-	if d.loss.stands() && d.flush.waiting.Any(func(r *Request) bool { return r.op == OpFlush && !r.own }) {
-		d.lossReported()
+	d.failCommits(Forever, err)
+	if d.preempted() {
+		d.failFlushes(Forever, err)
 	}
-	d.failFlushes(Forever, ErrPreempted)
 }
 
 // conflicted reports whether it has dealt with a RESERVATION CONFLICT. A registered host believes one
@@ -205,32 +207,65 @@ func (p *lunPath) noticeSense(sense scsi.Sense) {
 	}
 }
 
-// mayReset has the keys read first, so that a host which has been fenced does not disturb its successor.
-func (d *Disk) mayReset() bool {
+// keysAreFresh reports whether the keys have just been read, and if not has that done.
+func (d *Disk) keysAreFresh() bool {
 	r := &d.reservation
-	if !d.registered() {
+	if d.in.now() < r.freshUntil {
+		r.freshUntil = 0
 		return true
 	}
-	allowed := d.in.now() < r.resetBy
-	if r.resetBy = 0; !allowed && !r.resetAwaits {
-		r.resetAwaits = true
-		d.surveySoon()
+	if !r.probeWanted {
+		r.probeWanted = true
+		d.work.Soon()
 	}
-	return allowed
+	return false
 }
 
-func (d *Disk) othersAmong(keys []uint64) bool {
-	return slices.ContainsFunc(keys, func(k uint64) bool { return d.ownKey() == 0 || Key(k) != d.ownKey() })
+// keptOut reports whether, at the latest probe, a reservation kept this host from writing.
+func (d *Disk) keptOut() bool {
+	return d.reservation.reservedOldStyle || d.reservation.seen.keepsOut(d.ownKey())
+}
+
+func (d *Disk) probeKeys() {
+	r, began := &d.reservation, d.in.now()
+	x := d.newExchange(func(*lunPath) bool { return true })
+	if x == nil && !slices.ContainsFunc(d.paths, (*lunPath).responsive) {
+		if p := d.stalledPath(); p != nil && began >= p.enrolment.quietUntil {
+			x = d.exchangeOn(p)
+		}
+	}
+	if x == nil {
+		return
+	}
+	// The time that it took is added, or a slow target's answer would always be too old.
+	probed := func(conflict bool) {
+		r.probeWanted, r.reservedOldStyle, r.freshUntil = false, conflict, 3*d.in.now()-2*began+retrySoon
+		x.end()
+	}
+	x.path.query(scsi.TestUnitReady(), 0, func(_ []byte, result scsi.Result) {
+		if !x.live() || result.Action() != scsi.Done && !definite(result) {
+			x.fail(result, false)
+			return
+		}
+		// A SCSI-2 reservation refuses PERSISTENT RESERVE IN too.
+		x.failed = func(_ error, final bool) {
+			if final && !d.registered() {
+				r.seen = Reservations{}
+				probed(result.Status == scsi.ReservationConflict)
+			}
+		}
+		x.survey(func(Reservations) { probed(false) })
+	})
 }
 
 func (d *Disk) reservationsBusy() bool {
 	r := &d.reservation
-	return r.surveyAt != 0 || len(r.calls) > 0 || r.exchange != nil
+	return r.surveyAt != 0 || len(r.calls) > 0 || r.exchange != nil || r.probeWanted
 }
 
 func (d *Disk) tickReservations(now time.Duration) {
 	r := &d.reservation
-	if d.reservationsBusy() && (len(r.calls) > 0 || r.exchange != nil || now >= r.surveyAt ||
+	if d.reservationsBusy() && (len(r.calls) > 0 || r.exchange != nil || r.probeWanted || now >= r.surveyAt ||
 		slices.ContainsFunc(d.paths, (*lunPath).needsEnrolling)) {
 		d.work.Soon()
 	}
@@ -243,7 +278,7 @@ func (d *Disk) tendReservations() {
 		return
 	}
 	if d.preempted() {
-		d.refuseWrites()
+		d.refuseWrites(ErrPreempted)
 	}
 	d.expireCalls()
 	if x := r.exchange; x != nil && !x.connected() {
@@ -252,15 +287,11 @@ func (d *Disk) tendReservations() {
 	if r.exchange != nil || d.recovery.phase == fencing || d.enrolNext() || d.serveCall() {
 		return
 	}
-	if r.resetAwaits || r.surveyAt != 0 && d.in.now() >= r.surveyAt {
-		if x := d.newExchange((*lunPath).knownToBeDisk); x != nil {
-			forReset := r.resetAwaits
-			x.survey(func(Reservations) {
-				if forReset {
-					r.resetAwaits, r.resetBy = false, d.in.now()+retrySoon
-				}
-				x.end()
-			})
+	if r.probeWanted {
+		d.probeKeys()
+	} else if r.surveyAt != 0 && d.in.now() >= r.surveyAt {
+		if x := d.newExchange(func(*lunPath) bool { return true }); x != nil {
+			x.survey(func(Reservations) { x.end() })
 		}
 	}
 }

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"srpd/initiator/internal/buffers"
-	"srpd/initiator/internal/writelog"
 )
 
 // An Op is what a request does.
@@ -70,16 +69,14 @@ type Request struct {
 	durable        bool // It may not be answered from a cache.
 	mayUnmap       bool
 	began          time.Duration
-	losses         uint64 // The disk's count when the request began, or first had a part kept.
-	cached         bool   // Part of it is only in the target's cache.
-	awaiter        writelog.Awaiter
-	delayed        bool // It has been counted as retried for long.
+	early          bool   // Part of it needed no flush, and is only in the target's cache.
+	losses         uint64 // The disk's count of them at that time.
+	delayed        bool   // It has been counted as retried for long.
 
-	commands   []command
-	buffers    [][]byte
-	pending    int
-	needsFlush bool
-	err        error
+	commands []command
+	buffers  [][]byte
+	pending  int
+	err      error
 }
 
 // NewRequest returns an idle request. It needs no closing.
@@ -99,10 +96,9 @@ func (r *Request) Begin(op Op, offset, length int64, fua bool) (ready bool, err 
 		d.countRefusal(op, offset, err)
 		return false, err
 	}
-	r.op, r.offset, r.length, r.began, r.losses = op, offset, length, d.in.now(), d.loss.dropped
-	r.durable, r.mayUnmap = op != OpRead && fua, false
-	r.needsFlush, r.cached, r.delayed, r.err = op == OpFlush, false, false, nil
-	r.stage, r.awaiter = awaitingBuffers, 0
+	r.op, r.offset, r.length, r.began = op, offset, length, d.in.now()
+	r.durable, r.mayUnmap = op != OpRead && (fua || d.policy.Cache == UnflushedFUA), false
+	r.early, r.delayed, r.err, r.stage = false, false, nil, awaitingBuffers
 	if op == OpFlush || d.admit(r) {
 		r.stage = lent
 	}
@@ -124,7 +120,7 @@ func (d *Disk) check(op Op, offset, length int64) error {
 	case d.preempted() && op != OpRead && op != OpFlush:
 		return ErrPreempted
 	case d.hold.over():
-		return ErrHoldOver
+		return d.hold.err
 	}
 	return nil
 }
@@ -203,20 +199,13 @@ func (r *Request) commandEnded(err error) {
 	if r.pending--; r.pending > 0 {
 		return
 	}
-	if r.err == nil && r.needsFlush {
-		r.disk.awaitFlush(r)
-		return
-	}
 	r.finish(r.err)
 }
 
 func (r *Request) finish(err error) {
 	d := r.disk
-	if err == nil && (r.needsFlush || r.cached) && r.losses != d.loss.dropped {
+	if err == nil && r.early && r.losses != d.loss.count {
 		err = ErrLost
-	}
-	if err != nil && r.awaiter != 0 {
-		d.stopAwaiting(r)
 	}
 	if !r.own {
 		d.count(r, err)

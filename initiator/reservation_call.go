@@ -152,11 +152,7 @@ func (d *Disk) serveCall() bool {
 }
 
 func (c *reservationCall) suits(p *lunPath) bool {
-	if c.needsKey && !c.clearSent {
-		return p.enrolment.registered
-	}
-	// Unregister goes on by the ports that were known when it began.
-	return p.knownToBeDisk() || c.before != nil && slices.Contains(c.before.Ports, p.ports())
+	return !c.needsKey || c.clearSent || p.enrolment.registered
 }
 
 func (d *Disk) unserved(c *reservationCall) bool {

@@ -49,7 +49,6 @@ func (b *bed) reserve(t initiator.ReservationType, want error) {
 
 func registered(t *testing.T, s setup) *bed {
 	b := loggedIn(t, s)
-	b.prove()
 	b.register(nil)
 	b.seen = nil
 	return b
@@ -150,7 +149,7 @@ func TestARegisterThatFailsLateIsTakenBack(t *testing.T) {
 
 func TestAPortWithAnotherKeyIsLeftAlone(t *testing.T) {
 	b := registered(t, setup{})
-	b.takeOver(b.disk.Leftovers(), func() {})
+	b.restart(func() { b.options.Registrations = nil })
 	b.ask(initiator.ErrConflict, func(done initiator.ReservationDone) { b.disk.Register(theirKey, done) })
 	b.wantPorts(1)
 	equal(t, "keys to remember", len(b.in.Registrations()), 0)
@@ -226,7 +225,7 @@ func TestAPreemptedHostWritesAndResetsNothing(t *testing.T) {
 	onBothTargets(t, func(t *testing.T, target sim.TargetConfig) {
 		target.Ports = 1
 		b := registered(t, setup{
-			target: target, lun: cached, settings: initiator.Settings{Sharing: initiator.SharingExclusive}, options: initiator.Options{KeepLoss: true},
+			target: target, lun: cached, settings: initiator.Settings{Sharing: initiator.SharingExclusive},
 		})
 		b.ok(b.write(0, 4*kib, 1))
 		b.failNext(1, sim.Op.IsWrite, sim.Fault{Drop: true})
@@ -242,7 +241,6 @@ func TestAPreemptedHostWritesAndResetsNothing(t *testing.T) {
 		b.wantRead(0, 4*kib, 1)
 		equal(t, "loss", b.disk.Status().Lost, true)
 
-		b.options.Registrations = b.in.Registrations()
 		b.takeOver(initiator.Leftovers{}, func() {})
 		b.Run(time.Minute)
 		b.fail(0, b.write(0, 4*kib, 3), initiator.ErrPreempted)
@@ -313,7 +311,6 @@ func TestAKeyLeftByAKillDoesNotVouchForANewPath(t *testing.T) {
 	b.fault = addsPort(1, func() sim.Fault { b.seize(); return sim.Fault{Drop: true} })
 	b.connect(1)
 	b.Run(200 * ms)
-	b.options.Registrations = b.in.Registrations()
 	b.takeOver(initiator.Leftovers{}, func() { b.port(1).SetWire(sim.Unplugged) })
 	b.held(time.Minute, b.write(0, 4*kib, 1))
 	b.wantPorts(1)
@@ -328,7 +325,8 @@ func TestUnregisterDoesNotFreeAPreemptedHostToReset(t *testing.T) {
 	b.seize()
 	b.port(0).Cut()
 	b.awaitPreempted()
-	b.ask(initiator.ErrConflict, b.disk.Unregister)
+	b.ask(nil, b.disk.Unregister)
+	b.fail(3*time.Second, b.write(0, 4*kib, 1), nil)
 	b.Run(time.Minute)
 	equal(t, "resets", b.lun.Resets, 0)
 }
@@ -379,37 +377,6 @@ func TestATwinIsNeitherRegisteredNorTakenForAPreemption(t *testing.T) {
 	b.Run(10 * time.Second)
 	b.ok(b.write(0, 4*kib, 1))
 	equal(t, "ports on the twin", twin.Reservations.Count(uint64(ourKey)), 0)
-}
-
-func TestALUNThatLacksTheKeyStandsInOnlyOnTheOperatorsWord(t *testing.T) {
-	b := loggedIn(t, setup{})
-	b.register(nil)
-	other, twin := b.twinOf() // Blank, as the disk is.
-	b.join(other, 0)
-	b.target.Stop()
-	w := b.write(0, 4*kib, 1)
-	b.held(time.Minute, w)
-	equal(t, "the key's state", b.disk.Status().Reservation.State, initiator.KeyRegistered)
-	mentions(t, b.disk.Status().Paths[1].Reason, "srpd accept")
-
-	equal(t, "accepting", b.disk.Accept(), nil)
-	b.fail(10*time.Second, w, initiator.ErrPreempted)
-	equal(t, "the twin's writes and resets", twin.Writes+twin.Resets, 0)
-}
-
-func TestOnlyOtherHostsKeysForbidAReplay(t *testing.T) {
-	for _, others := range [][]uint64{nil, {uint64(theirKey)}} {
-		b := registered(t, setup{lun: cached})
-		b.lun.Keys = others
-		b.ok(b.write(0, 4*kib, 1))
-		b.target.Restart()
-		if others == nil {
-			b.succeed(10*time.Second, b.flush())
-			b.wantMedium(0, 4*kib, 1)
-		} else {
-			b.fail(10*time.Second, b.flush(), initiator.ErrLost)
-		}
-	}
 }
 
 func TestATargetThatForgetsItsKeysPreempts(t *testing.T) {

@@ -61,7 +61,7 @@ func (d *Disk) oldWritesEnded() bool {
 	if !d.preempted() {
 		return true
 	}
-	d.refuseWrites()
+	d.refuseWrites(ErrPreempted)
 	return len(d.queues.writing) == 0
 }
 
@@ -113,8 +113,7 @@ func (d *Disk) abandonClaim(c *reservationCall) {
 }
 
 // Unregister removes this host's key by every path that is up, which also ends a reservation that it
-// alone holds. The disk then behaves as one that never had a key, even if it was preempted,
-// unless it would then reset a LUN that another host has reserved.
+// alone holds. The disk then behaves as one that never had a key, even if it was preempted.
 func (d *Disk) Unregister(done ReservationDone) {
 	d.call(&reservationCall{done: done, unregisters: true, round: func(c *reservationCall, x *exchange, now Reservations) error {
 		r := &d.reservation
@@ -123,8 +122,6 @@ func (d *Disk) Unregister(done ReservationDone) {
 			return ErrNoKey
 		case !d.oldWritesEnded():
 			return c.wait(x, errOldWrites)
-		case d.preempted() && d.unfenced() && now.Type != 0:
-			return fmt.Errorf("%w: %v, and a write of unknown outcome would make this host reset the LUN; it stays preempted", ErrConflict, now)
 		}
 		if c.before == nil {
 			c.before = new(r.Registration)

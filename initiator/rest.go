@@ -30,7 +30,7 @@ func (p *lunPath) startRest(c *command, cause error) {
 	if r.endedAt != 0 && now-r.endedAt < stableAge {
 		length = min(2*r.length, maxRest)
 	}
-	offset := c.offset + c.done
+	offset := c.offset + c.done%max(c.length, 1) // A write that waited for a flush has done it all.
 	*r = rest{cause: d.opError(c.op, offset, cause), op: c.op, offset: offset, since: now, until: now + length, length: length}
 	d.in.logf(LevelWarn, p.s, d, "resting the path to LUN %v, which fails I/O: %v", p.lun, r.cause)
 	d.in.changed.Soon()
@@ -59,7 +59,7 @@ func (p *lunPath) tickRest(now time.Duration) {
 	// The block may have gone bad since, so every other try is of the first.
 	offset, since := r.offset*int64(1-r.tests%2), r.since
 	r.tests, r.until = r.tests+1, now+firstRest
-	p.readSample(offset, func(data []byte) {
+	p.readSample(offset, func(data []byte, _ bool) {
 		if data != nil && r.active() && r.since == since {
 			p.endRest()
 		}

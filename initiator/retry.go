@@ -43,6 +43,7 @@ type trouble struct {
 	recheckedOn []*lunPath    // They refused the command, and were inspected for that.
 	unsupported bool          // Some path does not know its form, which is no fault.
 	rewritten   bool
+	restarted   bool // So a round that succeeds is no progress, and only a flush ends the trouble.
 	reported    bool
 	conflicted  bool
 }
@@ -76,15 +77,8 @@ func (c *command) noteTrouble(cause error) *trouble {
 func (c *command) refused(r scsi.Result) {
 	d, p, action := c.disk, c.path, r.Action()
 	t := c.noteTrouble(r)
-	if r.Status == scsi.ReservationConflict && c.conflicted() {
+	if c.op == OpFlush && d.flushRefused(r) || r.Status == scsi.ReservationConflict && c.conflicted() {
 		return
-	}
-	switch {
-	case !c.flushes(), action == scsi.Unsupported, r.Status == scsi.Busy, r.Status == scsi.TaskSetFull:
-	case r.Status == scsi.CheckCondition && (action == scsi.Retry || action == scsi.Fail):
-		d.flushFailed(r)
-	default:
-		d.flushUnanswered()
 	}
 	switch action {
 	case scsi.Retry:
@@ -121,11 +115,12 @@ func (c *command) rejected(r scsi.Result) {
 		t.recheckedOn = append(t.recheckedOn, p)
 		p.revalidate()
 		c.again()
-	case unsupported && c.form == formSync && !p.info.Mode.WriteCache:
-		c.disk.flushAnswered() // It claims no cache, and has no way to flush one.
+	case unsupported && c.form == formSync:
+		p.quirks.noSync = true // There is nothing to wait for.
+		c.disk.flushAnswered()
 	case unsupported && c.fallBack(r):
 		c.again()
-	case c.op == OpFlush && !t.rewritten && c.disk.cache.rewrite == rewriteFailed:
+	case c.op == OpFlush && !t.rewritten && c.disk.kept.suspect:
 		t.rewritten = true // The next flush comes after the kept writes have been written again.
 		c.again()
 	default:
@@ -181,6 +176,7 @@ func (c *command) tryElsewhere(b blame) {
 	}
 	t.failedOn, t.failedAt, t.blame = append(t.failedOn, c.path), c.disk.in.now(), b
 	t.tries, t.spent = 0, 0
+	c.restart()
 	if !c.outOfPaths() {
 		c.again()
 	}
@@ -196,7 +192,7 @@ func (c *command) outOfPaths() bool {
 	for _, p := range d.paths {
 		switch {
 		case c.failedOn(p):
-		case c.mayUse(p), p.aboutToServe() && waited < otherPathWait && t.blame != blameNobody && (p.proof.state == proven || !c.disksError()):
+		case c.mayUse(p), p.aboutToServe() && waited < otherPathWait && t.blame != blameNobody:
 			return false
 		default:
 			down = true

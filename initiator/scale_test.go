@@ -34,16 +34,14 @@ func TestMappingOneLUNBeside256IsCheapAndPausesNothing(t *testing.T) {
 }
 
 func TestLUNThatReturnsIsUsedWithin2SecondsBeside256(t *testing.T) {
-	for name, comeBack := range map[string]func(*bed){
-		"at its number": func(b *bed) { b.target.Map(0, b.lun) },
-		"at another":    func(b *bed) { b.target.Map(300, b.lun) },
-	} {
+	for name, number := range map[string]initiator.LUN{"at its number": 0, "at another": 300} {
 		t.Run(name, func(t *testing.T) {
 			b := manyLUNs(t, 256)
+			b.inUse = number == 0 // Only a disk that nothing has open follows its name.
 			b.target.Map(0, nil)
 			w := b.write(0, 512, 1)
 			b.held(12*time.Second, w)
-			comeBack(b)
+			b.target.Map(number, b.lun)
 			b.succeed(2*time.Second, w)
 		})
 	}
@@ -52,6 +50,7 @@ func TestLUNThatReturnsIsUsedWithin2SecondsBeside256(t *testing.T) {
 func TestDiskIsFoundBehindTheNumberOfAnIdleOne(t *testing.T) {
 	b := manyLUNs(t, 256)
 	idle, _ := b.addDisk(300, sim.LUNConfig{SizeBytes: mib})
+	b.inUse = false
 	b.target.Map(0, idle)
 	b.target.Map(300, b.lun)
 	b.Run(300 * ms)

@@ -11,6 +11,7 @@ import (
 
 	"srpd/descriptors"
 	"srpd/initiator/internal/channel"
+	"srpd/initiator/internal/durable"
 	"srpd/initiator/internal/inspect"
 	"srpd/initiator/internal/scsi"
 )
@@ -62,14 +63,14 @@ type listing struct {
 	outdated bool
 }
 
-// Rescan examines every LUN again, and accepts one that has replaced another as a new disk.
+// Rescan examines every LUN again. With acceptSwaps, one that has replaced another becomes a new disk.
 // AwaitLogin tells when it has finished.
-func (s *Session) Rescan() {
+func (s *Session) Rescan(acceptSwaps bool) {
 	if !s.Up() {
 		s.retryAt = 0
 		return
 	}
-	s.scan.acceptSwaps = true
+	s.scan.acceptSwaps = s.scan.acceptSwaps || acceptSwaps
 	s.startScan()
 }
 
@@ -121,7 +122,7 @@ func (s *Session) idleUnit() *channel.Unit {
 	for _, p := range s.paths {
 		score := 1
 		switch {
-		case p.disk == nil || p.disk.recovery.fence == fencePending || p.unit.Stalled():
+		case p.disk == nil || p.disk.fence.due == durable.FenceAtOnce || p.unit.Stalled():
 			continue
 		case p.state == PathChecking:
 		case p.state != PathUp:
@@ -316,7 +317,7 @@ func (s *Session) conclude() {
 		}
 	}
 	if s.scan.stage == scanInspecting && !slices.ContainsFunc(s.paths, func(p *lunPath) bool {
-		return p.awaited && (prompt(p) || !s.serves(p)) || p.beingCompared()
+		return p.awaited && (prompt(p) || !s.serves(p)) || p.beingVetted() || p.standing == candidate && p.undecided && now-p.appearedAt < slowAfter
 	}) {
 		s.scan.stage, s.scan.acceptSwaps = scanDone, false
 		s.in.changed.Soon()

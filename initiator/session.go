@@ -270,6 +270,7 @@ var errSessionClosed = errors.New("the session was closed")
 func (s *Session) finish() {
 	s.role = closed
 	for _, p := range s.paths {
+		s.in.forgetUnconfirmed(p)
 		p.unbind()
 	}
 	s.paths = nil
@@ -302,7 +303,7 @@ func (s *Session) Status() SessionStatus {
 		st.Evictions = s.evictions
 	}
 	if s.Up() {
-		st.Credits, st.InFlight = s.ch.Credits(), s.ch.InFlight()
+		st.Credits, st.InFlight, st.RoundTrip = s.ch.Credits(), s.ch.InFlight(), s.ch.RoundTrip()
 	}
 	for _, p := range s.paths {
 		st.Paths = append(st.Paths, p.status())

@@ -1,6 +1,7 @@
 package initiator
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"time"
@@ -12,7 +13,7 @@ type Fence uint8
 const (
 	// FenceLUNReset resets the LUN, which waits for or ends every older command.
 	FenceLUNReset Fence = iota
-	// FenceNone never resets the LUN, for one that other hosts use too.
+	// FenceNone never resets the LUN, so a stuck write can land late.
 	FenceNone
 )
 
@@ -24,19 +25,23 @@ func (f Fence) String() string {
 	return "lun-reset"
 }
 
-// Unflushed says how acknowledged writes survive a target that loses its write cache.
+// Unflushed says when a write to a caching LUN is answered. The zero value leaves that to Sharing.
 type Unflushed uint8
 
+// Each is safer than the one before.
 const (
-	// UnflushedReplay keeps writes until a flush covers them, and repeats them after a fault.
-	UnflushedReplay Unflushed = iota
-	// UnflushedFUA makes every write durable before it is acknowledged.
+	// UnflushedTrust answers early, and relies on the target to keep its cache.
+	UnflushedTrust Unflushed = iota + 1
+	// UnflushedReplay answers early, keeps the write until a flush covers it, and repeats it after a fault.
+	UnflushedReplay
+	// UnflushedFUA answers once a flush has covered the write, as if its client had asked for FUA.
 	UnflushedFUA
-	// UnflushedTrust relies on the target to keep its cache.
-	UnflushedTrust
 )
 
-// Sharing says who else writes a LUN. The zero value is that nobody has said.
+// String gives the word that the config file uses.
+func (u Unflushed) String() string { return [...]string{"", "trust", "replay", "fua"}[u] }
+
+// Sharing says who else writes a LUN. The zero value counts as SharingShared.
 type Sharing string
 
 // What can be said.
@@ -44,26 +49,6 @@ const (
 	SharingExclusive Sharing = "exclusive" // No other host, ever.
 	SharingShared    Sharing = "shared"
 )
-
-// A CacheRule is what Sharing and Unflushed together come to. Each is safer than the one before.
-type CacheRule uint8
-
-const (
-	// CacheTrust keeps no writes.
-	CacheTrust CacheRule = iota
-	// CacheReplay writes the unflushed ones again as soon as the cache may have been lost.
-	CacheReplay
-	// CacheReadBack reads them back instead. What differs is written again only when this host
-	// next writes or flushes, since another host may have written it meanwhile.
-	CacheReadBack
-	// CacheFUA leaves none unflushed.
-	CacheFUA
-)
-
-// String gives the word that status reports use.
-func (r CacheRule) String() string { return [...]string{"trust", "replay", "read-back", "fua"}[r] }
-
-func (r CacheRule) keeps() bool { return r == CacheReplay || r == CacheReadBack }
 
 // A PathPolicy says how a disk shares commands among its best paths.
 type PathPolicy uint8
@@ -108,14 +93,13 @@ type Settings struct {
 	Unflushed  Unflushed
 	PathPolicy PathPolicy
 	ReadOnly   bool
-	// ResumeUnidentified lets a LUN with no identity carry on after a new login, unproven.
-	ResumeUnidentified bool
 	// LUNs lists the LUNs to use; empty means all.
 	LUNs []LUN
 
 	Sharing Sharing
-	// ReplayAtOnce says that UnflushedReplay was chosen, and is not just the zero value.
-	ReplayAtOnce bool
+	// TargetName is set if the operator has named the session's target. That vouches for LUNs of one name
+	// on all the sessions that have it.
+	TargetName string
 
 	// ForLUN, if set, gives the settings of one LUN, whose WWID may be empty. It cannot change LUNs or the
 	// timeouts, which are the session's.
@@ -131,18 +115,14 @@ func (p *lunPath) settings() Settings {
 }
 
 // CacheRule lets a chosen Unflushed outrank Sharing.
-func (s Settings) CacheRule() CacheRule {
+func (s Settings) CacheRule() Unflushed {
 	switch {
-	case s.Unflushed == UnflushedFUA:
-		return CacheFUA
-	case s.Unflushed == UnflushedTrust:
-		return CacheTrust
-	case s.ReplayAtOnce, s.Sharing == SharingExclusive:
-		return CacheReplay
-	case s.Sharing == SharingShared:
-		return CacheFUA
+	case s.Unflushed != 0:
+		return s.Unflushed
+	case s.Sharing == SharingExclusive:
+		return UnflushedReplay
 	}
-	return CacheReadBack
+	return UnflushedFUA
 }
 
 func (s Settings) withDefaults() Settings {
@@ -167,24 +147,24 @@ type Policy struct {
 	ReplayWithin   time.Duration
 	CommandTimeout time.Duration
 	Sharing        Sharing
-	Cache          CacheRule
+	Cache          Unflushed
 	Fence          Fence
 	Paths          PathPolicy
 	ReadOnly       bool
 }
 
 func (s Settings) policy() Policy {
-	return Policy{s.Hold, s.Hold, s.CommandTimeout, s.Sharing, s.CacheRule(), s.Fence, s.PathPolicy, s.ReadOnly}
+	return Policy{s.Hold, s.Hold, s.CommandTimeout, cmp.Or(s.Sharing, SharingShared), s.CacheRule(), s.Fence, s.PathPolicy, s.ReadOnly}
 }
 
-// safer takes, of each setting, the value that does less unasked or gives up later.
+// safer takes, of each setting, the value that protects data, does less unasked or gives up later.
 func (p Policy) safer(q Policy) Policy {
-	if p.Sharing == SharingExclusive || q.Sharing == SharingShared {
+	if q.Sharing == SharingShared {
 		p.Sharing = q.Sharing
 	}
 	p.Hold, p.ReplayWithin = max(p.Hold, q.Hold), min(p.ReplayWithin, q.ReplayWithin)
 	p.CommandTimeout = max(p.CommandTimeout, q.CommandTimeout)
-	p.Cache, p.Fence, p.Paths = max(p.Cache, q.Cache), max(p.Fence, q.Fence), max(p.Paths, q.Paths)
+	p.Cache, p.Fence, p.Paths = max(p.Cache, q.Cache), min(p.Fence, q.Fence), max(p.Paths, q.Paths)
 	p.ReadOnly = p.ReadOnly || q.ReadOnly
 	return p
 }
@@ -196,8 +176,7 @@ func (p Policy) overruled(asked Policy) (settings []string) {
 			settings = append(settings, fmt.Sprint(key, " = ", value))
 		}
 	}
-	note(p.Sharing != asked.Sharing && p.Sharing != "", "sharing", p.Sharing)
-	note(p.Sharing != asked.Sharing && p.Sharing == "", "sharing", "unset")
+	note(p.Sharing != asked.Sharing, "sharing", p.Sharing)
 	note(p.Cache != asked.Cache, "unflushed_writes", p.Cache)
 	note(p.Fence != asked.Fence, "fence", p.Fence)
 	note(p.ReadOnly != asked.ReadOnly, "read_only", p.ReadOnly)

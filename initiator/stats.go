@@ -11,7 +11,8 @@ import (
 const complainEvery = 5 * time.Second
 
 type stats struct {
-	ops [OpZero + 1]OpStats
+	ops                [OpZero + 1]OpStats
+	flushes, flushWait OpStats
 
 	quietUntil time.Duration
 	unsaid     int
@@ -43,12 +44,15 @@ func (e *opError) Error() string {
 	return fmt.Sprintf("%s at block %d: %v", opNames[e.op], e.block, e.cause)
 }
 
-func (d *Disk) count(r *Request, err error) {
-	took := d.in.now() - r.began
-	st := &d.stats.ops[r.op]
+func (st *OpStats) add(took time.Duration) {
 	st.Requests++
 	st.Time += took
 	st.Latency[min(bits.Len64(uint64(max(took-1, 0)/LatencyBound(0))), LatencyBuckets)]++
+}
+
+func (d *Disk) count(r *Request, err error) {
+	st := &d.stats.ops[r.op]
+	st.add(d.in.now() - r.began)
 	if err == nil {
 		st.Bytes += uint64(r.length)
 		return

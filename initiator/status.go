@@ -32,7 +32,9 @@ type SessionStatus struct {
 	Paths []PathStatus
 
 	Credits, InFlight int
-	Reconnects        uint64
+	// RoundTrip is that of the latest probe, which the target answers without its disks. A busy session sends none.
+	RoundTrip  time.Duration
+	Reconnects uint64
 	// Failures counts attempts to log in that have failed since the last one that worked.
 	Failures int
 	// Evictions counts the connections in a row that the target has ended within a minute, while taking
@@ -48,12 +50,14 @@ type PathState string
 // The states of a path.
 const (
 	PathDown     PathState = "down"     // The session is not logged in.
-	PathChecking PathState = "checking" // The LUN has yet to prove its identity.
+	PathChecking PathState = "checking" // The LUN has yet to show its name.
 	PathUp       PathState = "up"
 	PathNotReady PathState = "not-ready" // The LUN answers but takes no I/O here; see Access and Reason.
 	PathRefused  PathState = "refused"   // The LUN is not the disk that was expected; see Reason.
 	PathMissing  PathState = "missing"   // The target no longer offers the LUN.
 	PathResting  PathState = "resting"   // It has failed I/O, and is used only as a last resort; see Reason.
+	// PathUnconfirmed has the name of another LUN, and waits for Disk.Accept or Session.Separate.
+	PathUnconfirmed PathState = "unconfirmed"
 )
 
 // Access is a path's ALUA state. It is empty if the target reports none.
@@ -84,8 +88,12 @@ type PathStatus struct {
 	Requests, Bytes uint64
 	Busy            time.Duration
 
-	// Proven says that data has shown the LUN to be the disk. Until then it carries no writes.
-	Proven bool
+	// Errors counts the commands that were refused or went unanswered.
+	Errors uint64
+	// Oldest is the age of the oldest command in flight.
+	Oldest time.Duration
+	// Namesakes are the disks that an unconfirmed LUN may be.
+	Namesakes []DiskID
 	// Registered says that the disk's key is known to be registered by this path.
 	Registered bool
 }
@@ -114,6 +122,8 @@ type DiskStatus struct {
 
 	// Ops is indexed by Op.
 	Ops [OpZero + 1]OpStats
+	// Flushes counts the SYNCHRONIZE CACHE commands, and FlushWait the writes that waited for one.
+	Flushes, FlushWait OpStats
 	// UnflushedBytes is what is kept for replay; BufferBytes is all the disk has borrowed.
 	UnflushedBytes, BufferBytes int64
 	Replays                     uint64
@@ -126,16 +136,16 @@ type DiskStatus struct {
 	Conflicts string
 	// Twin says that another disk has the same name.
 	Twin bool
-	Loss LossStatus
+	// Aliases are the names that it has besides that of its Identity.
+	Aliases []Name
+	Loss    LossStatus
 	// LostFor is how long this process has known of it.
 	LostFor time.Duration
-	// AtRisk says that only this process has some acknowledged writes: its death would be a loss.
+	// AtRisk says that the disk's record may hold answered writes, which would be lost with it.
 	AtRisk bool
 	// Stored says that all that this host has written is known to be on the medium.
-	Stored bool
-	// MissingBytes is the part of UnflushedBytes that read back different, and awaits the next write or flush.
-	MissingBytes int64
-	Reservation  ReservationStatus
+	Stored      bool
+	Reservation ReservationStatus
 }
 
 // Info describes a disk.

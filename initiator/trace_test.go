@@ -23,7 +23,7 @@ func TestTraceDecodesMessagesAndIsLoggedWithALostConnection(t *testing.T) {
 	messages := b.sessions[0].Trace()
 	equal(t, "length", len(messages), 128)
 	text := fmt.Sprint(messages)
-	mentions(t, text, "LUN 0: WRITE block 8+2 FUA", "good; credits +1", "LUN 0: READ block 1+1", "unrecovered read error")
+	mentions(t, text, "LUN 0: WRITE block 8+2", "SYNCHRONIZE CACHE", "good; credits +1", "LUN 0: READ block 1+1", "unrecovered read error")
 	equal(t, "user data", strings.Contains(text, "ZZ") || strings.Contains(text, "5a 5a"), false)
 
 	b.port(0).Disconnect()

@@ -3,7 +3,6 @@ package nbd
 import (
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 	"unsafe"
 
@@ -23,9 +22,8 @@ type Ending struct {
 	Err error
 	// Goodbye says that the client asked for the end.
 	Goodbye bool
-	// Unreported says that a request failed and the client was never told; UnreportedFlush that it
-	// was a flush, which a client that asks again must not see succeed.
-	Unreported, UnreportedFlush bool
+	// Unreported says that a request failed and the client was never told.
+	Unreported bool
 }
 
 // ErrHungUp ends a Conn whose client left without saying so.
@@ -90,12 +88,6 @@ func (c *Conn) Drain() {
 
 // Abort closes the socket now. Requests that the backend has started run on, unanswered.
 func (c *Conn) Abort() { c.close(nil) }
-
-// UntoldFlush reports whether a flush has failed and the client is not known to have been told. It is
-// for a caller of Abort who cannot wait for the Ending.
-func (c *Conn) UntoldFlush() bool {
-	return c.ending.UnreportedFlush || slices.ContainsFunc(c.replies, func(s *slot) bool { return s.op == OpFlush && s.errno != OK })
-}
 
 // Oldest is the age of the oldest unanswered request, or 0 if there is none.
 func (c *Conn) Oldest() (age time.Duration) {

@@ -262,7 +262,7 @@ func TestEndWaitsForTheBackendAndOwnsUpToAFailedFlush(t *testing.T) {
 		t.Fatal("it ended with a request in flight, or started half a write")
 	}
 	r.loop.Call(func() { r.started[0].waiter.Done(EIO) })
-	if e := <-r.ended; e != (Ending{Unreported: true, UnreportedFlush: true}) {
+	if e := <-r.ended; e != (Ending{Unreported: true}) {
 		t.Fatalf("ended with %+v", e)
 	}
 }

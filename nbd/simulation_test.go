@@ -58,8 +58,8 @@ type world struct {
 	pending  []*simRequest // For buffers, or for their end.
 	released [][]byte
 
-	drained, aborted, untoldAtAbort bool
-	ending                          *Ending
+	drained, aborted bool
+	ending           *Ending
 }
 
 func TestFrontLoopsBySeed(t *testing.T) {
@@ -145,7 +145,9 @@ func (w *world) tenseMoment() func() bool {
 	return []func() bool{
 		func() bool { return false },
 		func() bool { return c.relay.receive.lent && c.relay.direct > 0 },
-		func() bool { return c.relay.send.lent && c.UntoldFlush() },
+		func() bool {
+			return c.relay.send.lent && slices.ContainsFunc(c.replies, func(s *slot) bool { return s.errno != OK })
+		},
 		func() bool { return c.relay.away() && len(w.pending) > 0 && !w.pending[0].running },
 		func() bool { return c.relay.recalling },
 	}[w.IntN(5)]
@@ -174,9 +176,8 @@ func (w *world) interrupt() {
 		w.loops[0].call(w.conn.Drain)
 	case 2:
 		w.loops[0].call(func() {
-			if w.conn.Abort(); !w.aborted {
-				w.aborted, w.untoldAtAbort = true, w.conn.UntoldFlush()
-			}
+			w.conn.Abort()
+			w.aborted = true
 		})
 	}
 }
@@ -205,7 +206,6 @@ func (w *world) judge() {
 			w.Fatal("a buffer was written after its release")
 		}
 	}
-	untoldFlush := false
 	for id, o := range w.ops {
 		if o.answered {
 			continue
@@ -216,15 +216,6 @@ func (w *world) judge() {
 		if o.outcome != OK && o.started && !w.ending.Unreported {
 			w.Fatalf("the failure of request %d is forgotten", id)
 		}
-		if o.outcome != OK && o.op == OpFlush {
-			untoldFlush = true
-			if w.aborted && o.endedBeforeAbort && !w.untoldAtAbort {
-				w.Fatalf("Abort did not own up to flush %d", id)
-			}
-		}
-	}
-	if untoldFlush != w.ending.UnreportedFlush {
-		w.Fatalf("ended with %+v, but the client's view of an untold flush is %v", *w.ending, untoldFlush)
 	}
 }
 

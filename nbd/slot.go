@@ -114,8 +114,8 @@ func (s *slot) recycle() {
 }
 
 func (s *slot) abandon() {
-	if e := &s.conn.ending; s.errno != OK {
-		e.Unreported, e.UnreportedFlush = true, e.UnreportedFlush || s.op == OpFlush
+	if s.errno != OK {
+		s.conn.ending.Unreported = true
 	}
 	s.recycle()
 }

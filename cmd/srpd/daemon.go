@@ -76,7 +76,7 @@ func runDaemon(g *globals, metricsListen string, load func() (*config.Config, er
 	var metricsServer metrics.Server
 	d, err := daemon.Open(daemon.Options{
 		Version: buildVersion(), StateDir: g.stateDir, SocketDir: exportsDir(socket),
-		ResizeDir: resizeDir(socket), NamesDir: namesDir(socket),
+		ResizeDir: resizeDir(socket), NamesDir: namesDir(socket), RecordDir: strings.TrimSuffix(socket, ".sock") + "-disks",
 		ConfigCopy: strings.TrimSuffix(socket, ".sock") + "-config.json", MetricsErr: metricsServer.Err,
 		Sysfs: g.sysfs, LoadConfig: load, Log: log, LogLevel: level,
 	})

@@ -38,10 +38,12 @@ the device is mounted, open or held.`,
 
 func newAttachCommand(g *globals) *cobra.Command {
 	return &cobra.Command{
-		Use:   "attach DEVICE|TARGET",
+		Use:   "attach DEVICE|TARGET|PATH:LUN",
 		Short: "Give a detached disk its device again",
 		Long: `Give a detached disk its device again. "srpd list" shows such LUNs under their paths.
-A target stands for all that were detached from it, but not for an array's management LUN.`,
+A target stands for all that were detached from it, but not for an array's management LUN.
+PATH:LUN makes an unconfirmed LUN a disk of its own. Do that only for a copy: two devices of
+one LUN damage it.`,
 		Example:           "  srpd attach array1",
 		Args:              takesArgs(1, 1, "one disk or target"),
 		ValidArgsFunction: completeFromStatus(g, targetNames, detachedNames),

@@ -134,7 +134,6 @@ func deviceRemarks(d control.Device) (remarks []string) {
 	remark(d.LUNSizeBytes > 0, "the LUN has %s", binarySize(float64(d.LUNSizeBytes)))
 	remark(d.Reason != "", "%s%s", d.Reason, when(" (since %s)", d.HeldSince))
 	remark(d.Lost, `WRITES LOST%s: %s; flushes fail until "srpd acknowledge %s"`, when(" (seen at %s)", d.LostAt), d.LossReason, d.ID)
-	remark(d.MissingBytes > 0, "%d unflushed bytes are not on the LUN as this host wrote them; its next write or flush replays them", d.MissingBytes)
 	if d.Reservation != nil {
 		remarks = append(remarks, describeReservation(*d.Reservation))
 	}
@@ -165,9 +164,6 @@ func describeLUN(l control.PathLUN) string {
 	s := fmt.Sprintf("LUN %d: %s", l.LUN, l.State)
 	if l.ALUA != "" {
 		s += ", " + l.ALUA
-	}
-	if l.Unproven && l.State == string(initiator.PathUp) {
-		s += ", to be proven by the next write"
 	}
 	if l.Reason != "" {
 		s += " (" + l.Reason + ")"

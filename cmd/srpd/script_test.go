@@ -208,7 +208,7 @@ func (s *scriptedService) Acknowledge(_ context.Context, r control.DeviceRequest
 	return scriptedAnswer[control.DeviceResult](s, "acknowledge", r)
 }
 
-func (s *scriptedService) Accept(_ context.Context, r control.DeviceRequest) (control.DeviceResult, error) {
+func (s *scriptedService) Accept(_ context.Context, r control.AcceptRequest) (control.DeviceResult, error) {
 	return scriptedAnswer[control.DeviceResult](s, "accept", r)
 }
 

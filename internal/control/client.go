@@ -108,7 +108,7 @@ func (c *Client) Acknowledge(ctx context.Context, req DeviceRequest) (DeviceResu
 }
 
 // Accept implements Service.
-func (c *Client) Accept(ctx context.Context, req DeviceRequest) (DeviceResult, error) {
+func (c *Client) Accept(ctx context.Context, req AcceptRequest) (DeviceResult, error) {
 	return post[DeviceResult](ctx, c, "/v1/accept", req)
 }
 

@@ -68,7 +68,7 @@ func (e echo) Inspect(_ context.Context, r DeviceRequest) (InspectResult, error)
 	return InspectResult{Paths: []InspectedPath{{Path: r.Device}}}, e.err
 }
 
-func (e echo) Accept(_ context.Context, r DeviceRequest) (DeviceResult, error) {
+func (e echo) Accept(_ context.Context, r AcceptRequest) (DeviceResult, error) {
 	return DeviceResult{Notes: []string{"accept", r.Device}}, e.err
 }
 
@@ -111,7 +111,7 @@ func TestConcurrentCallsKeepTheirOwnArguments(t *testing.T) {
 			reload, err5 := c.Reload(ctx)
 			path, err6 := c.SetPath(ctx, PathRequest{name, true, false})
 			acknowledged, err7 := c.Acknowledge(ctx, DeviceRequest{name})
-			accepted, err8 := c.Accept(ctx, DeviceRequest{name})
+			accepted, err8 := c.Accept(ctx, AcceptRequest{Device: name})
 			reserved, err9 := c.Reservation(ctx, ReservationRequest{Device: name})
 			inspected, err10 := c.Inspect(ctx, DeviceRequest{name})
 			if err := errors.Join(err9, err10); err != nil || reserved.Notes[0] != name || inspected.Paths[0].Path != name {

@@ -33,8 +33,8 @@ type Service interface {
 	Attach(ctx context.Context, req NameRequest) (AttachResult, error)
 	// Trace gives the latest messages of the paths of a target or device.
 	Trace(ctx context.Context, req NameRequest) (TraceResult, error)
-	// Accept takes the LUNs that a device has refused for the same disk.
-	Accept(ctx context.Context, req DeviceRequest) (DeviceResult, error)
+	// Accept takes a refused or unconfirmed LUN for a device's disk.
+	Accept(ctx context.Context, req AcceptRequest) (DeviceResult, error)
 	// Reservation reads or changes the persistent reservations of a device's LUN.
 	Reservation(ctx context.Context, req ReservationRequest) (ReservationResult, error)
 	// Inspect asks each of a device's paths what the LUN is.
@@ -178,8 +178,6 @@ type PathLUN struct {
 	Requests    uint64  `json:"requests"`
 	Bytes       uint64  `json:"bytes"`
 	BusySeconds float64 `json:"busy_seconds"`
-	// Unproven says that data has yet to show the LUN to be the device's disk. Until then it carries no write.
-	Unproven bool `json:"unproven,omitempty"`
 }
 
 // A DeviceState says what happens to a device's I/O.
@@ -233,7 +231,7 @@ type Device struct {
 	Queued   int      `json:"queued"`
 	Geometry Geometry `json:"geometry"`
 
-	// The settings in force: "exclusive", "shared" or "unset"; an initiator.CacheRule; an initiator.Fence.
+	// The settings in force: "exclusive" or "shared"; an initiator.Unflushed; an initiator.Fence.
 	Sharing         string `json:"sharing"`
 	UnflushedWrites string `json:"unflushed_writes"`
 	Fence           string `json:"fence"`
@@ -246,8 +244,6 @@ type Device struct {
 	LossReason string `json:"loss_reason,omitempty"`
 	// LostAt is when this daemon learned of it.
 	LostAt time.Time `json:"lost_at,omitzero"`
-	// MissingBytes of UnflushedBytes read back different, and are replayed at the next write or flush.
-	MissingBytes int64 `json:"missing_bytes"`
 	// Reservation is absent unless the device has a key, or its LUN is known to have any.
 	Reservation *Reservation `json:"reservation,omitempty"`
 }
@@ -341,6 +337,12 @@ type PathRequest struct {
 // A DeviceRequest names a device, by path or ID.
 type DeviceRequest struct {
 	Device string `json:"device"`
+}
+
+// An AcceptRequest names a device, and the LUN as PATH:NUMBER if more than one could be meant.
+type AcceptRequest struct {
+	Device string `json:"device"`
+	LUN    string `json:"lun,omitempty"`
 }
 
 // A DeviceResult shows the device after the call.

@@ -38,8 +38,7 @@ func (r *reconciler) attachAll(all []*attempt, awaitKeys func()) {
 // awaited reports whether an export is due before its disk has been reached. The clients of an earlier
 // daemon's socket give up if it stays away.
 func (r *reconciler) awaited(u unexported) bool {
-	canResume := u.info.Fingerprint != "" || u.options.ResumeUnidentified
-	return canResume && u.options.Export == config.ExportSocket && r.model.devices[u.info.ID].adopted
+	return u.options.Export == config.ExportSocket && r.model.devices[u.info.ID].adopted
 }
 
 // forgetProvisional forgets disks that are known to be gone, and whose export was only made from their

@@ -44,6 +44,7 @@ type Options struct {
 	Version    string
 	StateDir   string
 	SocketDir  string // For socket exports.
+	RecordDir  string // For what a kill leaves of each disk. It is used only if it is on a tmpfs.
 	NamesDir   string // For udev.
 	ResizeDir  string // For the helpers that resize devices.
 	Sysfs      ports.Sysfs
@@ -72,6 +73,7 @@ type parts struct {
 	ledger     *ledger
 	configs    *configKeeper
 	aliases    *logAliases
+	records    state.Records // Empty if there is nowhere to keep them.
 }
 
 // A Daemon implements control.Service.
@@ -129,7 +131,8 @@ func (d *Daemon) startEngine(cfg *config.Config) (*engine.Engine, error) {
 		twins = append(twins, initiator.Twin(t))
 	}
 	return engine.Start(engine.Options{
-		Log: opts.Log, NewDialer: newDialer, PoolBytes: cfg.BufferBytes, Threads: cfg.IOThreads, Twins: twins, InUse: d.ledger.inUse,
+		Log: opts.Log, NewDialer: newDialer, PoolBytes: cfg.BufferBytes, Threads: cfg.IOThreads, Twins: twins, InUse: d.inUse,
+		Record: d.openRecord, Uptime: state.Uptime,
 		Registrations: d.stored.Keys(),
 		Alias:         d.aliases.ofDisk,
 		Changed:       func() { d.reconciler.poke(); d.ledger.poke() },
@@ -138,6 +141,13 @@ func (d *Daemon) startEngine(cfg *config.Config) (*engine.Engine, error) {
 			return held
 		},
 	})
+}
+
+func (p *parts) openRecord(id initiator.DiskID) initiator.RecordFile {
+	if p.records == "" {
+		return nil
+	}
+	return p.records.Open(id)
 }
 
 // MetricsListen is the address that the config gives. Ask before Start.

@@ -244,7 +244,7 @@ func TestSocketIsPrivateAndLimited(t *testing.T) {
 }
 
 func TestDiskIsExportedWhenASlowReplayEnds(t *testing.T) {
-	s := loggedIn(t, "", 0)
+	s := loggedIn(t, alone+"", 0)
 	s.stopWithUnflushed(make([]byte, 512))
 	s.before = func() {
 		s.target.Intercept = func(c sim.Command) sim.Fault {
@@ -272,7 +272,7 @@ func TestReadOnlyLoginSparesAWritableDevice(t *testing.T) {
 }
 
 func TestForcedLogoutFlushesAfterTheLastWriter(t *testing.T) {
-	s := loggedIn(t, "", 0)
+	s := loggedIn(t, alone, 0)
 	c := s.client(0)
 	c.do(nbd.OpWrite, make([]byte, 512))
 	sockets := -1

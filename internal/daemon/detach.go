@@ -107,7 +107,14 @@ func (d *Daemon) chooseAttached(ctx context.Context, name string) (ids []initiat
 	}
 	defer leave()
 	v := d.model.view()
-	if ids, err = v.detachedNamed(name); err != nil {
+	if at, isLUN := v.resolveLUN(name); isLUN {
+		ids = make([]initiator.DiskID, 1)
+		ids[0], modified, err = d.separate(at)
+		v = d.model.view()
+	} else {
+		ids, err = v.detachedNamed(name)
+	}
+	if err != nil {
 		return nil, false, err
 	}
 	d.model.update(func(e *edit) {

@@ -51,7 +51,7 @@ func TestDetachLeavesNeighboursAndOutlastsARestart(t *testing.T) {
 	s.awaitLUNs("detached up")
 	s.kill(func() {})
 	s.start()
-	if r := s.login("a"); len(r.Devices) != 1 || !mentions(r.Notes, "srpd attach "+first.ID) || s.resets() != 1 {
+	if r := s.login("a"); len(r.Devices) != 1 || !mentions(r.Notes, "srpd attach "+first.ID) || s.resets() > 0 {
 		t.Fatalf("got %+v after %d resets", r, s.resets())
 	}
 	for _, name := range []string{first.WWID, first.ID} {

@@ -50,8 +50,6 @@ func (all drivers) find(known []initiator.DiskID, mayBe func(initiator.DiskID, c
 	return found
 }
 
-func (drivers) uncertain(config.Export) bool { return false }
-
 // exportSettings looks up what the config gives by name.
 func exportSettings(cfg *config.Config) (export.Settings, error) {
 	group, err := cfg.SocketGroupID()

@@ -260,8 +260,8 @@ func (e *edit) remember(id initiator.DiskID, dev device) {
 }
 
 // adopt opens a disk of an earlier daemon.
-func (e *edit) adopt(info initiator.Info, homes []engine.Home, left engine.Remains, dev device) {
-	e.send(engine.Adopt(info, homes, left))
+func (e *edit) adopt(info initiator.Info, aliases []initiator.Name, homes []engine.Home, left engine.Remains, dev device) {
+	e.send(engine.Adopt(info, aliases, homes, left))
 	dev.adopted, dev.wasReadOnly = true, info.ReadOnly
 	e.remember(info.ID, dev)
 }

@@ -39,13 +39,14 @@ const sparseBytes = 2 << 30
 type site struct {
 	testing.TB
 	*Daemon
-	loop   *reactor.Loop
-	dir    string
-	logger *zap.Logger
-	fabric *sim.Fabric
-	target *sim.Target
-	luns   [2]*sim.LUN
-	specs  [2]string
+	loop    *reactor.Loop
+	dir     string
+	records string
+	logger  *zap.Logger
+	fabric  *sim.Fabric
+	target  *sim.Target
+	luns    [2]*sim.LUN
+	specs   [2]string
 	// before may alter the target before the daemon meets it.
 	before func()
 }
@@ -56,10 +57,14 @@ func newSite(t testing.TB, toml string) *site {
 	if err != nil {
 		t.Fatal(err)
 	}
-	s := &site{TB: t, dir: dir, logger: zap.NewNop(), before: func() {}}
+	records, err := os.MkdirTemp("/dev/shm", "srpd")
+	if err != nil {
+		t.Fatal(err)
+	}
+	s := &site{TB: t, dir: dir, records: records, logger: zap.NewNop(), before: func() {}}
 	t.Cleanup(func() {
 		s.stop()
-		s.must(os.RemoveAll(dir))
+		s.must(errors.Join(os.RemoveAll(dir), os.RemoveAll(records)))
 	})
 	s.configure(toml)
 	s.start()
@@ -82,7 +87,7 @@ func (s *site) configure(toml string) {
 func (s *site) open() (*Daemon, error) {
 	return Open(Options{
 		StateDir: filepath.Join(s.dir, "state"), SocketDir: s.dir, Sysfs: ports.Sysfs(s.dir), Log: s.logger, LogLevel: zap.NewAtomicLevel(),
-		ConfigCopy: filepath.Join(s.dir, "config.json"),
+		RecordDir: s.records, ConfigCopy: filepath.Join(s.dir, "config.json"),
 		LoadConfig: func() (*config.Config, error) { return config.Load(filepath.Join(s.dir, "srpd.toml")) },
 		NewDialer: func(loop *reactor.Loop) transport.Dialer {
 			s.loop = loop
@@ -116,17 +121,24 @@ func (s *site) stop() {
 	}
 }
 
-// kill leaves the state folder as SIGKILL would. atDeath sees the target at that moment.
+// kill leaves the state folder and the records as SIGKILL would. atDeath sees the target at that moment.
 func (s *site) kill(atDeath func()) {
-	dir := filepath.Join(s.dir, "state")
+	dirs := []string{filepath.Join(s.dir, "state"), s.records}
+	var err error
 	s.gate.Lock()
 	s.ledger.mu.Lock()
-	s.loop.Call(atDeath)
-	err := os.CopyFS(dir+".killed", os.DirFS(dir))
+	s.loop.Call(func() {
+		atDeath()
+		for _, dir := range dirs {
+			err = errors.Join(err, os.CopyFS(dir+".killed", os.DirFS(dir)))
+		}
+	})
 	s.ledger.mu.Unlock()
 	s.gate.Unlock()
 	s.stop()
-	s.must(errors.Join(err, os.RemoveAll(dir), os.Rename(dir+".killed", dir)))
+	for _, dir := range dirs {
+		s.must(errors.Join(err, os.RemoveAll(dir), os.Rename(dir+".killed", dir)))
+	}
 }
 
 func (s *site) stateFile(name string) string { return filepath.Join(s.dir, "state", name) }
@@ -169,7 +181,10 @@ func (s *site) intercept(op sim.Op, fault sim.Fault) {
 	}
 }
 
-// beginOutage has c write, and cuts the target's power before any flush has covered that.
+// alone is the line of a config that has writes answered early.
+const alone = "sharing = 'exclusive'\n"
+
+// beginOutage has c write, which needs alone, and cuts the target's power before any flush has covered that.
 func (s *site) beginOutage(c client, data []byte) {
 	s.Helper()
 	s.loop.Call(func() { s.intercept(sim.OpSyncCache, sim.Fault{Status: sim.StatusBusy}) })
@@ -185,6 +200,13 @@ func (s *site) stopWithUnflushed(data []byte) {
 	s.Helper()
 	s.beginOutage(s.client(0), data)
 	s.stop()
+}
+
+func (s *site) writeAndLeave() {
+	c := s.client(0)
+	c.do(nbd.OpWrite, block(2))
+	s.must(c.Close())
+	s.eventually("the client to go", func() bool { return !s.inUse(s.firstDisk()) })
 }
 
 func (c client) wantFlush(want nbd.Errno, why string) {

@@ -13,7 +13,7 @@ import (
 func (l *login) result() (r control.LoginResult) {
 	mounts := blockdev.Mounts(blockSysfs)
 	r.Devices = []control.Device{}
-	undecided := false
+	waits := false
 	l.model.inspect(func(v view) {
 		r.Target = v.describeTarget(l.paths[0].target)
 		for _, id := range v.disksOf(l.paths) {
@@ -30,16 +30,17 @@ func (l *login) result() (r control.LoginResult) {
 				continue
 			}
 			r.Devices = append(r.Devices, dev)
-			undecided = undecided || st.WriteCache && !st.ReadOnly && st.Policy.Cache == initiator.CacheReadBack
+			o, _ := v.optionsOf(id)
+			waits = waits || st.WriteCache && !st.ReadOnly && o.Sharing == "" && o.Unflushed == 0
 			if dev.Twin != "" {
 				l.notes = append(l.notes, dev.Path+": "+dev.Twin)
 			}
 			if dev.Warning != "" {
 				l.notes = append(l.notes, dev.Path+": "+dev.Warning)
 			}
-			if o, _ := v.optionsOf(id); st.Fingerprint == "" && !o.ResumeUnidentified {
-				l.notes = append(l.notes, dev.Path+" has no serial or WWID, so it gets no second path, and will not resume after an outage or "+
-					"a restart of srpd; give the LUN a serial (LIO: wwn/vpd_unit_serial), or set resume_unidentified")
+			if st.Fingerprint == "" {
+				l.notes = append(l.notes, dev.Path+" has no serial or WWID, so each path to it becomes a device of its own; "+
+					"give the LUN a serial (LIO: wwn/vpd_unit_serial)")
 			}
 			if l.export != "" && dev.Export != string(l.export) {
 				l.notes = append(l.notes, fmt.Sprintf("%s was already exported as a %s, by another path", dev.Path, dev.Export))
@@ -47,15 +48,22 @@ func (l *login) result() (r control.LoginResult) {
 		}
 		for _, p := range l.paths {
 			for _, lun := range v.snapshot.Session(p.session).Paths {
+				if lun.State == initiator.PathUnconfirmed {
+					l.notes = append(l.notes, fmt.Sprintf("LUN %v on %s is unconfirmed: %s", lun.LUN, p.name, v.unconfirmedReason(p, lun)))
+				}
 				if lun.State == initiator.PathRefused || lun.State == initiator.PathNotReady && lun.Disk == "" {
 					l.notes = append(l.notes, fmt.Sprintf("LUN %v on %s is not used: %s", lun.LUN, p.name, lun.Reason))
 				}
 			}
 		}
 	})
-	if undecided {
-		l.notes = append(l.notes, `the target caches writes, so it matters who else writes here: set sharing to "exclusive" if no other host `+
-			`ever does, or to "shared" (srpd login --sharing)`)
+	if waits {
+		cure := fmt.Sprintf("run 'srpd login %s --sharing exclusive'", r.Target.Name)
+		if r.Target.Origin == control.OriginConfig {
+			cure = `set sharing = "exclusive"`
+		}
+		l.notes = append(l.notes, "each write waits for a flush of the target's cache, which slows direct writes that come one at a time; "+
+			"if no other host ever writes here, "+cure)
 	}
 	r.Modified, r.Notes = l.modified, l.notes
 	return r

@@ -128,7 +128,7 @@ func (r *removal) run(ctx context.Context) error {
 		r.unexport()
 	}
 	r.disconnect()
-	_, _ = r.ledger.record()
+	_ = r.ledger.record()
 	if err := r.save(); err != nil {
 		r.reconciler.poke()
 		return fmt.Errorf("logged out, but a restart may log in again until this is mended: %w", err)
@@ -230,8 +230,6 @@ func (r *removal) flush(ctx context.Context, d *closingDisk) (err error) {
 	switch {
 	case st.Lost:
 		err = fmt.Errorf("%w: %s; check the data, and run 'srpd acknowledge %s'", initiator.ErrLost, st.Loss.Reason, d.id)
-	case st.MissingBytes > 0:
-		err = fmt.Errorf("%d unflushed bytes are not on the LUN as this host wrote them; a flush of the device replays them", st.MissingBytes)
 	case err == nil && st.UnflushedBytes > 0:
 		err = fmt.Errorf("it has %d unflushed bytes, and %s", st.UnflushedBytes, cmp.Or(st.Reason, "is still being written"))
 	}

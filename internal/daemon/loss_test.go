@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -23,37 +24,31 @@ func (s *site) acknowledge(name string) (control.DeviceResult, error) {
 	return s.Acknowledge(s.Context(), control.DeviceRequest{Device: name})
 }
 
-func TestLossReachesEveryUserAndEndsWithTheLast(t *testing.T) {
-	s := loggedIn(t, "hold = '1s'", 0)
+func TestLossReachesEveryUserAndOutlastsThem(t *testing.T) {
+	s := loggedIn(t, alone+"hold = '1s'", 0)
 	writer, bystander := s.client(0), s.client(0)
 	s.loseWrite(writer)
 	bystander.wantFlush(nbd.EIO, "a bystander")
 	s.must(bystander.Close())
 	writer.wantFlush(nbd.EIO, "the writer")
 	writer.wantFlush(nbd.EIO, "the writer again")
-	s.client(1).wantFlush(nbd.OK, "another disk")
+	other := s.client(1)
+	other.wantFlush(nbd.OK, "another disk")
+	s.must(other.Close())
 	if d := s.status().Devices[0]; !d.Lost || !strings.Contains(d.LossReason, "hold time") {
 		t.Fatalf("shown as %+v", d)
 	}
 	s.must(writer.Close())
-	s.awaitMark(0, "safe")
-	s.client(0).wantFlush(nbd.OK, "a new user")
-}
-
-func TestLossThatNoFlushHasReportedOutlastsItsUsers(t *testing.T) {
-	s := loggedIn(t, "hold = '1s'", 0)
-	writer := s.client(0)
-	s.loseWrite(writer)
-	s.must(writer.Close())
+	s.eventually("the users to go", func() bool { return !s.inUse(s.firstDisk()) })
 	s.wantError(s.logout("a", false), control.CodeFailed, "srpd acknowledge")
 	s.client(0).wantFlush(nbd.EIO, "a new user")
 }
 
 func TestLossSurvivesKillsAndStopsUntilItIsAcknowledged(t *testing.T) {
-	s := loggedIn(t, "hold = '1s'", 0)
+	s := loggedIn(t, alone+"hold = '1s'", 0)
 	s.loseWrite(s.client(0))
 	s.awaitMark(0, "lost")
-	for _, end := range []func(){func() { s.kill(func() {}) }, s.stop, s.stop, func() { s.kill(func() {}) }} {
+	for _, end := range []func(){func() { s.kill(func() {}) }, s.stop, func() { s.stop(); s.reboot() }, func() { s.kill(func() {}) }} {
 		end()
 		s.start()
 		s.await(onePath)
@@ -65,20 +60,20 @@ func TestLossSurvivesKillsAndStopsUntilItIsAcknowledged(t *testing.T) {
 	}
 	_, err := s.acknowledge("a")
 	s.wantError(err, control.CodeInvalid, "not one device")
-	if r, err := s.acknowledge(d.Path); err != nil || r.Device.Lost || len(r.Notes) > 0 {
+	if r, err := s.acknowledge(d.Path); err != nil || r.Device.Lost || !r.Modified || len(r.Notes) > 0 {
 		t.Fatalf("got %+v, %v", r, err)
 	}
 	s.kill(func() {})
 	s.start()
 	s.await(onePath)
 	s.client(0).wantFlush(nbd.OK, "acknowledged")
-	if r, err := s.acknowledge(d.ID); err != nil || len(r.Notes) != 1 {
+	if r, err := s.acknowledge(d.ID); err != nil || r.Modified || len(r.Notes) != 1 {
 		t.Fatalf("got %+v, %v", r, err)
 	}
 }
 
 func TestFailureOfTheDaemonsOwnFlushSurvivesAKill(t *testing.T) {
-	s := loggedIn(t, "", 0)
+	s := loggedIn(t, alone, 0)
 	s.loop.Call(func() { s.intercept(sim.OpSyncCache, sim.Fault{Sense: sim.SenseHardwareError}) })
 	s.client(0).do(nbd.OpWrite, block(1))
 	s.awaitMark(0, "lost")
@@ -86,19 +81,6 @@ func TestFailureOfTheDaemonsOwnFlushSurvivesAKill(t *testing.T) {
 	s.start()
 	s.await(onePath)
 	s.client(0).wantFlush(nbd.EIO, "after the kill")
-}
-
-func TestFlushFailureThatItsClientNeverReadIsNotUsedUp(t *testing.T) {
-	s := loggedIn(t, "hold = '1s'", 0)
-	c := s.client(0)
-	s.loseWrite(c)
-	c.send(nbd.OpRead, 12<<20, nil) // Its reply fills the socket.
-	s.eventually("the read", func() bool { return s.status().Devices[0].IO["read"].Requests > 0 })
-	c.send(nbd.OpFlush, 0, nil)
-	s.eventually("the flush", func() bool { return s.status().Devices[0].IO["flush"].Errors > 0 })
-	s.must(c.Close())
-	s.wantError(s.logout("a", false), control.CodeFailed, "srpd acknowledge")
-	s.client(0).wantFlush(nbd.EIO, "its second try")
 }
 
 func TestStopFlushes(t *testing.T) {
@@ -124,17 +106,20 @@ func TestFlushThatFailsAtAStopFailsTheNext(t *testing.T) {
 
 func TestWritesThatAreNotHandedOnAreALoss(t *testing.T) {
 	for name, stop := range map[string]func(*site){
-		"damaged file": func(s *site) {
+		"no record after a stop": func(s *site) {
 			s.stopWithUnflushed(block(1))
-			s.must(os.Truncate(s.stateFile("unflushed"), 200))
+			s.must(os.RemoveAll(s.records))
 		},
-		"deleted file": func(s *site) {
-			s.stopWithUnflushed(block(1))
-			s.must(os.Remove(s.stateFile("unflushed")))
+		"no record after a kill": func(s *site) {
+			s.beginOutage(s.client(0), block(1))
+			s.awaitMark(0, "risk")
+			s.kill(func() {})
+			s.must(os.RemoveAll(s.records))
 		},
-		"no room": func(s *site) {
-			s.must(os.Symlink("/dev/full", s.stateFile("unflushed.new")))
+		"a damaged record": func(s *site) {
+			id := s.firstDisk()
 			s.stopWithUnflushed(block(1))
+			s.must(os.WriteFile(filepath.Join(s.records, string(id)), []byte("junk"), 0o600))
 		},
 		"no state file": func(s *site) {
 			s.stopWithUnflushed(block(1))
@@ -142,16 +127,9 @@ func TestWritesThatAreNotHandedOnAreALoss(t *testing.T) {
 			s.start()
 			s.stop()
 		},
-		"next daemon killed in the outage": func(s *site) {
-			s.stopWithUnflushed(block(1))
-			s.before = func() { s.target.Stop() }
-			s.start()
-			s.kill(func() {})
-			s.before = func() {}
-		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			s := loggedIn(t, "", 0)
+			s := loggedIn(t, alone, 0)
 			stop(s)
 			s.start()
 			s.login(s.specs[0])
@@ -162,7 +140,7 @@ func TestWritesThatAreNotHandedOnAreALoss(t *testing.T) {
 }
 
 func TestLossOfADiskThatIsNotLoggedInIsShownAndCanBeAcknowledged(t *testing.T) {
-	s := loggedIn(t, "", 0)
+	s := loggedIn(t, alone, 0)
 	id := s.status().Devices[0].ID
 	s.stopWithUnflushed(block(1))
 	s.must(os.Remove(s.stateFile("state.json")))
@@ -179,12 +157,12 @@ func TestLossOfADiskThatIsNotLoggedInIsShownAndCanBeAcknowledged(t *testing.T) {
 }
 
 func TestLogoutNeverDropsWritesInSilence(t *testing.T) {
-	s := loggedIn(t, "", 0)
+	s := loggedIn(t, alone, 0)
 	s.stopWithUnflushed(make([]byte, 512))
 	s.before = func() { s.target.Stop() }
 	s.start()
 	s.wantError(s.logout("a", false), control.CodeFailed, "512 unflushed bytes")
-	s.reload("hold = '1s'")
+	s.reload(alone + "hold = '1s'")
 	s.eventually("the loss", func() bool { return s.status().Devices[0].Lost })
 	s.wantError(s.logout("a", false), control.CodeFailed, "may have been lost")
 	s.must(s.logout("a", true))

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"time"
 
 	"srpd/config"
 	"srpd/initiator"
@@ -122,7 +123,9 @@ type device struct {
 	wasReadOnly bool
 	// wasInKernel says that it left a kernel device, whose users still have it open.
 	wasInKernel bool
-	refusal     keyRefusal
+	// clientsDueBy is how long the clients of its socket may take to come back.
+	clientsDueBy time.Time
+	refusal      keyRefusal
 	attachment
 }
 

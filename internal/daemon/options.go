@@ -9,6 +9,7 @@ import (
 	"srpd/config"
 	"srpd/initiator"
 	"srpd/internal/control"
+	"srpd/internal/discovery"
 )
 
 // options are those of every LUN on the path.
@@ -37,6 +38,9 @@ func (m *model) lunOptions(p *path) func(initiator.LUN, string) config.Options {
 func (m *model) settingsOf(p *path) initiator.Settings {
 	mayProtect := p.stage != onTrial
 	s := p.options().Settings
+	if t := p.target; t.origin == control.OriginConfig || t.name != discovery.NameOf(p.spec) {
+		s.TargetName = t.name
+	}
 	if s.ReadOnly = s.ReadOnly && mayProtect; len(m.config.LUNs) > 0 {
 		options := m.lunOptions(p)
 		s.ForLUN = func(lun initiator.LUN, wwid string) initiator.Settings {

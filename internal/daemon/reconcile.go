@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 
 	"go.uber.org/zap"
 
@@ -18,9 +17,6 @@ import (
 	"srpd/internal/export"
 	"srpd/internal/wake"
 )
-
-// saveWitnessesEvery bounds how old a kill can leave them, since writes change them with no event.
-const saveWitnessesEvery = time.Minute
 
 // The reconciler follows what the engine and the subnet do by themselves: it logs in to discovered
 // targets, remembers new disks, and exports them, always in that order. A device that exists is
@@ -40,17 +36,17 @@ func newReconciler(p *parts) *reconciler {
 func (r *reconciler) poke() { r.wake.Raise() }
 
 func (r *reconciler) run() {
-	r.work(r.wake, saveWitnessesEvery, func() (again bool, err error) {
+	r.work(r.wake, func() error {
 		ctx, leave, err := r.gate.enter(context.Background())
 		if err != nil {
-			return false, nil
+			return nil
 		}
 		defer leave()
 		r.logInToDiscovered()
 		r.warnOfClashes()
 		err = r.reconcile()
 		r.finishMoves(ctx)
-		return len(r.model.devices) > 0, err
+		return err
 	})
 }
 
@@ -101,7 +97,7 @@ func (r *reconciler) reconcile() error {
 		awaitKeys()
 		return saveErr
 	}
-	_, _ = r.ledger.record() // Marks are made while there is room. The ledger sees to a failure.
+	_ = r.ledger.record() // Marks are made while there is room. The ledger sees to a failure.
 	r.ledger.poke()
 	errs := []error{saveErr}
 	inKernel := r.orphans()
@@ -114,8 +110,6 @@ func (r *reconciler) reconcile() error {
 			a.kind = a.left.kind
 		} else if !u.serving && !r.awaited(u) {
 			continue
-		} else if was := r.model.devices[id].kind; was != a.kind && r.drivers.uncertain(was) {
-			a.kind = was // Or the disk might have two devices, one of them with old writes waiting.
 		}
 		if saveErr == nil || r.model.devices[id].adopted {
 			attempts = append(attempts, a)
@@ -138,10 +132,6 @@ func (r *reconciler) attach(u unexported, kind config.Export, left orphans) (exp
 	id := u.info.ID
 	// If so, the state file has been lost, or belongs to another daemon.
 	unexpected := left.exist() && !r.model.devices[id].adopted
-	if unexpected && u.info.Fingerprint == "" && !u.options.ResumeUnidentified {
-		return nil, fmt.Errorf("%s is left from an earlier daemon, and the LUN has no serial or WWID to prove that it is "+
-			"the same disk; set resume_unidentified, or release the device with 'srpd release'", left.path())
-	}
 	disk, err := r.engine.Disk(id)
 	if err != nil {
 		return nil, err

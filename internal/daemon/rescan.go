@@ -40,7 +40,7 @@ func (r *rescan) run(ctx context.Context, name string) error {
 	if err := r.choose(name); err != nil {
 		return err
 	}
-	scans := r.engine.Rescan(sessionsOf(r.paths))
+	scans := r.engine.Rescan(sessionsOf(r.paths), true)
 	if name == "" {
 		_ = r.watcher.Rescan(ctx) // A port's failure shows in the status.
 	}

@@ -26,8 +26,8 @@ func (s *site) reboot() {
 	s.must(errors.Join(err, os.Rename(names[0], s.stateFile("marks/earlier.boot"))))
 }
 
-func TestLossAfterARebootIsKeptThoughStateCannotBeSaved(t *testing.T) {
-	s := loggedIn(t, "", 0)
+func TestWritesAreHandedOnThoughStateCannotBeSaved(t *testing.T) {
+	s := loggedIn(t, alone, 0)
 	s.stop()
 	s.reboot()
 	for _, name := range []string{"state.json.new/x", "unflushed.new/x"} {
@@ -38,27 +38,40 @@ func TestLossAfterARebootIsKeptThoughStateCannotBeSaved(t *testing.T) {
 	s.stopWithUnflushed(block(1))
 	s.start()
 	s.await(onePath)
-	s.client(0).wantFlush(nbd.EIO, "with the write gone")
+	s.client(0).wantFlush(nbd.OK, "after the replay")
+	if s.firstByte() != 1 {
+		t.Fatal("the write is gone")
+	}
 }
 
-func TestOnlyAKillIsFollowedByAFence(t *testing.T) {
+// killDuringAWrite leaves one in the target's backend.
+func (s *site) killDuringAWrite() {
+	s.loop.Call(func() { s.intercept(sim.OpWrite10, sim.Fault{Drop: true}) })
+	s.client(0).send(nbd.OpWrite, 4096, block(1))
+	s.eventually("the write", func() (landed bool) { return s.firstByte() == 1 })
+	s.kill(s.target.Stop)
+}
+
+func TestOnlyAnUnknownOutcomeIsFollowedByAFence(t *testing.T) {
 	s := loggedIn(t, "", 0)
-	for _, step := range []struct {
-		end    func()
-		resets int
-	}{{s.stop, 0}, {func() { s.stop(); s.reboot() }, 0}, {func() { s.kill(func() {}) }, 2}, {s.stop, 0}} {
-		s.client(0).do(nbd.OpWrite, block(1))
+	kill := func() { s.kill(func() {}) }
+	for i, step := range []struct {
+		end              func()
+		atOnce, byAWrite int
+	}{{s.stop, 0, 0}, {func() { s.stop(); s.reboot() }, 0, 0}, {kill, 0, 0}, {s.killDuringAWrite, 1, 1}, {func() { kill(); s.reboot() }, 0, 1}} {
 		step.end()
 		s.start()
-		if s.await(onePath); s.resets() != step.resets {
-			t.Fatalf("%d resets, want %d", s.resets(), step.resets)
+		s.await(onePath)
+		atOnce := s.resets()
+		if s.client(0).do(nbd.OpWrite, block(2)); atOnce != step.atOnce || s.resets() != step.byAWrite {
+			t.Fatalf("step %d: %d resets, and then %d", i, atOnce, s.resets())
 		}
 	}
 }
 
 func TestFenceThatIsDueOutlastsALogoutAndTheDaemon(t *testing.T) {
 	s := loggedIn(t, "", 0)
-	s.kill(func() {})
+	s.killDuringAWrite()
 	s.before = func() { s.target.Stop() }
 	s.start()
 	s.must(s.logout("a", true))
@@ -71,7 +84,7 @@ func TestFenceThatIsDueOutlastsALogoutAndTheDaemon(t *testing.T) {
 }
 
 func TestStopInAnOutageHandsUnflushedWritesOnOnce(t *testing.T) {
-	s := loggedIn(t, "", 0)
+	s := loggedIn(t, alone, 0)
 	data, got := bytes.Repeat([]byte{9}, 8192), make([]byte, 8192)
 	s.stopWithUnflushed(data)
 	for _, want := range [][]byte{data, make([]byte, len(data))} {
@@ -122,69 +135,36 @@ func TestSavedWritesSpareAnotherHosts(t *testing.T) {
 	}
 }
 
-func TestMissingWritesAreReplayedOnlyForAUser(t *testing.T) {
-	for _, restart := range []bool{false, true} {
-		for _, stays := range []bool{false, true} {
-			t.Run("", func(t *testing.T) {
-				s := loggedIn(t, "", 0)
-				c := s.client(0)
-				if s.beginOutage(c, block(1)); !stays {
-					s.must(c.Close())
-					s.eventually("the client to go", func() bool { return !s.ledger.inUse(s.firstDisk()) })
-				}
-				if restart {
-					s.stop()
-					s.start()
-				} else {
-					s.loop.Call(s.target.Start)
-				}
-				if s.await(onePath); s.firstByte() != 0 {
-					t.Fatal("a passive host wrote")
-				}
-				if errno := s.client(0).do(nbd.OpFlush, nil); (errno == nbd.OK) != stays || (s.firstByte() == 1) != stays {
-					t.Fatalf("restart %v, client stays %v: errno %d, and the block holds %d", restart, stays, errno, s.firstByte())
-				}
-			})
-		}
-	}
-}
-
-func TestSavedWritesAreGivenUpIfNoClientComesBack(t *testing.T) {
-	s := loggedIn(t, "", 0)
-	s.stopWithUnflushed(block(0xa))
-	s.before = func() { s.luns[0].Poke(block(0xb), 0) }
-	s.start()
-	s.await(onePath)
-	s.ledger.mu.Lock()
-	s.ledger.graceEnds = time.Now()
-	s.ledger.mu.Unlock()
-	s.awaitMark(0, "lost")
-	if s.client(0).doAt(nbd.OpWrite, 1<<20, block(1)); s.firstByte() != 0xb {
-		t.Fatal("a later client's write brought the old one back")
-	}
-}
-
-func TestUnidentifiedLUNDoesNotResumeThroughItsSocket(t *testing.T) {
+func TestLUNWithNoNameResumesThroughItsSocketUnlessItsDataHasChanged(t *testing.T) {
 	s := loggedIn(t, "")
-	var lun *sim.LUN
+	contents := byte(1)
 	s.before = func() {
 		s.target.Map(1, nil)
-		lun = s.target.AddLUN(0, sim.LUNConfig{NoIdentity: true})
+		s.luns[0] = s.target.AddLUN(0, sim.LUNConfig{NoIdentity: true, SizeBytes: 1 << 20})
+		s.luns[0].Poke(bytes.Repeat([]byte{contents}, 1<<20), 0)
 	}
 	s.loop.Call(s.before)
 	uri := s.login(s.specs[0]).Devices[0].Path
-	s.stop()
-	s.start()
-	s.eventually("the refusal", func() bool { return strings.Contains(s.summary(), "refused") })
-	_, err := s.Rescan(t.Context(), control.RescanRequest{})
-	s.must(err)
-	for _, d := range s.status().Devices {
-		if d.Path == uri && d.State == control.DeviceUp {
-			t.Errorf("the old socket serves the stranger: %+v", d)
-		}
+	s.eventually("the samples", func() (taken bool) { s.loop.Call(func() { taken = s.luns[0].Reads >= 10 }); return taken })
+	for _, want := range []string{"up up", "holding refused"} {
+		_, err := s.dial(uri)
+		s.must(err)
+		s.stop()
+		s.start()
+		s.eventually(want, func() bool { return strings.HasSuffix(s.summary(), want) })
+		contents = 2
 	}
-	if s.stop(); lun.Writes+lun.Resets > 0 {
-		t.Error("the stranger was reset or written")
+}
+
+// The sample was left by a stop in an outage, with 4 KiB of nines unflushed on the first disk, and a loss on the second.
+func TestSecondReleasesStateIsTakenUpWhole(t *testing.T) {
+	s := loggedIn(t, "")
+	s.stop()
+	s.must(os.CopyFS(s.stateFile(""), os.DirFS("../state/testdata/3d1b9e1")))
+	s.start()
+	s.await(twoPaths)
+	if all := s.status().Devices; all[0].ID != "36001405f000000000000000000000000-8235c6cf9637" || all[1].LossReason != "the target failed a flush" {
+		t.Errorf("got %+v", all)
 	}
 }
 
@@ -205,13 +185,16 @@ func TestReleasedStateKeepsItsDisksAndSockets(t *testing.T) {
 	}
 }
 
-func TestStateIsPrivate(t *testing.T) {
-	s := loggedIn(t, "", 0)
-	s.stopWithUnflushed(block(1))
+func TestStateIsPrivateAndHoldsNoData(t *testing.T) {
+	s := loggedIn(t, alone, 0)
+	s.stopWithUnflushed(block('S'))
 	files := 0
 	s.must(filepath.Walk(s.stateFile(""), func(name string, info fs.FileInfo, err error) error {
 		if files++; err == nil && info.Mode().Perm()&0o077 != 0 {
 			t.Errorf("%s has mode %v", name, info.Mode())
+		}
+		if data, _ := os.ReadFile(name); bytes.Contains(data, []byte("SSSSSSSS")) {
+			t.Errorf("%s holds the LUN's bytes", name)
 		}
 		return err
 	}))
@@ -221,7 +204,7 @@ func TestStateIsPrivate(t *testing.T) {
 }
 
 func TestDeletedStateFolderComesBack(t *testing.T) {
-	s := loggedIn(t, "hold = '1s'", 0)
+	s := loggedIn(t, alone+"hold = '1s'", 0)
 	s.loseWrite(s.client(0))
 	s.awaitMark(0, "lost")
 	s.must(os.Rename(s.stateFile(""), filepath.Join(s.dir, "deleted")))
@@ -256,7 +239,7 @@ func TestFullStateFolderIsShownAndDoesNotBlockPathUp(t *testing.T) {
 }
 
 func TestStopFlushesOnlyADiskThatNeedsIt(t *testing.T) {
-	s := loggedIn(t, "", 0)
+	s := loggedIn(t, alone, 0)
 	flushesOfStop := func() (n int) {
 		s.loop.Call(func() { n = s.luns[0].Flushes })
 		s.stop()

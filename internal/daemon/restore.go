@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -38,6 +39,12 @@ func (r *restore) run() (err error) {
 		r.log.Error("the unflushed writes of the last daemon cannot be read", zap.Error(err))
 		r.unreadable = true
 	}
+	records := state.Records(r.opts.RecordDir)
+	if err := records.Prepare(r.rebooted()); err == nil {
+		r.records = records
+	} else {
+		r.log.Warn("nothing can be left for the next daemon, so every write waits for a flush, and a kill is followed by a fence", zap.Error(err))
+	}
 	var known []initiator.DiskID
 	for _, record := range r.stored.Disks {
 		known = append(known, record.ID)
@@ -69,7 +76,7 @@ func (r *restore) run() (err error) {
 	for _, unknown := range r.inKernel {
 		r.log.Warn(unknown.path() + " is an srpd device that this state folder does not know; if no other daemon serves it, log in to its target to take it over")
 	}
-	_, _ = r.ledger.record() // The writes are now only in memory. The ledger sees to a failure.
+	_ = r.ledger.record() // The ledger sees to a failure.
 	r.ledger.poke()
 	return nil
 }
@@ -81,25 +88,22 @@ func (r *restore) rebooted() bool { return r.unflushed.Age == initiator.Forever 
 func (r *restore) remainsOf(id initiator.DiskID) engine.Remains {
 	left, handedOver := r.unflushed.Disks[id]
 	mark, marked := r.marks[id]
-	if r.rebooted() && len(left.Writes) > 0 {
-		r.log.Error("giving up writes that were unflushed before the host restarted; they are lost if the target lost its cache",
-			zap.String("disk", string(id)))
-		left.Writes, left.Tracked = nil, false
-	}
-	for i := range left.Writes {
-		left.Writes[i].Age += r.unflushed.Age
-	}
-	remains := engine.Remains{Leftovers: left}
-	switch {
-	case left.Lost || mark.Standing == state.Lost:
+	remains := engine.Remains{Leftovers: left.Leftovers, Lost: left.Lost || mark.Standing == state.Lost}
+	if remains.Lost {
 		remains.LossReason = cmp.Or(mark.Reason, "an earlier daemon knew of a loss, or could not save unflushed writes")
-	case r.rebooted() || handedOver:
-	case mark.Standing == state.AtRisk:
-		remains.LossReason = "writes that only the last daemon had ended with it"
-	case r.unreadable && !marked:
-		remains.LossReason = "the unflushed writes of the last daemon cannot be read"
 	}
-	remains.Lost = remains.LossReason != ""
+	if !handedOver {
+		remains.Kept = mark.Standing == state.AtRisk || r.unreadable && !marked
+	}
+	for i := range remains.Writes {
+		remains.Writes[i].Age += r.unflushed.Age
+	}
+	if r.rebooted() {
+		if remains.Kept || len(remains.Writes) > 0 {
+			r.log.Error("writes that were unflushed before the host restarted are lost if the target lost its cache", zap.String("disk", string(id)))
+		}
+		remains.Leftovers = initiator.Leftovers{Fenced: left.Fenced, Tracked: true}
+	}
 	return remains
 }
 
@@ -112,7 +116,8 @@ func (r *restore) restoreUnknown(e *edit) {
 	}
 	for id := range r.marks {
 		left := r.remainsOf(id)
-		if !left.Lost && len(left.Writes) > 0 {
+		if !left.Lost && (left.Kept || len(left.Writes) > 0) {
+			r.records.Remove(id)
 			left.Lost, left.LossReason = true, "its unflushed writes were given up, since the state file did not know it"
 		}
 		if left.Lost {
@@ -177,10 +182,6 @@ func (r *restore) stillWanted(origin control.Origin, spec initiator.Target) bool
 
 func (r *restore) restoreDisk(e *edit, record state.Disk) {
 	id, left := record.ID, r.remainsOf(record.ID)
-	left.Evidence = record.Evidence()
-	if exact, ok := r.unflushed.Witnesses[id]; ok {
-		left.Evidence.Witnesses = exact
-	}
 	inKernel := r.inKernel[id].exist()
 	for _, o := range r.inKernel[id].devices { // It may have grown since the state was last saved.
 		record.SizeBytes = max(record.SizeBytes, o.SizeBytes)
@@ -194,25 +195,28 @@ func (r *restore) restoreDisk(e *edit, record state.Disk) {
 		}
 		o := p.target.effective()
 		if inKernel || len(o.LUNs) == 0 || slices.Contains(o.LUNs, home.LUN) {
-			homes = append(homes, engine.Home{Session: p.session, LUN: home.LUN, Unproven: home.Unproven})
+			if !home.Unproven {
+				homes = append(homes, engine.Home{Session: p.session, LUN: home.LUN})
+			}
 			dev.kind = cmp.Or(dev.kind, o.Export)
 		}
 	}
 	// A socket's clients outlive a daemon too, and come back to the same name.
 	onSocket := dev.kind == config.ExportSocket && !r.rebooted()
 	// With no user left there is nothing to resume, so a LUN with no identity is simply found anew.
-	findAnew := record.Fingerprint == "" && !onSocket && len(left.Writes) == 0
-	if inKernel || !findAnew && (len(homes) > 0 || left.Lost || len(left.Writes) > 0) {
-		if len(left.Writes) > 0 {
-			r.ledger.inherit(id, onSocket && !r.unflushed.Unused[id])
+	unflushed := left.Kept || len(left.Writes) > 0
+	findAnew := record.Fingerprint == "" && !onSocket && !unflushed
+	if inKernel || !findAnew && (len(homes) > 0 || left.Lost || unflushed) {
+		if onSocket && !r.unflushed.Unused[id] {
+			dev.clientsDueBy = time.Now().Add(clientGrace)
 		}
-		e.adopt(record.Info(), homes, left, dev)
+		e.adopt(record.Info(), record.Names(), homes, left, dev)
 		return
 	}
 	if left.Lost {
 		e.loseWhenOpened(id, left.LossReason)
 	}
-	if !left.Fenced && !record.ReadOnly {
+	if !left.Fenced && !record.ReadOnly && !r.records.Has(id) {
 		e.fenceWhenOpened(id)
 	}
 }

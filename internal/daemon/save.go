@@ -13,10 +13,9 @@ func (p *parts) save() error { return p.saveClaiming(nil) }
 // saveClaiming also stores keys that are about to be registered.
 func (p *parts) saveClaiming(claims map[initiator.DiskID]initiator.Key) error {
 	v := p.model.view()
-	evidence, twins := p.engine.Evidence()
-	s := state.State{Targets: v.targetRecords(), Disks: v.diskRecords(evidence), Unfenced: v.fencePending, Attached: v.attached}
+	s := state.State{Targets: v.targetRecords(), Disks: v.diskRecords(), Unfenced: v.fencePending, Attached: v.attached}
 	s.Registrations = state.NewRegistrations(p.registrations(claims))
-	for _, t := range twins {
+	for _, t := range p.engine.Twins() {
 		s.Twins = append(s.Twins, state.Twin(t))
 	}
 	return p.store.Save(s)
@@ -42,7 +41,7 @@ func (v view) targetRecords() []state.Target {
 	return records
 }
 
-func (v view) diskRecords(evidence map[initiator.DiskID]initiator.Evidence) []state.Disk {
+func (v view) diskRecords() []state.Disk {
 	records := []state.Disk{}
 	for _, st := range v.snapshot.Disks {
 		if !v.remembers(st.ID) {
@@ -51,10 +50,10 @@ func (v view) diskRecords(evidence map[initiator.DiskID]initiator.Evidence) []st
 		homes := []state.Home{}
 		for _, lun := range st.Paths {
 			if p := v.bySession[lun.Session]; p != nil && p.stage == accepted {
-				homes = append(homes, state.Home{Path: p.name, LUN: lun.LUN, Unproven: !lun.Proven})
+				homes = append(homes, state.Home{Path: p.name, LUN: lun.LUN})
 			}
 		}
-		records = append(records, state.NewDisk(st.Info, evidence[st.ID], v.devices[st.ID].kind, homes))
+		records = append(records, state.NewDisk(st.Info, st.Aliases, v.devices[st.ID].kind, homes))
 	}
 	return records
 }

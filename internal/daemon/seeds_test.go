@@ -15,7 +15,6 @@ import (
 	"testing"
 
 	"srpd/config"
-	"srpd/initiator"
 	"srpd/internal/control"
 	sim "srpd/internal/testing/simtarget"
 	"srpd/nbd"
@@ -178,15 +177,6 @@ func (h *history) check() {
 		}
 	}
 	h.checkTwin()
-	for _, d := range h.status().Devices {
-		if d.Path != "" && d.ID != h.id {
-			c, err := h.dial(d.Path)
-			if h.must(err); c.do(nbd.OpRead, data[:blockBytes]) != nbd.OK || data[0] != twinByte {
-				h.Fatalf("the twin's export reads as %d", data[0])
-			}
-			h.must(c.Close())
-		}
-	}
 }
 
 func (h *history) checkTwin() {
@@ -218,20 +208,9 @@ func (h *history) restartCleanly() {
 
 func (h *history) killAndRestart() {
 	h.checkTwin()
-	d := h.device()
-	atRisk := d.MissingBytes > 0 && !d.Lost
-	switch {
-	case atRisk:
-		h.awaitMarkOf(h.id, "risk")
-	case !d.Lost:
-		h.awaitMarkOf(h.id, "safe")
-	}
 	h.kill(h.carry)
 	h.start()
-	if h.connect(); atRisk { // Only the dead daemon had those writes.
-		h.newest = h.medium()
-		h.expectLoss()
-	}
+	h.connect()
 }
 
 func (h *history) move() {
@@ -255,16 +234,13 @@ func (h *history) toggleTwin() {
 		return
 	}
 	r, err := h.Login(h.Context(), control.LoginRequest{Target: h.twinSpec, Name: "twin"})
-	if h.must(err); len(r.Devices) != 1 || r.Devices[0].ID == h.id {
+	if h.must(err); len(r.Devices) > 0 || !mentions(r.Notes, "unconfirmed") {
 		h.Fatalf("the twin's login gave %+v", r)
 	}
 }
 
 func (h *history) logoutAndIn() {
 	h.wantError(h.logout("b", false), control.CodeBusy, "open in")
-	if h.device().MissingBytes > 0 {
-		h.flush() // As an unmount would.
-	}
 	h.must(h.c.Close())
 	h.must(h.logout("b", false))
 	if h.medium() != h.newest {
@@ -314,9 +290,6 @@ func (h *history) failover() {
 	}
 	h.loop.Call(h.target.Stop)
 	h.eventually("the outage", func() bool { return h.device().State == control.DeviceHolding })
-	kept := h.device().UnflushedBytes > 0
-	h.must(h.c.Close())
-	h.eventually("the client to go", func() bool { return !h.ledger.inUse(initiator.DiskID(h.id)) })
 	h.loop.Call(func() {
 		for i := range h.newest {
 			h.newest[i] = h.nextByte()
@@ -325,9 +298,8 @@ func (h *history) failover() {
 	})
 	h.restartInOutage()
 	h.loop.Call(h.target.Start)
-	if h.connect(); kept {
-		h.expectLoss()
-	}
+	h.must(h.c.Close())
+	h.connect()
 	h.flush()
 }
 
@@ -341,10 +313,14 @@ func (h *history) expectLoss() {
 }
 
 func (h *history) failingFlush() {
-	if strings.Contains(h.sharing, "shared") {
+	h.loop.Call(func() { h.intercept(sim.OpSyncCache, sim.Fault{Sense: sim.SenseHardwareError}) })
+	if !strings.Contains(h.sharing, "exclusive") {
+		if errno := h.c.do(nbd.OpWrite, block(h.newest[0])); errno != nbd.EIO || h.device().Lost {
+			h.Fatalf("a write that cannot be stored gave errno %d, and %+v", errno, h.device())
+		}
+		h.loop.Call(func() { h.target.Intercept = nil })
 		return
 	}
-	h.loop.Call(func() { h.intercept(sim.OpSyncCache, sim.Fault{Sense: sim.SenseHardwareError}) })
 	h.write()
 	h.c.wantFlush(nbd.EIO, "on a failing disk")
 	h.loop.Call(func() { h.target.Intercept = nil })

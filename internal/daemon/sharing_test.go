@@ -34,7 +34,7 @@ func TestLoginSetsSharingAndSaysWhenItMatters(t *testing.T) {
 	if r := s.login(s.specs[0]); len(r.Notes) != 1 || !mentions(r.Notes, "--sharing") {
 		t.Fatalf("notes: %q", r.Notes)
 	}
-	s.wantSettings("unset read-back lun-reset")
+	s.wantSettings("shared fua lun-reset")
 	_, err := s.Login(t.Context(), control.LoginRequest{Target: s.specs[0], Sharing: "mine"})
 	s.wantError(err, control.CodeInvalid, "not a kind of sharing")
 	if r, err := s.Login(t.Context(), control.LoginRequest{Target: s.specs[0], Sharing: "shared"}); err != nil || len(r.Notes) > 0 {
@@ -52,11 +52,11 @@ func TestLoginSetsSharingAndSaysWhenItMatters(t *testing.T) {
 }
 
 func TestRuleSetsSharing(t *testing.T) {
-	s := loggedIn(t, "[discovery]\nauto_login = false\nrules = ['a sharing=shared']")
+	s := loggedIn(t, "[discovery]\nauto_login = false\nrules = ['a sharing=exclusive']")
 	s.login(config.FormatTarget(s.target.NativeSpec(0)))
-	s.wantSettings("shared fua lun-reset")
+	s.wantSettings("exclusive replay lun-reset")
 	s.reload("")
-	s.wantSettings("unset read-back lun-reset")
+	s.wantSettings("shared fua lun-reset")
 }
 
 func TestSaferSettingsHoldWhicheverTargetLogsInFirst(t *testing.T) {
@@ -64,10 +64,10 @@ func TestSaferSettingsHoldWhicheverTargetLogsInFirst(t *testing.T) {
 		t.Run(fmt.Sprint("port ", slow, " is slow"), func(t *testing.T) {
 			s := loggedIn(t, "")
 			s.loop.Call(func() { s.target.Port(slow).Latency = 20 * time.Millisecond })
-			s.reload("[[target]]\nname = 'strict'\npaths = ['PORT0']\nfence = 'none'\nsharing = 'shared'\n" +
-				"[[target]]\nname = 'lax'\npaths = ['PORT1']\nsharing = 'exclusive'")
+			s.reload("[[target]]\nname = 'strict'\npaths = ['PORT0']\n" +
+				"[[target]]\nname = 'lax'\npaths = ['PORT1']\nsharing = 'exclusive'\nfence = 'none'")
 			s.await("strict config up up; lax config up up; first up up up; second up up up")
-			s.wantSettings("shared fua none")
+			s.wantSettings("shared fua lun-reset")
 			if got := s.status().Devices[0].Conflicts; !strings.Contains(got, "sharing = shared") {
 				t.Errorf("conflicts: %q", got)
 			}
@@ -75,7 +75,7 @@ func TestSaferSettingsHoldWhicheverTargetLogsInFirst(t *testing.T) {
 			s.before = func() { s.target.Port(0).SetWire(sim.Unplugged) }
 			s.start()
 			s.eventually("the lax path", func() bool { return s.status().Devices[0].State == control.DeviceDegraded })
-			s.wantSettings("shared fua none")
+			s.wantSettings("shared fua lun-reset")
 		})
 	}
 }
@@ -159,9 +159,11 @@ func TestReloadThatMovesATargetKeepsItsDevices(t *testing.T) {
 }
 
 func TestLogoutThatRacesANewPathLeavesNoDeadExport(t *testing.T) {
-	s := loggedIn(t, "", 0)
+	const early = "unflushed_writes = 'trust'\n"
+	s := loggedIn(t, early, 0)
+	s.writeAndLeave()
 	s.loop.Call(func() { s.target.Port(1).SetWire(sim.Unplugged) })
-	s.reload("[[target]]\nname = 'b'\npaths = ['PORT1']")
+	s.reload(early + "[[target]]\nname = 'b'\npaths = ['PORT1']")
 	s.loop.Call(func() {
 		s.target.Intercept = func(c sim.Command) sim.Fault {
 			if c.Op != sim.OpSyncCache {
@@ -192,9 +194,17 @@ func TestTwinsKeepTheirNamesWhicheverReturnsFirst(t *testing.T) {
 	}
 	s.loop.Call(addTwin)
 	first, r := s.login(s.specs[0]).Devices[0], s.login(config.FormatTarget(other.Spec(0)))
-	second := r.Devices[0]
-	if second.Path == first.Path || !mentions(r.Notes, initiator.TwinCure) {
+	lun := r.Target.Paths[0].Name + ":0"
+	if len(r.Devices) > 0 || !mentions(r.Notes, "'srpd accept "+first.ID+" "+lun+"'") || !mentions(r.Notes, "'srpd attach "+lun+"'") {
 		t.Fatalf("got %+v", r)
+	}
+	var second control.Device
+	for _, modified := range []bool{true, false} {
+		attached, err := s.Attach(t.Context(), control.NameRequest{Name: lun})
+		s.must(err)
+		if second = attached.Devices[0]; second.Path == first.Path || attached.Modified != modified || !strings.Contains(second.Twin, initiator.TwinCure) {
+			t.Fatalf("got %+v", attached)
+		}
 	}
 	s.must(s.logout(first.ID, false))
 	s.must(s.logout(second.ID, false))
@@ -209,13 +219,15 @@ func TestTwinsKeepTheirNamesWhicheverReturnsFirst(t *testing.T) {
 func TestAcceptResumesARenamedDiskForGood(t *testing.T) {
 	s := loggedIn(t, "", 0)
 	before := s.status().Devices[0]
-	_, err := s.Accept(t.Context(), control.DeviceRequest{Device: before.ID})
-	s.wantError(err, control.CodeInvalid, "no refused path")
+	r, err := s.Accept(t.Context(), control.AcceptRequest{Device: before.ID})
+	if err != nil || r.Modified || !mentions(r.Notes, "no refused path") {
+		t.Fatalf("with nothing to accept: %+v, %v", r, err)
+	}
 	s.stop()
 	s.before = func() { s.luns[0].Change(func(c *sim.LUNConfig) { c.Serial = "0a1b" }) }
 	s.start()
 	s.eventually("the refusal", func() bool { return strings.Contains(s.status().Devices[0].Reason, `serial "0a1b", was "first"`) })
-	_, err = s.Accept(t.Context(), control.DeviceRequest{Device: before.ID})
+	_, err = s.Accept(t.Context(), control.AcceptRequest{Device: before.ID})
 	s.must(err)
 	for range 2 {
 		if s.await(onePath); s.status().Devices[0].Path != before.Path || s.client(0).do(nbd.OpWrite, block(0)) != nbd.OK {
@@ -223,5 +235,35 @@ func TestAcceptResumesARenamedDiskForGood(t *testing.T) {
 		}
 		s.kill(func() {})
 		s.start()
+	}
+}
+
+func TestSecondHeadJoinsByANameOrByAccept(t *testing.T) {
+	for _, name := range []string{"a", "b"} {
+		t.Run(name, func(t *testing.T) {
+			s := loggedIn(t, "", 0)
+			var head string
+			s.before = func() {
+				other := s.fabric.AddTarget(sim.TargetConfig{})
+				other.Map(3, s.luns[0])
+				head = config.FormatTarget(other.Spec(0))
+			}
+			s.loop.Call(s.before)
+			r, err := s.Login(t.Context(), control.LoginRequest{Target: head, Name: name})
+			s.must(err)
+			if mentions(r.Notes, "unconfirmed") != (name == "b") {
+				t.Fatalf("notes: %q", r.Notes)
+			}
+			accept := control.AcceptRequest{Device: string(s.firstDisk()), LUN: "a/1:1"}
+			_, err = s.Accept(t.Context(), accept)
+			s.wantError(err, control.CodeInvalid, "not an unconfirmed LUN")
+			accept.LUN = r.Target.Paths[len(r.Target.Paths)-1].Name + ":3"
+			if r, err := s.Accept(t.Context(), accept); err != nil || r.Modified != (name == "b") {
+				t.Fatalf("got %+v, %v", r, err)
+			}
+			s.kill(func() {})
+			s.start()
+			s.eventually("both heads", func() bool { return strings.Contains(s.summary(), "first up up up") })
+		})
 	}
 }

@@ -72,7 +72,7 @@ func (v view) explainDisk(id initiator.DiskID) []control.Setting {
 	return all
 }
 
-func sharingWord(s initiator.Sharing) string { return cmp.Or(string(s), "unset") }
+func sharingWord(s initiator.Sharing) string { return string(cmp.Or(s, initiator.SharingShared)) }
 
 func lunsWord(luns []initiator.LUN) string {
 	return cmp.Or(strings.Trim(fmt.Sprint(luns), "[]"), "all")
@@ -98,7 +98,7 @@ func optionWords(o config.Options) [][2]string {
 		{"sharing", sharingWord(o.Sharing)}, {"unflushed_writes", o.CacheRule().String()}, {"fence", o.Fence.String()},
 		{"hold", holdWord(o.Hold)}, {"command_timeout", cmp.Or(o.CommandTimeout, initiator.DefaultCommandTimeout).String()},
 		{"path_timeout", cmp.Or(o.PathTimeout, initiator.DefaultPathTimeout).String()}, {"path_policy", o.PathPolicy.String()},
-		{"read_only", fmt.Sprint(o.ReadOnly)}, {"resume_unidentified", fmt.Sprint(o.ResumeUnidentified)}, {"export", string(o.Export)},
+		{"read_only", fmt.Sprint(o.ReadOnly)}, {"export", string(o.Export)},
 		{"luns", lunsWord(o.LUNs)}, {"reservation_key", keyWord(o.ReservationKey)},
 	}
 }
@@ -106,7 +106,7 @@ func optionWords(o config.Options) [][2]string {
 func (m *model) explain(p *path, o config.Options, tables []config.LUN) (all []control.Setting) {
 	for _, s := range optionWords(o) {
 		source := m.sourceOf(s[0], p, tables)
-		if s[0] == "unflushed_writes" && o.Unflushed == initiator.UnflushedReplay && !o.ReplayAtOnce {
+		if s[0] == "unflushed_writes" && o.Unflushed == 0 {
 			source = "sharing"
 		}
 		all = append(all, control.Setting{Key: s[0], Value: s[1], Source: source})

@@ -101,7 +101,7 @@ func (v view) describeTarget(t *target) control.Target {
 		}
 		for _, lun := range st.Paths {
 			described.LUNs = append(described.LUNs, v.describeLUN(lun))
-			if lun.Disk != "" && lun.State != initiator.PathMissing {
+			if lun.Disk != "" && lun.State != initiator.PathMissing || lun.State == initiator.PathUnconfirmed {
 				disks++
 			}
 		}
@@ -149,13 +149,15 @@ func (v view) describeLUN(st engine.LUNStatus) control.PathLUN {
 	lun := control.PathLUN{
 		LUN: uint64(st.LUN), Device: string(st.Disk), State: string(st.State), ALUA: string(st.Access), Reason: st.Reason,
 		InFlight: st.InFlight, Fences: st.Fences, Requests: st.Requests, Bytes: st.Bytes, BusySeconds: st.Busy.Seconds(),
-		Unproven: st.Disk != "" && !st.Proven,
 	}
 	if p := v.bySession[st.Session]; p != nil {
 		lun.Target, lun.Path = p.target.name, p.name
+		if st.State == initiator.PathUnconfirmed {
+			lun.Reason = v.unconfirmedReason(p, st)
+		}
 	}
 	if st.Disk != "" && v.isDetached(v.snapshot.Disk(st.Disk).Info) {
-		lun.Device, lun.State, lun.Reason, lun.Unproven = "", control.LUNDetached, "srpd attach "+string(st.Disk), false
+		lun.Device, lun.State, lun.Reason = "", control.LUNDetached, "srpd attach "+string(st.Disk)
 	}
 	return lun
 }
@@ -169,7 +171,7 @@ func (v view) describeDevice(st engine.DiskStatus, mounts map[string][]string) c
 		UnflushedBytes: st.UnflushedBytes, BufferBytes: st.BufferBytes, Replays: st.Replays,
 		Mounts: []string{}, Paths: []control.PathLUN{}, IO: map[string]control.IO{}, State: control.DeviceUp,
 		Sharing: sharingWord(st.Policy.Sharing), UnflushedWrites: st.Policy.Cache.String(), Fence: st.Policy.Fence.String(),
-		Conflicts: st.Conflicts, Lost: st.Lost, LossReason: st.Loss.Reason, MissingBytes: st.MissingBytes,
+		Conflicts: st.Conflicts, Lost: st.Lost, LossReason: st.Loss.Reason,
 	}
 	out.Alias, out.Queued, out.Geometry = v.devices[st.ID].alias, st.Queued, control.Geometry(st.Geometry)
 	if st.State == initiator.DiskHolding || st.State == initiator.DiskFailing {
@@ -179,7 +181,7 @@ func (v view) describeDevice(st engine.DiskStatus, mounts map[string][]string) c
 		out.LostAt = ago(st.LostFor)
 	}
 	if st.Twin {
-		out.Twin = "another disk has the same serial and designators, but other data; " + initiator.TwinCure
+		out.Twin = "another disk has the same serial and designators; " + initiator.TwinCure
 	}
 	for op, s := range st.Ops {
 		out.IO[opNames[op]] = control.IO{

@@ -83,6 +83,8 @@ func percentile(all []time.Duration, p int) (microseconds float64) {
 
 // duringLogout logs out of target a, and runs f while the last flush is under way.
 func (s *site) duringLogout(f func()) {
+	s.reload("unflushed_writes = 'trust'")
+	s.writeAndLeave()
 	flushing := make(chan struct{}, 1)
 	s.loop.Call(func() {
 		s.target.Intercept = func(c sim.Command) sim.Fault {
@@ -118,7 +120,7 @@ func TestLogoutClosesADiskFoundMeanwhile(t *testing.T) {
 	s.model.read(func() { sessions = sessionsOf(s.model.targets[0].paths) })
 	s.duringLogout(func() {
 		s.loop.Call(func() { s.target.AddLUN(2, sim.LUNConfig{Serial: "third"}) })
-		for _, done := range s.engine.Rescan(sessions) {
+		for _, done := range s.engine.Rescan(sessions, false) {
 			<-done
 		}
 		if n := len(s.engine.Snapshot().Disks); n != 3 {

@@ -28,7 +28,7 @@ func (d *Daemon) Stop() {
 	inKernel := d.orphans()
 	for id, dev := range d.model.devices {
 		// The next daemon can see for itself who has a kernel device open.
-		s.unused[id] = !inKernel[id].exist() && !d.ledger.inUse(id)
+		s.unused[id] = !inKernel[id].exist() && !d.inUse(id)
 		all.Go(func() { s.quiesce(id, dev) })
 	}
 	if d.watcher == nil { // It never started, so it has nothing to leave.
@@ -68,33 +68,25 @@ func (s *shutdown) quiesce(id initiator.DiskID, dev device) {
 	}
 }
 
-// handOver marks the disks first, so that writes which then cannot be saved count as lost.
+// handOver records the stop, for a daemon that finds no record of a disk, as after a reboot.
 func (s *shutdown) handOver(remains map[initiator.DiskID]engine.Remains) {
-	u := state.Unflushed{
-		Disks: map[initiator.DiskID]initiator.Leftovers{}, Witnesses: map[initiator.DiskID][]initiator.Witness{}, Unused: s.unused,
-	}
-	marks, unflushed := s.model.pendingMarks(), 0
+	u := state.Unflushed{Disks: map[initiator.DiskID]state.Leftovers{}, Unused: s.unused}
+	marks, kept := s.model.pendingMarks(), 0
 	for id, r := range remains {
 		if s.model.remembers(id) {
-			u.Disks[id], u.Witnesses[id], marks[id] = r.Leftovers, r.Evidence.Witnesses, markOf(r.Lost, r.LossReason, len(r.Writes) > 0)
-			unflushed += min(len(r.Writes), 1)
+			u.Disks[id], marks[id] = state.Leftovers{Leftovers: r.Leftovers, Lost: r.Lost}, markOf(r.Lost, r.LossReason, r.Kept)
+		}
+		if r.Kept {
+			kept++
 		}
 	}
 	if err := s.store.SetMarks(marks); err != nil {
 		s.log.Error("a loss may be forgotten", zap.Error(err))
 	}
-	err := s.store.SaveUnflushed(u)
-	switch {
-	case unflushed == 0 && err != nil:
-		s.log.Warn("the next daemon cannot know that this one stopped cleanly, so it will fence", zap.Error(err))
-	case err != nil:
-		s.log.Error("unflushed writes cannot be saved, so the next daemon will fail flushes", zap.Error(err))
-		for id, left := range u.Disks {
-			left.Lost, left.Writes = left.Lost || len(left.Writes) > 0, nil
-			u.Disks[id] = left
-		}
-		_ = s.store.SaveUnflushed(u) // There may be room for the rest.
-	case unflushed > 0:
-		s.log.Warn("some writes could not be flushed; they are saved for the next daemon", zap.Int("disks", unflushed))
+	if err := s.store.SaveUnflushed(u); err != nil {
+		s.log.Warn("after a reboot, the next daemon cannot know that this one stopped cleanly, so it will fence", zap.Error(err))
+	}
+	if kept > 0 {
+		s.log.Warn("some writes could not be flushed; they are kept for the next daemon, until a reboot", zap.Int("disks", kept))
 	}
 }

@@ -16,9 +16,9 @@ const (
 	checkFolderEvery = 5 * time.Second
 )
 
-// work makes rounds until the daemon stops: when woken, after a round that failed, a period after one
-// that asks for it, and when something has been deleted from the state folder.
-func (p *parts) work(woken wake.Signal, period time.Duration, round func() (again bool, err error)) {
+// work makes rounds until the daemon stops: when woken, after a round that failed, and
+// when something has been deleted from the state folder.
+func (p *parts) work(woken wake.Signal, round func() error) {
 	checkFolder := time.NewTicker(checkFolderEvery)
 	defer checkFolder.Stop()
 	var next <-chan time.Time
@@ -37,19 +37,17 @@ func (p *parts) work(woken wake.Signal, period time.Duration, round func() (agai
 			return
 		}
 		began := time.Now()
-		again, err := round()
+		err := round()
 		// However much there is, this takes a small share of the time.
 		rest := 4 * time.Since(began)
-		switch next = nil; {
-		case err != nil:
-			if next = time.After(retryFailed); err.Error() != lastErr {
+		next = nil
+		if err == nil {
+			lastErr = ""
+		} else {
+			if err.Error() != lastErr {
 				p.log.Error("will keep trying", zap.Error(err))
 			}
-			lastErr = err.Error()
-		case again:
-			next, lastErr = time.After(max(period, rest)), ""
-		default:
-			lastErr = ""
+			next, lastErr = time.After(retryFailed), err.Error()
 		}
 		select {
 		case <-time.After(min(max(roundGap, rest), time.Second)):

@@ -57,10 +57,6 @@ func (e *exam) device(d control.Device) {
 		e.add(Fail, "device", fmt.Sprintf("%s may have lost writes, so its flushes fail: %s", name, d.LossReason),
 			fmt.Sprintf(`check what is on it, then "srpd acknowledge %s"`, d.ID))
 	}
-	if d.MissingBytes > 0 {
-		e.add(Warn, "device", fmt.Sprintf("%d unflushed bytes of %s are not on the LUN as this host wrote them", d.MissingBytes, name),
-			`if this host still owns the disk, run "sync" on the device; if another host has taken over, "srpd detach --force"`)
-	}
 	if d.Twin != "" {
 		e.add(Warn, "device", name+" has the same name as another disk", d.Twin)
 	}
@@ -99,6 +95,8 @@ func (e *exam) luns(p control.Path) {
 		switch initiator.PathState(l.State) {
 		case initiator.PathRefused, initiator.PathMissing:
 			e.add(Fail, "path", detail, `restore the target's LUN mapping; if the change is meant, "srpd detach" the old device and "srpd rescan"`)
+		case initiator.PathUnconfirmed:
+			e.add(Warn, "path", fmt.Sprintf("LUN %d on %s is unconfirmed, and has no device", l.LUN, p.Name), l.Reason)
 		case initiator.PathResting:
 			e.add(Warn, "path", detail, "check that controller's backend; srpd uses the path again when it works")
 		default:

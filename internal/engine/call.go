@@ -35,16 +35,16 @@ func (e *Engine) AwaitLogins(ids []SessionID) <-chan LoginOutcome {
 	return outcomes
 }
 
-// Rescan has sessions examine their LUNs again. For each that is up, it gives a channel that closes
-// when the scan has ended, well or not.
-func (e *Engine) Rescan(ids []SessionID) (scans []<-chan struct{}) {
+// Rescan has sessions examine their LUNs again, as Session.Rescan does. For each that is up, it gives a
+// channel that closes when the scan has ended, well or not.
+func (e *Engine) Rescan(ids []SessionID, acceptSwaps bool) (scans []<-chan struct{}) {
 	e.loop.Call(func() {
 		for _, id := range ids {
 			s := e.sessions[id]
 			if s == nil {
 				continue
 			}
-			s.Rescan()
+			s.Rescan(acceptSwaps)
 			if s.Status().State == initiator.SessionUp {
 				done := make(chan struct{})
 				s.AwaitLogin(func(error) { close(done) })
@@ -113,7 +113,7 @@ func (e *Engine) CloseGone(ids []initiator.DiskID) (closed []ClosedDisk) {
 			if st := d.disk.Status(); st.UnflushedBytes == 0 && !st.Lost && !slices.ContainsFunc(st.Paths, mayReturn) {
 				closed = append(closed, e.closeDisk(d))
 				for _, lun := range st.Paths {
-					lun.Session.Rescan()
+					lun.Session.Rescan(false)
 				}
 			}
 		}
@@ -146,13 +146,27 @@ func (e *Engine) Flush(ctx context.Context, id initiator.DiskID) error {
 	}
 }
 
-// Accept takes the LUNs that a disk has refused for the same disk.
-func (e *Engine) Accept(id initiator.DiskID) error {
+// Accept is Disk.Accept. A zero session names no LUN.
+func (e *Engine) Accept(id initiator.DiskID, session SessionID, lun initiator.LUN) error {
 	err := initiator.ErrClosed
 	e.loop.Call(func() {
 		if d := e.disk(id); d != nil {
-			err = d.disk.Accept()
+			err = d.disk.Accept(e.sessions[session], lun)
 		}
 	})
 	return err
+}
+
+// Separate makes an unconfirmed LUN a disk of its own.
+func (e *Engine) Separate(session SessionID, lun initiator.LUN) (id initiator.DiskID, err error) {
+	err = errSessionClosed
+	e.loop.Call(func() {
+		if s := e.sessions[session]; s != nil {
+			var d *initiator.Disk
+			if d, err = s.Separate(lun); err == nil {
+				id = d.Info().ID
+			}
+		}
+	})
+	return id, err
 }

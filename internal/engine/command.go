@@ -75,5 +75,5 @@ func SetEnabled(id SessionID, on bool) Command {
 	return onSession(id, func(s *initiator.Session) { s.SetEnabled(on) })
 }
 
-// Fence holds a disk's I/O until no earlier write can land on it.
+// Fence holds a disk's writes until no earlier write can land on it.
 func Fence(id initiator.DiskID) Command { return onDisk(id, (*initiator.Disk).Fence) }

@@ -58,8 +58,5 @@ func (d *Disk) Extents(offset, length int64, done func([]initiator.Extent)) erro
 	return d.disk.Extents(offset, length, done)
 }
 
-// Fence holds I/O until no write of another process can land on the LUN.
+// Fence holds writes until no write of another process can land on the LUN.
 func (d *Disk) Fence() { d.disk.Fence() }
-
-// FailNextFlush is for a flush whose failure never reached the one who asked for it.
-func (d *Disk) FailNextFlush() { d.disk.FailNextFlush() }

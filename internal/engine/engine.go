@@ -10,6 +10,7 @@ package engine
 import (
 	"math/rand/v2"
 	"sync"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -31,7 +32,9 @@ type Options struct {
 	Twins     []initiator.Twin
 	PoolBytes int64
 	Shared    func(initiator.Target, transport.Endpoint) bool
-	// Registrations is as in initiator.Options too.
+	// So are Registrations, Record and Uptime.
+	Record        func(initiator.DiskID) initiator.RecordFile
+	Uptime        func() time.Duration
 	Registrations map[initiator.DiskID]initiator.Registration
 	// Alias gives a disk's, or nothing, for the log. It runs on the loop, and may be nil.
 	Alias func(initiator.DiskID) string
@@ -76,7 +79,8 @@ func Start(opts Options) (*Engine, error) {
 	}
 	e.initiator = initiator.New(loop, opts.NewDialer(loop), initiator.Options{
 		PoolBytes: opts.PoolBytes, Seed: rand.Uint64(), Log: e.logEvent, Changed: e.changed, Shared: opts.Shared,
-		Twins: opts.Twins, KeepLoss: true, InUse: e.askInUse, Registrations: opts.Registrations, MemoryIsShort: process.MemoryIsShort,
+		Twins: opts.Twins, InUse: e.askInUse, Registrations: opts.Registrations, MemoryIsShort: process.MemoryIsShort,
+		Record: opts.Record, Uptime: opts.Uptime,
 	})
 	return e, nil
 }
@@ -102,7 +106,8 @@ func (e *Engine) Close(save func(map[initiator.DiskID]Remains)) {
 			}
 		}
 		for _, d := range e.initiator.Disks() {
-			remains[d.Info().ID] = Remains{d.Leftovers(), d.Evidence(), d.Status().Loss.Reason}
+			st := d.Status()
+			remains[st.ID] = Remains{d.Leftovers(), st.Lost, st.Loss.Reason}
 		}
 		e.initiator.Close(func() { close(closed) })
 	})

@@ -69,7 +69,6 @@ func collectDevice(m series, d control.Device) {
 	m.gauge("device_buffer_bytes", "Buffer memory that the device has borrowed.", float64(d.BufferBytes))
 	m.counter("device_replays_total", "Replays of unflushed writes after a fault.", float64(d.Replays))
 	collectLoss(m, d.Lost)
-	m.gauge("device_missing_bytes", "Unflushed writes that read back different, and await a replay.", float64(d.MissingBytes))
 	m.with("sharing", d.Sharing).with("unflushed_writes", d.UnflushedWrites).with("fence", d.Fence).
 		gauge("device_settings_info", "The settings in force.", 1)
 	for op, io := range d.IO {

@@ -31,6 +31,9 @@ type Dir struct {
 
 // Open makes the folder if need be, and locks it.
 func Open(path string) (*Dir, error) {
+	if bootID() == "" { // It would pass for another boot's, whose records are discarded.
+		return nil, errors.New("cannot read " + bootIDFile)
+	}
 	dir, err := lock(path)
 	if err != nil {
 		return nil, err

@@ -7,7 +7,7 @@ import (
 	"srpd/initiator"
 )
 
-// A Disk is what a LUN has to prove after a restart.
+// A Disk is what a LUN has to match after a restart.
 type Disk struct {
 	ID          initiator.DiskID `json:"id"`
 	Fingerprint string           `json:"fingerprint"`
@@ -20,16 +20,19 @@ type Disk struct {
 	Serial      string           `json:"serial"`
 	Homes       []Home           `json:"homes"`
 
-	Export    config.Export `json:"export,omitempty"`
-	Aliases   []Name        `json:"aliases,omitempty"`
-	Witnesses []Witness     `json:"witnesses,omitempty"`
+	Export  config.Export `json:"export,omitempty"`
+	Aliases []Name        `json:"aliases,omitempty"`
+
+	// Witnesses are only read, from version 2. They may be a minute old, which is too old for a veto.
+	Witnesses []Witness `json:"witnesses,omitempty"`
 }
 
 // A Home is a LUN on a named path.
 type Home struct {
-	Path     string        `json:"path"`
-	LUN      initiator.LUN `json:"lun"`
-	Unproven bool          `json:"unproven,omitempty"`
+	Path string        `json:"path"`
+	LUN  initiator.LUN `json:"lun"`
+	// Unproven is only read, from version 2. Something has to vouch for such a LUN anew.
+	Unproven bool `json:"unproven,omitempty"`
 }
 
 // A Name is an initiator.Name.
@@ -39,7 +42,7 @@ type Name struct {
 	Serial      string `json:"serial"`
 }
 
-// A Witness is an initiator.Witness that is never sure, since writes go on after it is saved.
+// A Witness is the checksum of a block.
 type Witness struct {
 	Offset  int64  `json:"offset"`
 	Sum     uint32 `json:"crc32c"`
@@ -54,13 +57,10 @@ type Twin struct {
 }
 
 // NewDisk records a disk.
-func NewDisk(i initiator.Info, e initiator.Evidence, kind config.Export, homes []Home) Disk {
+func NewDisk(i initiator.Info, aliases []initiator.Name, kind config.Export, homes []Home) Disk {
 	d := Disk{i.ID, i.Fingerprint, i.BlockBytes, i.SizeBytes, i.ReadOnly, i.WWID, i.Vendor, i.Model, i.Serial, homes, kind, nil, nil}
-	for _, n := range e.Aliases {
-		d.Aliases = append(d.Aliases, Name(n))
-	}
-	for _, w := range e.Witnesses {
-		d.Witnesses = append(d.Witnesses, Witness{w.Offset, w.Sum, w.Written})
+	for _, n := range aliases {
+		d.Aliases = append(d.Aliases, Name{n.Fingerprint, n.WWID, n.Serial})
 	}
 	return d
 }
@@ -76,13 +76,10 @@ func (d Disk) Info() initiator.Info {
 	}
 }
 
-// Evidence gives the rest of it back.
-func (d Disk) Evidence() (e initiator.Evidence) {
+// Names gives the aliases back.
+func (d Disk) Names() (all []initiator.Name) {
 	for _, n := range d.Aliases {
-		e.Aliases = append(e.Aliases, initiator.Name(n))
+		all = append(all, initiator.Name{Fingerprint: n.Fingerprint, WWID: n.WWID, Serial: n.Serial})
 	}
-	for _, w := range d.Witnesses {
-		e.Witnesses = append(e.Witnesses, initiator.Witness{Offset: w.Offset, Sum: w.Sum, Written: w.Written})
-	}
-	return e
+	return all
 }

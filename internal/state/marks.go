@@ -30,7 +30,7 @@ type Standing uint8
 const (
 	// Safe writes are stored, or in a cache that is not known to have failed.
 	Safe Standing = iota
-	// AtRisk writes are known only to the daemon, or to the unflushed file. They are lost with it.
+	// AtRisk writes may be known only to the disk's record, and are lost with it.
 	AtRisk
 	// Lost writes make flushes fail.
 	Lost

@@ -1,6 +1,6 @@
 // Package state is what the daemon keeps on disk: the logins to bring back and the disks that they
-// served (state.go), which of those have lost writes (marks.go), and what a stop leaves to the next
-// daemon (unflushed.go).
+// served (state.go), which of those have lost writes (marks.go), what a stop leaves to the next daemon
+// (unflushed.go), and what even a kill does (records.go).
 package state
 
 import (
@@ -12,6 +12,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"slices"
 	"time"
 
 	"srpd/config"
@@ -21,7 +22,7 @@ import (
 
 const (
 	// Version is that of the state file. Every release reads all earlier ones.
-	Version = 2
+	Version = 3
 
 	fileName = "state.json"
 )
@@ -58,34 +59,34 @@ type Policy struct {
 	FUA                bool              `json:"fua,omitempty"`
 	Trust              bool              `json:"trust,omitempty"`
 	ReadOnly           bool              `json:"read_only,omitempty"`
-	ResumeUnidentified bool              `json:"resume_unidentified,omitempty"`
+	ResumeUnidentified bool              `json:"resume_unidentified,omitempty"` // Only read: every such LUN resumes.
 	Hold               time.Duration     `json:"hold_ns,omitempty"`
 	LUNs               []initiator.LUN   `json:"luns,omitempty"`
 	Sharing            initiator.Sharing `json:"sharing,omitempty"`
-	ReplayAtOnce       bool              `json:"replay_at_once,omitempty"`
+	Replay             bool              `json:"replay_at_once,omitempty"`
 }
 
 // NewPolicy records settings.
 func NewPolicy(s initiator.Settings) *Policy {
 	return &Policy{
-		s.Fence == initiator.FenceNone, s.Unflushed == initiator.UnflushedFUA, s.Unflushed == initiator.UnflushedTrust,
-		s.ReadOnly, s.ResumeUnidentified, s.Hold, s.LUNs, s.Sharing, s.ReplayAtOnce,
+		NoFence: s.Fence == initiator.FenceNone, ReadOnly: s.ReadOnly, Hold: s.Hold, LUNs: s.LUNs, Sharing: s.Sharing,
+		FUA: s.Unflushed == initiator.UnflushedFUA, Trust: s.Unflushed == initiator.UnflushedTrust, Replay: s.Unflushed == initiator.UnflushedReplay,
 	}
 }
 
 // Settings gives the record back.
 func (p Policy) Settings() initiator.Settings {
-	s := initiator.Settings{
-		ReadOnly: p.ReadOnly, ResumeUnidentified: p.ResumeUnidentified, Hold: p.Hold, LUNs: p.LUNs,
-		Sharing: p.Sharing, ReplayAtOnce: p.ReplayAtOnce,
-	}
+	s := initiator.Settings{ReadOnly: p.ReadOnly, Hold: p.Hold, LUNs: p.LUNs, Sharing: p.Sharing}
 	if p.NoFence {
 		s.Fence = initiator.FenceNone
 	}
-	if p.FUA {
+	switch {
+	case p.FUA:
 		s.Unflushed = initiator.UnflushedFUA
-	} else if p.Trust {
+	case p.Trust:
 		s.Unflushed = initiator.UnflushedTrust
+	case p.Replay:
+		s.Unflushed = initiator.UnflushedReplay
 	}
 	return s
 }
@@ -134,17 +135,21 @@ func parse(data []byte) (s State, err error) {
 	if s.Version < 1 {
 		return s, errors.New("it has no version")
 	}
-	if s.Version == 1 {
-		s.migrateFrom1()
+	if s.Version < 3 {
+		s.migrateHomes()
 	}
 	return s, s.check()
 }
 
-// migrateFrom1 doubts every home, because that version merged paths on their names alone.
-func (s State) migrateFrom1() {
+// migrateHomes doubts those of version 1, which merged paths on their names alone. A disk that is
+// left with no proven home is the LUN that it was first found at.
+func (s State) migrateHomes() {
 	for _, d := range s.Disks {
 		for i := range d.Homes {
-			d.Homes[i].Unproven = true
+			d.Homes[i].Unproven = d.Homes[i].Unproven || s.Version == 1
+		}
+		if len(d.Homes) > 0 && !slices.ContainsFunc(d.Homes, func(h Home) bool { return !h.Unproven }) {
+			d.Homes[0].Unproven = false
 		}
 	}
 }

@@ -4,11 +4,13 @@ import (
 	"bytes"
 	"errors"
 	"os"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
 
 	"srpd/initiator"
 )
@@ -43,21 +45,21 @@ func TestVersion1OpensWhole(t *testing.T) {
 		t.Fatal(err)
 	}
 	d := s.Disks[0]
-	s.Disks[0] = NewDisk(d.Info(), d.Evidence(), d.Export, d.Homes)
+	s.Disks[0] = NewDisk(d.Info(), d.Names(), d.Export, d.Homes)
 	s.Registrations = NewRegistrations(s.Keys())
 	s.Targets[0].Policy = NewPolicy(s.Targets[0].Policy.Settings())
 	fresh := open(t, nil)
 	if err := fresh.Save(s); err != nil {
 		t.Fatal(err)
 	}
-	want := strings.NewReplacer(
-		`"version": 1,`, `"version": 2,`,
-		`"lun": 3`, "\"lun\": 3,\n          \"unproven\": true",
-	).Replace(old)
+	want := strings.NewReplacer(`"version": 1,`, `"version": 3,`, "        \"resume_unidentified\": true,\n", "").Replace(old)
 	if diff := cmp.Diff(want, string(read(t, fresh.path(fileName)))); diff != "" {
 		t.Fatal(diff)
 	}
 }
+
+// retired matches what version 3 has no use for. Beside "fua", "replay_at_once" meant nothing.
+var retired = regexp.MustCompile(`,\s*"(resume_unidentified|replay_at_once)": true|,\s*"witnesses": \[[^]]*\]`)
 
 func TestVersion2OpensWhole(t *testing.T) {
 	old := string(read(t, "testdata/v2.json"))
@@ -66,30 +68,47 @@ func TestVersion2OpensWhole(t *testing.T) {
 		t.Fatal(err)
 	}
 	d := s.Disks[0]
-	s.Disks[0] = NewDisk(d.Info(), d.Evidence(), d.Export, d.Homes)
+	s.Disks[0] = NewDisk(d.Info(), d.Names(), d.Export, d.Homes)
 	s.Targets[0].Policy = NewPolicy(s.Targets[0].Policy.Settings())
 	fresh := open(t, nil)
 	if err := fresh.Save(s); err != nil {
 		t.Fatal(err)
 	}
-	if diff := cmp.Diff(old, string(read(t, fresh.path(fileName)))); diff != "" {
+	if diff := cmp.Diff(retired.ReplaceAllString(strings.Replace(old, `"version": 2`, `"version": 3`, 1), ""), string(read(t, fresh.path(fileName)))); diff != "" {
 		t.Fatal(diff)
 	}
 }
 
-func TestReleasedUnflushedFileOpensWhole(t *testing.T) {
-	d, sample := open(t, nil), read(t, "testdata/577923c/unflushed")
-	var f unflushedFile
-	if err := errors.Join(f.decode(sample), os.WriteFile(d.path(unflushedName), sample, 0o600)); err != nil {
-		t.Fatal(err)
+func TestReleasedUnflushedFilesOpenWhole(t *testing.T) {
+	const first, second = "36001405f000000000000000000000000-8235c6cf9637", "36001405ecd0000000000000000000000-0e4fb5518340"
+	nines := func(n int) []initiator.KeptWrite {
+		return []initiator.KeptWrite{{Length: int64(n), Data: bytes.Repeat([]byte{9}, n)}}
 	}
-	setClock(t, strings.TrimSpace(f.Boot), f.Uptime+time.Minute)
-	got, err := d.TakeUnflushed()
-	want := Unflushed{Age: time.Minute, Disks: map[initiator.DiskID]initiator.Leftovers{
-		"36001405f000000000000000000000000-8235c6cf9637": {Writes: []initiator.KeptWrite{{Length: 1024, Data: bytes.Repeat([]byte{9}, 1024)}}},
-	}}
-	if diff := cmp.Diff(want, got); err != nil || diff != "" {
-		t.Fatal(err, diff)
+	for release, want := range map[string]map[initiator.DiskID]Leftovers{
+		"577923c": {first: {Leftovers: initiator.Leftovers{Writes: nines(1024)}}},
+		"3d1b9e1": {
+			first:  {Leftovers: initiator.Leftovers{Fenced: true, Tracked: true, Writes: nines(4096)}},
+			second: {Leftovers: initiator.Leftovers{Fenced: true, Tracked: true}, Lost: true},
+		},
+	} {
+		d, sample := open(t, nil), read(t, "testdata/"+release+"/unflushed")
+		var f unflushedFile
+		if err := errors.Join(f.decode(sample), os.WriteFile(d.path(unflushedName), sample, 0o600)); err != nil {
+			t.Fatal(err)
+		}
+		setClock(t, strings.TrimSpace(f.Boot), f.Uptime+time.Minute)
+		got, err := d.TakeUnflushed()
+		if diff := cmp.Diff(want, got.Disks, cmpopts.IgnoreFields(initiator.KeptWrite{}, "Age")); err != nil || diff != "" || got.Age != time.Minute {
+			t.Errorf("%s: %v, age %v\n%s", release, err, got.Age, diff)
+		}
+	}
+}
+
+func TestRecordsAreOnlyEverInMemory(t *testing.T) {
+	if err := Records("testdata").Prepare(false); err == nil {
+		t.Skip("SKIPPED: the source is on a tmpfs")
+	} else if !strings.Contains(err.Error(), "not on a tmpfs") {
+		t.Fatal(err)
 	}
 }
 
@@ -102,7 +121,7 @@ func setClock(t *testing.T, boot string, up time.Duration) {
 func TestUnflushedWritesOfAnotherBootAreForeverOld(t *testing.T) {
 	d := open(t, nil)
 	setClock(t, "one", time.Second)
-	if err := d.SaveUnflushed(Unflushed{Disks: map[initiator.DiskID]initiator.Leftovers{"a": {}}}); err != nil {
+	if err := d.SaveUnflushed(Unflushed{Disks: map[initiator.DiskID]Leftovers{"a": {}}}); err != nil {
 		t.Fatal(err)
 	}
 	setClock(t, "two", 2*time.Second)
@@ -142,7 +161,7 @@ func TestBadFilesAreReportedAndLeftAlone(t *testing.T) {
 		good[:300]:                           "damaged",
 		good + good:                          "follows its end",
 		"{}":                                 "no version",
-		`{"version": 3, "targets": {"a":1}}`: "from a newer srpd",
+		`{"version": 4, "targets": {"a":1}}`: "from a newer srpd",
 		strings.Replace(good, `"homes"`, `"hones"`, 1): "hones",
 		strings.Replace(good, "dest=", "dets=", 1):     "dets",
 		strings.Replace(good, `"login"`, `"logon"`, 1): "logon",
@@ -165,10 +184,7 @@ func TestFolderIsLocked(t *testing.T) {
 
 func TestUnflushedWritesAreTakenOnce(t *testing.T) {
 	d := open(t, nil)
-	want := map[initiator.DiskID]initiator.Leftovers{
-		"a": {Writes: []initiator.KeptWrite{{Offset: 512, Length: 3, Data: []byte{1, 2, 3}}, {Offset: 4096, Length: 1 << 30}}},
-		"b": {Lost: true, Fenced: true, Tracked: true},
-	}
+	want := map[initiator.DiskID]Leftovers{"abc": {Lost: true}, "b": {Leftovers: initiator.Leftovers{Fenced: true, Tracked: true, Kept: true}}}
 	if err := d.SaveUnflushed(Unflushed{Disks: want}); err != nil {
 		t.Fatal(err)
 	}
@@ -181,7 +197,7 @@ func TestUnflushedWritesAreTakenOnce(t *testing.T) {
 		t.Fatal(again, err)
 	}
 
-	if err := os.WriteFile(d.path(unflushedName), bytes.Replace(saved, []byte{1, 2, 3}, []byte{1, 2, 4}, 1), 0o600); err != nil {
+	if err := os.WriteFile(d.path(unflushedName), bytes.Replace(saved, []byte("abc"), []byte("abd"), 1), 0o600); err != nil {
 		t.Fatal(err)
 	}
 	if got, err := d.TakeUnflushed(); err == nil || got.Disks != nil || d.HasUnflushed() {

@@ -23,19 +23,36 @@ const (
 	unflushedMagic = "srpd unflushed 1\n"
 )
 
-// unflushedFile may gain fields, so long as the zero value of each suits a file without it.
-type unflushedFile struct {
-	Boot      string
-	Uptime    time.Duration
-	Disks     map[initiator.DiskID]initiator.Leftovers
-	Witnesses map[initiator.DiskID][]initiator.Witness
-	Unused    map[initiator.DiskID]bool
+// A gob goes by the names of fields, so these are a stored format. They may gain fields, so long as the
+// zero value of each suits a file without it.
+type (
+	unflushedFile struct {
+		Boot   string
+		Uptime time.Duration
+		Disks  map[string]unflushedDisk
+		Unused map[string]bool
+	}
+	unflushedDisk struct {
+		Lost, Fenced, Tracked, Kept bool
+		// Writes are only read. A LUN's bytes are no longer put on the host's disk.
+		Writes []unflushedWrite
+	}
+	unflushedWrite struct {
+		Offset, Length int64
+		Data           []byte
+		Age            time.Duration
+	}
+)
+
+// Leftovers are those of one disk.
+type Leftovers struct {
+	initiator.Leftovers
+	Lost bool
 }
 
 // Unflushed is what a daemon that stops leaves to the next.
 type Unflushed struct {
-	Disks     map[initiator.DiskID]initiator.Leftovers
-	Witnesses map[initiator.DiskID][]initiator.Witness
+	Disks map[initiator.DiskID]Leftovers
 	// Unused holds the disks that had no user when their export went away with the daemon.
 	Unused map[initiator.DiskID]bool
 	// Age is that of the file, or initiator.Forever if the host has restarted since. Old writes must
@@ -43,10 +60,15 @@ type Unflushed struct {
 	Age time.Duration
 }
 
+const bootIDFile = "/proc/sys/kernel/random/boot_id"
+
 var bootID = sync.OnceValue(func() string {
-	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	id, _ := os.ReadFile(bootIDFile)
 	return string(bytes.TrimSpace(id))
 })
+
+// Uptime reads a clock that all processes of the host share.
+func Uptime() time.Duration { return uptime() }
 
 var uptime = func() time.Duration {
 	var t unix.Timespec
@@ -54,14 +76,18 @@ var uptime = func() time.Duration {
 	return time.Duration(t.Nano())
 }
 
-// SaveUnflushed leaves all of u but its Age for the next daemon.
+// SaveUnflushed leaves all of u but its Age and any Writes for the next daemon.
 func (d *Dir) SaveUnflushed(u Unflushed) error {
 	if len(u.Disks) == 0 {
 		return nil
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	f := unflushedFile{bootID(), uptime(), u.Disks, u.Witnesses, u.Unused}
+	f := unflushedFile{bootID(), uptime(), map[string]unflushedDisk{}, map[string]bool{}}
+	for id, left := range u.Disks {
+		f.Disks[string(id)] = unflushedDisk{Lost: left.Lost, Fenced: left.Fenced, Tracked: left.Tracked, Kept: left.Kept}
+		f.Unused[string(id)] = u.Unused[id]
+	}
 	head := len(unflushedMagic) + sha256.Size
 	buf := bytes.NewBuffer(make([]byte, head))
 	if err := gob.NewEncoder(buf).Encode(f); err != nil {
@@ -71,7 +97,7 @@ func (d *Dir) SaveUnflushed(u Unflushed) error {
 	sum := sha256.Sum256(data[head:])
 	copy(data[copy(data, unflushedMagic):], sum[:])
 	if err := d.write(unflushedName, data); err != nil {
-		return fmt.Errorf("save unflushed writes: %w", err)
+		return fmt.Errorf("record the stop: %w", err)
 	}
 	return nil
 }
@@ -94,7 +120,14 @@ func (d *Dir) TakeUnflushed() (Unflushed, error) {
 	if err := errors.Join(os.Remove(path), d.dir.Sync()); err != nil {
 		return Unflushed{}, err
 	}
-	u := Unflushed{f.Disks, f.Witnesses, f.Unused, initiator.Forever}
+	u := Unflushed{map[initiator.DiskID]Leftovers{}, map[initiator.DiskID]bool{}, initiator.Forever}
+	for id, stored := range f.Disks {
+		left := initiator.Leftovers{Fenced: stored.Fenced, Tracked: stored.Tracked, Kept: stored.Kept}
+		for _, w := range stored.Writes {
+			left.Writes = append(left.Writes, initiator.KeptWrite{Offset: w.Offset, Length: w.Length, Data: w.Data, Age: w.Age})
+		}
+		u.Disks[initiator.DiskID(id)], u.Unused[initiator.DiskID(id)] = Leftovers{left, stored.Lost}, f.Unused[id]
+	}
 	if now := uptime(); strings.TrimSpace(f.Boot) == bootID() && now >= f.Uptime {
 		u.Age = now - f.Uptime
 	}

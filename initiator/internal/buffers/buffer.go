@@ -28,7 +28,7 @@ func (b Buffer) Slice(from, length int64) Buffer {
 // Account is the lender.
 func (b Buffer) Account() *Account { return b.chunk.owner }
 
-// Retain adds a holder: a request, a kept write, a replay or a quarantine.
+// Retain adds a holder: a request or a quarantine.
 func (b Buffer) Retain() Buffer {
 	if b.chunk != nil {
 		b.chunk.runs[b.run].refs++

@@ -32,15 +32,14 @@ type Pool struct {
 
 const shortFor = 100 * time.Millisecond
 
-func (p *Pool) mayGrow() bool {
-	if p.lent >= p.limit || p.now() < p.askAt {
-		return false
-	}
-	if p.MemoryIsShort != nil && p.MemoryIsShort() {
+func (p *Pool) mayGrow() bool { return p.lent < p.limit && !p.HostIsShort() }
+
+// HostIsShort reports whether no more memory should be taken now.
+func (p *Pool) HostIsShort() bool {
+	if p.now() >= p.askAt && p.MemoryIsShort != nil && p.MemoryIsShort() {
 		p.askAt = p.now() + shortFor
-		return false
 	}
-	return true
+	return p.now() < p.askAt
 }
 
 // NewPool returns a pool of limitBytes, of which one account may borrow accountBytes.

@@ -27,6 +27,7 @@ type liveness struct {
 	unackedAt  time.Duration // When a probe left, if nothing has been heard since.
 	movedAt    time.Duration // When a command was last answered, or there was room for one.
 	probes     int
+	roundTrip  time.Duration // Of the latest that was answered.
 	scratch    []*send
 }
 
@@ -78,8 +79,14 @@ func (ch *Channel) probe(now time.Duration) {
 	ch.beginCommand(&p.Task, p, nil, asking, &cdb, ch.session.Timeouts().Command)
 }
 
-func (p *probe) Answered(ch *Channel, _ *srp.Message) { ch.probes-- }
-func (p *probe) Unanswered(ch *Channel, _ bool)       { ch.probes-- }
+// RoundTrip is how long the latest probe took. An idle channel sends one every half path timeout.
+func (ch *Channel) RoundTrip() time.Duration { return ch.roundTrip }
+
+func (p *probe) Answered(ch *Channel, _ *srp.Message) {
+	ch.probes, ch.roundTrip = ch.probes-1, ch.now()-p.sentAt
+}
+
+func (p *probe) Unanswered(ch *Channel, _ bool) { ch.probes-- }
 
 func (p *probe) Overdue(ch *Channel) {
 	switch {

@@ -13,7 +13,7 @@ import (
 )
 
 // Queries ask a target about its LUNs. They use scratch memory of the channel's own, so that
-// recovery needs no buffer from a disk, and an unproven LUN is never shown one.
+// recovery needs no buffer from a disk, and a stranger is never shown one.
 const (
 	// QueryBytes is the longest answer to a query, but for a list of LUNs.
 	QueryBytes = 4096

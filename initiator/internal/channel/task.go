@@ -173,6 +173,16 @@ func (ch *Channel) AnsweredBefore(u *Unit, tag descriptors.Tag) bool {
 	return ch.sent.First(func(t *Task) bool { return t.unit == u && t.tag < tag && t.kind != managing }) == nil
 }
 
+// Oldest is how long the unit's oldest task has been in flight.
+func (ch *Channel) Oldest(u *Unit) time.Duration {
+	if u.inFlight > 0 {
+		if s := ch.sent.First(func(t *Task) bool { return t.unit == u }); s != nil {
+			return ch.now() - s.Request.sentAt
+		}
+	}
+	return 0
+}
+
 // Quarantine takes over one holder of a buffer, until the queue pair is dead.
 func (ch *Channel) Quarantine(b buffers.Buffer) {
 	b.Quarantine()

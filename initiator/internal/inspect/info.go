@@ -87,14 +87,11 @@ func (f *Info) Unfit() string {
 // hex digits of the serial, so "lun-1" and "lun-10" share one.
 //
 // Fingerprints and IDs are stored, and name devices. They must never change for the same LUN.
-func (f *Info) Fingerprint() string { return f.FingerprintWith(f.Serial) }
-
-// FingerprintWith is what the fingerprint would be with another serial.
-func (f *Info) FingerprintWith(serial []byte) string {
-	if !f.Designators.Unique && len(serial) == 0 {
+func (f *Info) Fingerprint() string {
+	if !f.Designators.Unique && len(f.Serial) == 0 {
 		return ""
 	}
-	text := fmt.Appendf(nil, "%x", serial)
+	text := fmt.Appendf(nil, "%x", f.Serial)
 	for _, name := range f.Designators.Unit {
 		text = fmt.Appendf(text, " %x", name)
 	}

@@ -50,7 +50,7 @@ var questions = []question{
 	{name: "READ CAPACITY(10)", cdb: scsi.ReadCapacity10(), length: 8, optional: true,
 		when:  func(f *Info) bool { return f.Ready() && f.Capacity.Bytes == 0 },
 		parse: func(f *Info, b []byte) (err error) { f.Capacity, err = scsi.ParseCapacity10(b); return }},
-	{name: "MODE SENSE", cdb: scsi.ModeSenseCaching(252), length: 252, when: (*Info).Ready, optional: true,
+	{name: "MODE SENSE", cdb: scsi.ModeSenseCaching(scsi.ModeBytes), length: scsi.ModeBytes, when: (*Info).Ready, optional: true,
 		parse: func(f *Info, b []byte) error { f.Mode = scsi.ParseMode(b); return nil }},
 	{name: "INQUIRY for limits", vpd: true, page: scsi.PageLimits, when: (*Info).Ready,
 		parse: func(f *Info, b []byte) error { f.Limits = scsi.ParseLimits(b); return nil }},

@@ -108,3 +108,8 @@ func (r Result) Action() Action {
 
 // Reset reports whether the LUN has been restarted or reset.
 func (s Sense) Reset() bool { return s.Key == UnitAttention && s.Code.ASC() == 0x29 }
+
+// PowerOn reports whether the LUN may have lost its cache. 29/00 does not say whether it was only reset.
+func (s Sense) PowerOn() bool {
+	return s.Key == UnitAttention && (s.Code.ASC() == 0x28 || s.Code == 0x2900 || s.Code == 0x2901 || s.Code == 0x2904)
+}

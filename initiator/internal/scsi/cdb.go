@@ -64,20 +64,34 @@ func ReadCapacity10() CDB { return CDB{0: 0x25} }
 // ModeSenseCaching asks for n bytes of the caching mode page.
 func ModeSenseCaching(n int) CDB { return CDB{0: 0x1a, 2: 0x08, 4: byte(n)} }
 
+// ModeBytes is enough for the caching mode page.
+const ModeBytes = 252
+
+// TurnCacheOff makes a MODE SELECT of the answer to ModeSenseCaching, if that has the whole page.
+func TurnCacheOff(sensed []byte) (cdb CDB, data []byte, ok bool) {
+	if !ParseMode(sensed).CacheKnown {
+		return cdb, nil, false
+	}
+	page := sensed[4+int(sensed[3]):]
+	length := 2 + int(page[1])
+	if length < 3 || length > len(page) {
+		return cdb, nil, false
+	}
+	data = append(make([]byte, 4), page[:length]...)
+	data[4] &^= 0x80 // PS
+	data[6] &^= 0x04 // WCE
+	return CDB{0: 0x15, 1: 0x10, 4: byte(len(data))}, data, true
+}
+
 // SynchronizeCache covers the whole medium.
 func SynchronizeCache() CDB { return CDB{0: 0x35} }
 
 // Read is READ(10), or READ(16) where that cannot reach.
 func Read(lba LBA, blocks uint32) CDB { return transfer(0x28, lba, blocks) }
 
-// Write is WRITE(10), or WRITE(16) where that cannot reach.
-func Write(lba LBA, blocks uint32, fua bool) CDB {
-	c := transfer(0x2a, lba, blocks)
-	if fua {
-		c[1] = 0x08
-	}
-	return c
-}
+// Write is WRITE(10), or WRITE(16) where that cannot reach. It never has the FUA bit, which LIO
+// offers for a disk that has none, and answers with success for a block that it could not store.
+func Write(lba LBA, blocks uint32) CDB { return transfer(0x2a, lba, blocks) }
 
 func transfer(op10 byte, lba LBA, blocks uint32) CDB {
 	if uint64(lba)+uint64(blocks) > 1<<32-1 || blocks > 1<<16-1 {

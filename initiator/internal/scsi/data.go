@@ -230,7 +230,7 @@ func capacity(last uint64, block uint32, thin bool) (Capacity, error) {
 
 // Mode is what MODE SENSE says about writing.
 type Mode struct {
-	ReadOnly, FUA bool
+	ReadOnly bool
 	// CacheKnown is false if the caching page was not there.
 	CacheKnown, WriteCache bool
 }
@@ -240,7 +240,7 @@ func ParseMode(b []byte) Mode {
 	if len(b) < 4 {
 		return Mode{}
 	}
-	m := Mode{ReadOnly: b[2]&0x80 != 0, FUA: b[2]&0x10 != 0}
+	m := Mode{ReadOnly: b[2]&0x80 != 0}
 	b = b[:min(len(b), max(int(b[0])+1, 4))]
 	if at := 4 + int(b[3]); at+3 <= len(b) && b[at]&0x7f == 0x08 {
 		m.CacheKnown, m.WriteCache = true, b[at+2]&0x04 != 0

@@ -126,11 +126,11 @@ func TestParseCapacity(t *testing.T) {
 
 func TestParseMode(t *testing.T) {
 	for b, mode := range map[string]Mode{
-		modeData:                {FUA: true, CacheKnown: true, WriteCache: true},
+		modeData:                {CacheKnown: true, WriteCache: true},
 		"06 00 80 00 88 12 00":  {ReadOnly: true, CacheKnown: true},
 		"03 00 80 00 08 12 00":  {ReadOnly: true}, // The page lies past the stated length.
 		"1f 00 00 ff 08 12 00":  {},
-		"06 00 10 00 0a 0a 00":  {FUA: true},
+		"06 00 10 00 0a 0a 00":  {},
 		"06 00 00 00 48 01 00 ": {}, // A subpage.
 		"1f 00":                 {},
 	} {

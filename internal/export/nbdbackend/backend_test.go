@@ -6,9 +6,7 @@ import (
 	"math"
 	"os"
 	"runtime"
-	"sync"
 	"testing"
-	"time"
 
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
@@ -30,8 +28,6 @@ type stack struct {
 	target *sim.Target
 	id     initiator.DiskID
 	client *os.File
-	// stop closes the engine, and gives what it would leave to the next daemon.
-	stop func() initiator.Leftovers
 }
 
 func (*stack) Path() string { return "test" }
@@ -51,12 +47,8 @@ func newStack(t testing.TB, withFronts bool) *stack {
 	}})
 	must(t, err)
 	s.engine = e
-	s.stop = sync.OnceValue(func() (left initiator.Leftovers) {
-		e.Close(func(all map[initiator.DiskID]engine.Remains) { left = all[s.id].Leftovers })
-		return left
-	})
 	t.Cleanup(func() {
-		s.stop()
+		e.Close(func(map[initiator.DiskID]engine.Remains) {})
 		must(t, fabric.Finish())
 	})
 	must(t, e.Do(engine.Connect(1, "target", s.target.Spec(0), initiator.Settings{})))
@@ -151,30 +143,6 @@ func TestRequestsAllocateNothing(t *testing.T) {
 			})
 		})
 	}
-}
-
-func TestStopKeepsAFlushFailureThatTheClientNeverHeard(t *testing.T) {
-	onEitherLoop(t, func(t *testing.T, s *stack) {
-		await := func(op initiator.Op) {
-			for s.engine.DiskStatus(s.id).Ops[op].Requests == 0 {
-				time.Sleep(time.Millisecond)
-			}
-		}
-		// The client takes no replies, so this one fills the socket.
-		_, err := s.client.Write(header(nbd.OpRead, 1, 0, 1<<20))
-		must(t, err)
-		await(initiator.OpRead)
-		s.disk.Loop().Call(func() { s.target.Port(0).SetBackendDead(true) })
-		_, err = s.client.Write(header(nbd.OpFlush, 2, 0, 0))
-		must(t, err)
-		await(initiator.OpFlush)
-		if st := s.engine.DiskStatus(s.id); st.Ops[initiator.OpFlush].Errors != 1 || st.Lost {
-			t.Fatalf("the flush was to fail with nothing lost: %+v", st)
-		}
-		if !s.stop().Lost {
-			t.Error("the next daemon would let the flush succeed")
-		}
-	})
 }
 
 // BenchmarkWholeWay counts one operation for each request.

@@ -11,7 +11,6 @@ import (
 // socket calls.
 type Conn struct {
 	*nbd.Conn
-	disk *engine.Disk
 }
 
 // Serve serves a disk on a socket, as nbd.Serve does. It and ended run on the engine's loop.
@@ -22,15 +21,7 @@ func Serve(disk *engine.Disk, fd int, limitBytes int64, ended func(nbd.Ending)) 
 		ended(e)
 	})
 	unplace = disk.Place(client{c})
-	return &Conn{c, disk}
-}
-
-// Abort closes the socket now. A flush's failure that the client may have missed is stored at once,
-// because a daemon that is stopping saves its disks' losses in this same turn.
-func (c *Conn) Abort() {
-	if c.Conn.Abort(); c.UntoldFlush() {
-		c.disk.FailNextFlush()
-	}
+	return &Conn{c}
 }
 
 // A client implements engine.Client.

@@ -74,9 +74,6 @@ func (d *device) serve(l link) {
 
 func (d *device) connEnded(e nbd.Ending) {
 	d.conn = nil
-	if e.UnreportedFlush {
-		d.disk.FailNextFlush()
-	}
 	d.unreported, d.disowned = e.Unreported, e.Goodbye
 	if e.Err != nil && !d.stopped && !d.relayed && !d.disowned {
 		d.log.Warn("the kernel dropped its socket; replacing it", zap.Error(e.Err))

@@ -205,9 +205,6 @@ func (s *server) serve(fd int, terms nbd.Terms) {
 	nbd.Enlarge(fd)
 	var c *nbdbackend.Conn
 	c = nbdbackend.Serve(s.disk, fd, clientBytes, func(e nbd.Ending) {
-		if e.UnreportedFlush {
-			s.disk.FailNextFlush()
-		}
 		if e.Err != nil && !errors.Is(e.Err, nbd.ErrHungUp) {
 			s.log.Warn("dropped a client", zap.Error(e.Err))
 		}
@@ -223,10 +220,7 @@ func (s *server) serve(fd int, terms nbd.Terms) {
 }
 
 func (s *server) leave() {
-	// At a stop, the clients that leave are cut off, and will be back.
-	if s.admitted--; s.admitted == 0 && s.admission != stopped {
-		s.disk.LastUserLeft()
-	}
+	s.admitted--
 	if len(s.clients) == 0 {
 		for _, idle := range s.whenIdle {
 			close(idle)

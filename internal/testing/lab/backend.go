@@ -28,7 +28,6 @@ type Backend struct {
 
 	mu            sync.Mutex
 	cache, medium []byte
-	flushes, fuas int
 	holdNext      bool
 	held          func() // Lands and answers the write that is being sat on.
 }
@@ -48,7 +47,7 @@ func (l *Lab) AddBackend(lun int) *Backend {
 		a.Uint64(2, backendBytes)
 		a.Uint64(3, 512)
 		a.Uint64(4, 0)     // No timeout.
-		a.Uint64(5, 1|4|8) // It takes FLUSH and FUA.
+		a.Uint64(5, 1|4|8) // It takes FLUSH, and claims FUA falsely, as LIO does for some disks.
 		a.Uint64(6, 1)     // The device goes when it is disconnected.
 		a.Nested(7, func(list *netlink.AttributeEncoder) error {
 			list.Nested(1, func(item *netlink.AttributeEncoder) error { item.Uint32(1, uint32(pair[1])); return nil })
@@ -119,10 +118,6 @@ func (b *Backend) serve() {
 		case 1:
 			land := func() {
 				copy(b.cache[request.Offset:], data)
-				if request.Flags&1 != 0 {
-					b.fuas++
-					copy(b.medium[request.Offset:], data)
-				}
 				reply(nil)
 			}
 			if b.holdNext {
@@ -131,7 +126,6 @@ func (b *Backend) serve() {
 				land()
 			}
 		case 3:
-			b.flushes++
 			copy(b.medium, b.cache)
 			reply(nil)
 		}
@@ -161,13 +155,6 @@ func (b *Backend) Release() {
 		b.held()
 		b.held = nil
 	}
-}
-
-// Counts says how many flushes and FUA writes have arrived.
-func (b *Backend) Counts() (flushes, fuas int) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.flushes, b.fuas
 }
 
 // Durable returns the block at an offset as a power cut would leave it.

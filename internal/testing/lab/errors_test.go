@@ -12,6 +12,8 @@ import (
 	"srpd/internal/control"
 )
 
+const exclusive = "[defaults]\nsharing = \"exclusive\"\n"
+
 func (l *Lab) wantLogged(words string) {
 	l.Helper()
 	l.Await("the log to say "+words, Patience, func() bool {
@@ -23,7 +25,6 @@ func (l *Lab) wantLogged(words string) {
 
 func (l *Lab) wantLoss(device string) {
 	l.Helper()
-	defer l.Open(device, os.O_RDONLY).Close() // Otherwise the failed flush would end it.
 	l.Refused(Here, "sync "+device, "Input/output error")
 	if !l.Device(device).Lost {
 		l.Fatal("the loss is not shown")
@@ -54,6 +55,11 @@ func TestBadBlockFailsAloneAndAloud(t *testing.T) {
 	}
 
 	// The target's cache takes the write, and reports to one flush only that it cannot store it.
+	if _, err := cached.WriteAt(buf, bad); err == nil || l.Device(devices[1]).Lost {
+		t.Fatalf("a write that cannot be stored gave %v, and %+v", err, l.Device(devices[1]))
+	}
+	l.write(cached, buf, 0)
+	l.Login("--sharing", "exclusive", Spec)
 	l.write(cached, buf, bad)
 	l.wantLoss(devices[1])
 	l.Refused(Here, "srpd doctor", "may have lost writes")
@@ -83,9 +89,9 @@ func TestFullFilesystemUnderALUN(t *testing.T) {
 	l.write(front, buf, 2<<20)
 }
 
-func TestLossOutlivesABystandersFlushAndAKill(t *testing.T) {
+func TestLossOutlivesItsUsersAndAKill(t *testing.T) {
 	l := Start(t, Local)
-	l.Config = "[defaults]\nhold = \"2s\"\n"
+	l.Config = exclusive + "hold = \"2s\"\n"
 	l.Target("target lun 0 16M")
 	device := l.Login(Spec)[0]
 	writer := l.writeAndCutOff(device, Buffer(Block))
@@ -100,7 +106,8 @@ func TestLossOutlivesABystandersFlushAndAKill(t *testing.T) {
 		t.Fatal("the writer's flush succeeded")
 	}
 	l.Must(writer.Close())
-	l.Await("the loss to end with its last user", Patience, func() bool { return !l.Device(device).Lost })
+	l.wantLoss(device)
+	l.Srpd("acknowledge", device)
 	l.Sh("sync $1", device)
 }
 
@@ -122,12 +129,14 @@ func (l *Lab) writeAndCutOff(device string, data []byte) *os.File {
 
 func TestLossIsRecordedInAFullStateFolder(t *testing.T) {
 	l := Start(t, Local)
+	l.Config = exclusive
 	l.Sh("mkdir -p $1; mount -t tmpfs -o size=64k state $1", stateDir)
 	l.Target("target lun 0 16M")
 	device := l.Login(Spec)[0]
 	l.Sh("cat /dev/zero >$1/filler 2>/dev/null || true", stateDir)
 	writer := l.writeAndCutOff(device, Stamp(Buffer(Block), 0, 1))
 	l.Stop(syscall.SIGTERM)
+	l.Sh("rm -r /run/srpd/control-disks") // With the write.
 	l.Target("target on")
 	l.StartDaemon()
 	l.AwaitState(device, control.DeviceUp)
@@ -146,7 +155,8 @@ func TestDeadHeadIsRestedAndComesBack(t *testing.T) {
 	m := l.AddMedium()
 	l.Target(`SERIAL=a1 target disk 0 $1; SERIAL=a1 target disk 1 $2; target hide 0 1; target hide 1 0; target alua 0 0 0; target alua 1 1 1`,
 		m.Map("head0", m.Sound(0, mediumSectors)), m.Map("head1", m.Sound(0, mediumSectors)))
-	device := l.twoPaths()
+	device := l.Login("--name", "pair", Spec)[0]
+	l.Login("--name", "pair", Spec1)
 	load := l.StartLoad(device)
 	load.AwaitProgress()
 	preferredIs := func(state string) func() bool {
@@ -162,7 +172,7 @@ func TestDeadHeadIsRestedAndComesBack(t *testing.T) {
 
 func TestFlappingSpareDoesNotVoidASlowFlush(t *testing.T) {
 	l := Start(t, LocalPair)
-	l.Config = "[defaults]\npath_policy = \"failover\"\n"
+	l.Config = exclusive + "path_policy = \"failover\"\n"
 	m := l.AddMedium()
 	l.Target("target disk 0 $1", m.Map("slow", m.SlowFlushes(2500)))
 	device := l.twoPaths()

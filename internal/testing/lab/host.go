@@ -101,6 +101,9 @@ func runHost() (err error) {
 			return err
 		}
 	}
+	if err := h.buildReleases(); err != nil {
+		return err
+	}
 	tests, err := exec.CommandContext(ctx, h.self, "-test.list=^Test").Output()
 	if err != nil {
 		return err

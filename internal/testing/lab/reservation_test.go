@@ -96,7 +96,7 @@ func TestReservationsBetweenTwoHosts(t *testing.T) {
 	l.Login(Spec1)
 	load := l.StartLoad(device)
 	l.Await("both paths to carry writes", Patience, func() bool {
-		return !slices.ContainsFunc(l.Device(device).Paths, func(p control.PathLUN) bool { return p.State != "up" || p.Unproven })
+		return !slices.ContainsFunc(l.Device(device).Paths, func(p control.PathLUN) bool { return p.State != "up" })
 	})
 	l.wantKeys("a1", 2)
 	l.Target("target off 1")

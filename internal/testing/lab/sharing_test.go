@@ -8,6 +8,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"srpd/internal/control"
 )
@@ -22,42 +23,81 @@ func TestHostThatWasCutOffSparesItsPeer(t *testing.T) {
 	peer := l.Open("/dev/sda", os.O_RDWR)
 	defer peer.Close()
 
-	front := l.writeAndCutOff(device, ours)
-	l.write(peer, theirs, 0)
-	l.Must(peer.Sync())
-	l.Target("target on")
-	l.Await("the read-back", Patience, func() bool { d := l.Device(device); return d.State == control.DeviceUp && d.MissingBytes > 0 })
-	l.Stop(syscall.SIGTERM)
-	l.Must(front.Close())
+	front := l.Open(device, os.O_RDWR)
+	defer front.Close()
+	for name, fault := range map[string][2]string{
+		"an outage": {"target off", "target on"}, "a reset": {":", "sg_reset -N -d /dev/sda"},
+	} {
+		l.write(front, ours, 0)
+		l.Target(fault[0])
+		l.write(peer, theirs, 0)
+		l.Target(fault[1])
+		l.write(front, ours, Block)
+		l.Must(front.Sync())
+		t.Log("after", name)
+		l.expect(front, theirs, 0)
+	}
+
+	// A kill at rest resets nothing.
+	l.Stop(syscall.SIGKILL)
 	l.StartDaemon()
-	l.AwaitState(device, control.DeviceUp)
-	l.Await("the write to be given up", Patience, func() bool { return l.Device(device).Lost })
-	l.wantLoss(device)
-	l.expect(peer, theirs, 0)
-	l.Srpd("acknowledge", device)
+	l.write(front, ours, Block)
+	if d := l.Device(device); d.Paths[0].Fences > 0 || d.Lost {
+		t.Errorf("got %+v", d)
+	}
 }
 
-func TestTwinsNeverShareAWrite(t *testing.T) {
+func TestCloneWaitsForTheOperator(t *testing.T) {
 	l := Start(t, LocalPair)
-	for _, contents := range []string{"/dev/urandom", "/dev/zero"} {
-		l.Target(`for n in 0 1; do head -c 1M $1 >/dev/shm/lun$n; SERIAL=a1 target lun $n 16M; done; target hide 0 1; target hide 1 0`, contents)
-		device := l.Login(Spec)[0]
-		l.Login(Spec1)
-		front, buf := l.Open(device, os.O_RDWR), Buffer(Block)
-		for offset := int64(2 << 20); offset < 2<<20+50*Block; offset += Block {
-			l.write(front, Stamp(buf, offset, 1), offset)
+	l.Target(`for n in 0 1; do SERIAL=a1 target lun $n 16M; done; target hide 0 1; target hide 1 0`)
+	device := l.Login(Spec)[0]
+	front, buf := l.Open(device, os.O_RDWR), Stamp(Buffer(Block), 0, 1)
+	defer front.Close()
+	l.Srpd("login", "--name", "copy", Spec1)
+	for _, command := range []string{"list", "doctor"} {
+		if out := l.Sh("srpd $1 || true", command); Grep(Grep(out, "srpd accept "+device+" copy/1:1"), "srpd attach copy/1:1") == "" {
+			t.Errorf("%s does not give both commands:\n%s", command, out)
 		}
-		l.Must(front.Sync())
-		l.Must(front.Close())
-		if out, err := Here("cmp -i 1M -n 15M /dev/zero /dev/shm/lun1"); err != nil {
-			t.Fatalf("WRONG BYTES: the twin was written: %s", out)
-		}
-		if twin := l.Login(Spec1)[0]; twin == device || !strings.Contains(l.Device(twin).Twin, "vpd_unit_serial") {
-			t.Fatalf("the twin is %s: %+v", twin, l.Device(twin))
-		}
-		l.LogOutAndStop()
-		l.Target("target unlun '*'")
 	}
+
+	l.Target("target off 0")
+	written := make(chan error, 1)
+	go func() { _, err := front.WriteAt(buf, 0); written <- err }()
+	time.Sleep(3 * time.Second) // Time for an initiator that guesses to go wrong.
+	l.Target("target on 0")
+	l.Must(l.receive("the write", written))
+	if out, err := Here("cmp -n 16M /dev/zero /dev/shm/lun1"); err != nil {
+		t.Fatalf("WRONG BYTES: the clone was written: %s", out)
+	}
+	l.Srpd("attach", "copy/1:1")
+	if all := l.Status().Devices; len(all) != 2 || !strings.Contains(all[1].Twin, "vpd_unit_serial") {
+		t.Fatalf("got %+v", all)
+	}
+}
+
+func TestOtherDiskUnderTheOldSerialIsNeverWritten(t *testing.T) {
+	l := Start(t, Local)
+	l.Target("for f in lun0 lun-other; do head -c 8M /dev/urandom >/dev/shm/$f; done; cp /dev/shm/lun-other /dev/shm/lun-copy; target lun 0 8M")
+	device := l.Login(Spec)[0]
+	front := l.Open(device, os.O_RDWR)
+	defer front.Close()
+	l.Stop(syscall.SIGKILL)
+	l.Target("target unlun 0; FILE=/dev/shm/lun-other target lun 0 8M")
+	written := make(chan error, 1)
+	go func() { _, err := front.WriteAt(Buffer(Block), 0); written <- err }()
+	l.StartDaemon()
+	l.wantLogged("none of the data")
+	l.Target("cmp /dev/shm/lun-other /dev/shm/lun-copy; target unlun 0; target lun 0 8M")
+	l.Must(l.receive("the write", written))
+}
+
+func TestUnusedLUNThatIsUnmappedStallsNoScan(t *testing.T) {
+	l := Start(t, Local)
+	l.Target("target luns 0 2 8M")
+	device := l.Login(Spec)[1]
+	l.Target("target unlun 1")
+	l.AwaitState(device, control.DeviceFailing)
+	l.Refused(Here, "dd if="+device+" of=/dev/null count=1", "Input/output error")
 }
 
 func TestReloadMovesATargetUnderItsDevice(t *testing.T) {

@@ -45,12 +45,22 @@ func TestTargetLosesPowerAndCache(t *testing.T) {
 	// The target's page cache is its write cache, and here only a flush empties it.
 	const export = "sysctl -q vm.dirty_writeback_centisecs=0; FILE=/dev/vda target lun 0 512M"
 	l.Target(export)
-	load := l.StartLoad(l.Login(Spec)[0])
-	time.Sleep(time.Second)
-	l.KillPeer()
-	l.BootTarget()
-	l.Target(export)
-	load.AwaitProgress()
+	device := l.Login(Spec)[0]
+	load := l.StartLoad(device)
+	for _, sharing := range []string{"shared", "exclusive"} {
+		if !*useKernel {
+			l.Login("--sharing", sharing, Spec)
+		}
+		time.Sleep(time.Second)
+		l.KillPeer()
+		if sharing == "exclusive" && !*useKernel { // Only the next daemon can replay what this one kept.
+			l.Stop(syscall.SIGKILL)
+			l.StartDaemon()
+		}
+		l.BootTarget()
+		l.Target(export)
+		load.AwaitProgress()
+	}
 	load.Finish()
 }
 

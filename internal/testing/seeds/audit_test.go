@@ -25,7 +25,7 @@ func (w *world) audit() {
 	if w.endFailover(); w.oneIn(8) {
 		w.awaitPaths()
 	}
-	w.awaitTwins(w.active)
+	w.checkTwins(w.active)
 	w.recovered = w.settings.Hold >= initiator.DefaultHold // A short hold can still pass over a lost response.
 	for _, v := range w.volumes {
 		w.readAndFlush(v)
@@ -47,6 +47,7 @@ func (w *world) readAndFlush(v *volume) {
 			} else if tries > 0 {
 				w.clock.RunUntil(time.Second, w.broken)
 			}
+			w.acknowledge(w.active, v)
 			c.begin(op, first, min(v.longest, len(v.blocks)-first), false)
 			w.await("the last requests end", func() bool { return w.busy == 0 })
 		}
@@ -55,7 +56,6 @@ func (w *world) readAndFlush(v *volume) {
 		do(initiator.OpRead, first)
 	}
 	do(initiator.OpFlush, 0)
-	w.checkWitnesses(c.on, v)
 	if kept := c.disk.Status().UnflushedBytes; kept != 0 {
 		w.failf("%d bytes are still kept after a flush", kept)
 	}

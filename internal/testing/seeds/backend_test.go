@@ -5,6 +5,9 @@ package seeds
 import sim "srpd/internal/testing/simtarget"
 
 func (w *world) spoilBlocks() {
+	if w.impostors {
+		return // A block that cannot be read does not differ.
+	}
 	v := w.volume("bad blocks")
 	first := w.rand.IntN(pick(w, 4, len(v.blocks)))
 	v.lun.Damage(int64(first*v.blockBytes), int64((1+w.rand.IntN(3))*v.blockBytes), pick(w, sim.Unreadable, sim.Unwritable, sim.Unreadable|sim.Unwritable))
@@ -22,7 +25,7 @@ func (w *world) failWriteBack() {
 	}
 }
 
-// noteAbort ends failed write-backs for good: the host may no longer listen for the one report of them.
+// noteAbort ends failed write-backs for a host that keeps no writes: it may no longer listen for the one report of them.
 func (v *volume) noteAbort() {
 	if !v.aborted && v.writeBackFails {
 		v.lun.Mend()

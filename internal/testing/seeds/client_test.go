@@ -28,6 +28,8 @@ type volume struct {
 	aborted, writeBackFails bool
 	// Reads that begin before blindUntil may overtake the news that the cache was lost.
 	blindUntil time.Duration
+	// reserved says that a host outside the simulation keeps both from writing.
+	reserved bool
 }
 
 // A client keeps one request going at a time.
@@ -128,7 +130,7 @@ func (c *client) Ready() {
 	if c.op == initiator.OpRead || c.op == initiator.OpFlush {
 		c.since = v.tick()
 	} else {
-		c.change = v.begin(c.op, c.first, c.count)
+		c.change, c.on.wrote = v.begin(c.op, c.first, c.count), true
 		c.since = c.change.start
 	}
 	if c.op == initiator.OpWrite {
@@ -171,22 +173,27 @@ func (c *client) Done(err error) {
 		return
 	}
 	c.judge(err)
-	durable := c.fua || w.settings.CacheRule() == initiator.CacheFUA && (c.op == initiator.OpWrite || c.op == initiator.OpZero)
+	durable := c.fua || w.settings.CacheRule() == initiator.UnflushedFUA && (c.op == initiator.OpWrite || c.op == initiator.OpZero)
 	if c.change != nil {
 		v.finish(c.change, err == nil, durable)
 	}
 	switch {
 	case err != nil:
 		if c.op == initiator.OpFlush && !errors.Is(err, initiator.ErrClosed) {
-			v.flushFailed()
+			if v.flushFailed(); w.oneIn(2) {
+				w.acknowledge(c.on, v)
+			}
 		}
 	case c.op == initiator.OpFlush:
+		if c.on.lossStands[v.id] {
+			w.failf("wrong data: a flush of lun %d succeeded though its loss was never acknowledged", v.number)
+		}
 		if w.pair.guard != bySharing { // There, every write is checked as it ends.
 			w.checkMedium(v, "a flush", 0, len(v.blocks), c.since, afterFlush)
 			v.flushed(c.since)
 		}
 	case durable:
-		w.checkMedium(v, "a FUA write", c.first, c.count, v.tick(), afterLoss)
+		w.checkMedium(v, "a write that is answered as stored", c.first, c.count, v.tick(), afterLoss)
 	case c.op == initiator.OpRead:
 		c.checkRead()
 		if !w.healed && w.oneIn(8) { // A slow reader: its buffers must stay as they are.

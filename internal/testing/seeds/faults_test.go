@@ -25,16 +25,18 @@ func (w *world) loneEvents() []func(*world) {
 	events := []func(*world){
 		(*world).cut, (*world).disconnect, (*world).logout, (*world).silence, (*world).outage,
 		(*world).refuseLogins, (*world).stall, (*world).starve, (*world).attention, (*world).grow,
-		(*world).maintain, (*world).upgrade, (*world).strandWrite, (*world).strandWrite,
+		(*world).maintain, (*world).kill, (*world).kill, (*world).strandWrite, (*world).strandWrite,
 	}
-	// Each pair would be a documented gap, or would rightly adopt the stranger as a new disk.
-	if w.crashes || w.settings.Unflushed == initiator.UnflushedFUA {
-		events = append(events, (*world).crash)
+	if !w.impostors {
+		events = append(events, (*world).crashHost) // Its devices would not be open afterwards.
 	}
-	if !w.crashes {
+	if !w.trusting {
 		events = append(events, (*world).restart, (*world).powerCut, (*world).powerCycleLUN, (*world).ambush, (*world).ambush, (*world).blink)
 	}
-	if w.oneIn(2) {
+	// A rescan would rightly make a new disk of a stranger.
+	if w.impostors {
+		events = append(events, (*world).swapOffline, (*world).swapOffline)
+	} else if w.oneIn(2) {
 		events = append(events, (*world).swapOffline, (*world).swapLive)
 	} else if events = append(events, (*world).rescan, (*world).renumber); w.mode == multipath {
 		events = append(events, (*world).replaceSession)
@@ -56,7 +58,7 @@ func (w *world) storm() {
 	} else {
 		events = w.loneEvents()
 	}
-	if events = some(w, events); !w.crashes && w.oneIn(6) { // These races are narrow, so give them room.
+	if events = some(w, events); !w.trusting && w.oneIn(6) { // These races are narrow, so give them room.
 		events = []func(*world){(*world).ambush, (*world).ambush, (*world).powerCycleLUN}
 	}
 	for range 1 + w.rand.IntN(10) {
@@ -72,7 +74,7 @@ func (w *world) storm() {
 	}
 
 	w.weather.mishaps = some(w, mishaps)
-	if w.oneIn(10) {
+	if !w.impostors && w.oneIn(10) {
 		w.weather.mishaps = append(w.weather.mishaps, (*world).failForGood)
 	}
 	w.weather.rarity = pick(w, 5, 20, 100, 100, 1000, 1000)
@@ -124,6 +126,7 @@ func (w *world) heal() {
 	}
 	for _, v := range w.volumes {
 		v.lun.Mend()
+		w.release(v)
 		w.swapBack(v)
 	}
 }

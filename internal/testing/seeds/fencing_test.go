@@ -26,9 +26,7 @@ func (w *world) startFencing() {
 		initiator.ExclusiveAccessRegistrantsOnly, initiator.WriteExclusiveAllRegistrants)
 	f.fenced = make([]*host, len(w.volumes))
 	for _, r := range w.routes[len(w.hosts):] {
-		if !slices.ContainsFunc(r.session.Status().Paths, func(p initiator.PathStatus) bool { return p.Proven }) {
-			r.session.SetEnabled(w.oneIn(2)) // Some paths are registered only later.
-		}
+		r.session.SetEnabled(w.oneIn(2)) // Some paths are registered only later.
 	}
 	left := len(w.hosts)
 	for _, h := range w.hosts {
@@ -132,13 +130,9 @@ func (w *world) activateOnceOpen(h *host) {
 	}
 }
 
-func (w *world) keysForbidReplay() bool {
-	return w.pair.guard == byKeys || w.pair.guard == byFencing && w.settings.Sharing == ""
-}
-
 // storeKeys may leave them out of date after a crash.
-func (w *world) storeKeys(h *host, orderly bool) {
-	if w.pair.guard == byFencing && (orderly || w.oneIn(2)) {
+func (w *world) storeKeys(h *host) {
+	if w.pair.guard == byFencing && w.oneIn(2) {
 		h.storedKeys = h.in.Registrations()
 	}
 }

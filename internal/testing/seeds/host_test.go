@@ -3,7 +3,7 @@ package seeds
 // A host is one srpd, and what an operator or the kernel does to it.
 
 import (
-	"hash/crc32"
+	"cmp"
 	"slices"
 	"strings"
 	"time"
@@ -20,6 +20,11 @@ type host struct {
 	// By volume. A disk is nil between two initiators.
 	disks      []*initiator.Disk
 	lossSerial []uint64
+	lossStands []bool
+
+	records    map[initiator.DiskID]*initiator.HeapRecord
+	toldOf     map[*volume]bool // Its reservation.
+	wrote      bool
 	twinRoute  *route // Nil until the host logs in to the twins' target.
 	readOnly   bool
 	storedKeys map[initiator.DiskID]initiator.Registration
@@ -55,11 +60,16 @@ func (w *world) connect(h *host, twins []initiator.Twin) {
 	if w.trace != nil {
 		options.Log = func(e initiator.Event) { w.trace("%s: %s", h.name, e.Message) }
 	}
-	if w.pair.guard == byClosing {
-		options.InUse = func(_ *initiator.Disk, answer func(bool)) {
-			open := h == w.active
-			w.clock.After(w.upTo(20*time.Millisecond), func() { answer(open) })
-		}
+	if h.records == nil {
+		h.records, h.toldOf = map[initiator.DiskID]*initiator.HeapRecord{}, map[*volume]bool{}
+	}
+	options.Record = func(id initiator.DiskID) initiator.RecordFile {
+		h.records[id] = cmp.Or(h.records[id], &initiator.HeapRecord{})
+		return h.records[id]
+	}
+	options.InUse = func(_ *initiator.Disk, answer func(bool)) {
+		open := w.serves(h) || w.impostors || w.seed%2 == 0
+		w.clock.After(w.upTo(20*time.Millisecond), func() { answer(open) })
 	}
 	h.in = initiator.New(w.clock, w.fabric, options)
 	for _, r := range h.allRoutes() {
@@ -76,16 +86,16 @@ func (w *world) noticeLoss(h *host, v *volume) {
 	if loss.Serial == h.lossSerial[v.id] {
 		return
 	}
-	if !v.hurt && !v.lost && !w.keysForbidReplay() && w.clock.Now()-w.began < w.settings.Hold {
+	if w.settings.CacheRule() == initiator.UnflushedFUA || !v.hurt && !v.lost && w.clock.Now()-w.began < w.settings.Hold {
 		w.failf("lun %d reports a loss without cause: %s", v.number, loss.Reason)
 	}
-	h.lossSerial[v.id], v.lost = loss.Serial, true
+	h.lossSerial[v.id], h.lossStands[v.id], v.lost = loss.Serial, true, true
 	v.doubt()
 }
 
 func (w *world) rescan() {
 	if r := w.route("rescan"); r.usable() {
-		r.session.Rescan()
+		r.session.Rescan(true)
 	}
 }
 
@@ -118,124 +128,102 @@ func (w *world) replaceSession() {
 	})
 }
 
-func (w *world) upgrade() { w.takeOver(pick(w, w.hosts...), true) }
-func (w *world) crash()   { w.takeOver(pick(w, w.hosts...), false) }
-
-// A record is what the daemon stores about a disk.
-type record struct {
-	info     initiator.Info
-	left     initiator.Leftovers
-	evidence initiator.Evidence
-	homes    map[*route]initiator.Home
+// acknowledge is the operator's answer to a loss, which gives up the writes that it may have cost.
+func (w *world) acknowledge(h *host, v *volume) {
+	if w.noticeLoss(h, v); h.disks[v.id] != nil && h.disks[v.id].Status().Lost {
+		v.flushFailed()
+		h.disks[v.id].AcknowledgeLoss()
+		h.lossStands[v.id] = false
+	}
 }
 
-func (w *world) record(h *host, v *volume, orderly bool) record {
-	d := h.disks[v.id]
-	status := d.Status()
-	rec := record{info: status.Info, evidence: d.Evidence(), homes: map[*route]initiator.Home{}}
-	if orderly {
-		rec.left = d.Leftovers()
-	} else {
-		rec.left.Lost = status.Lost || status.AtRisk
-		for i := range rec.evidence.Witnesses {
-			rec.evidence.Witnesses[i].Sure = false // The record is older than the last write.
-		}
-	}
-	v.lost = v.lost || rec.left.Lost && !orderly
-	number := pick(w, v.number, v.firstNumber) // The record may be out of date.
+// kill is a stop too, but for the flush that a stop would try.
+func (w *world) kill()      { w.takeOver(pick(w, w.hosts...), false) }
+func (w *world) crashHost() { w.takeOver(pick(w, w.hosts...), true) }
+
+// A stored is what the daemon's state folder says of a disk.
+type stored struct {
+	initiator.DiskStatus
+	homes map[*route]initiator.LUN
+}
+
+func (w *world) store(h *host, v *volume) stored {
+	s := stored{h.disks[v.id].Status(), map[*route]initiator.LUN{}}
+	number := pick(w, v.number, v.firstNumber) // It may be out of date.
 	for _, r := range h.allRoutes() {
-		i := slices.IndexFunc(status.Paths, func(p initiator.PathStatus) bool { return p.Session == r.session })
-		if i >= 0 || r != h.twinRoute {
-			rec.homes[r] = initiator.Home{LUN: number, Unproven: (i < 0 || !status.Paths[i].Proven) && w.sabotage != noProof}
+		if slices.ContainsFunc(s.Paths, func(p initiator.PathStatus) bool { return p.Session == r.session }) {
+			s.homes[r] = number
 		}
 	}
-	return rec
+	return s
 }
 
-func (w *world) takeOver(h *host, orderly bool) {
+func (w *world) takeOver(h *host, rebooted bool) {
 	if h.in == nil {
 		return
 	}
-	w.note("fault: %s ends, orderly=%v", h.name, orderly)
-	var records []record
+	w.crashed = w.crashed || rebooted
+	w.note("fault: %s ends, rebooted=%v", h.name, rebooted)
+	var all []stored
 	for _, v := range w.volumes {
 		w.noticeLoss(h, v)
-		w.checkWitnesses(h, v)
-		records = append(records, w.record(h, v, orderly))
+		all = append(all, w.store(h, v))
+		if rebooted && w.serves(h) {
+			v.flushFailed() // No client is left to ask for a flush.
+		}
 		h.disks[v.id], h.lossSerial[v.id] = nil, 0
 	}
 	old, twins := h.in, h.in.Twins()
-	w.storeKeys(h, orderly)
+	w.storeKeys(h)
 	h.in, h.retired = nil, append(h.retired, old)
 	old.Close(func() {
 		w.clock.After(w.upTo(100*time.Millisecond), func() {
 			w.note("%s takes over", h.name)
+			if rebooted {
+				clear(h.records)
+			}
 			w.connect(h, twins)
-			for i, rec := range records {
-				h.disks[i] = w.adopt(h, rec)
+			for i, s := range all {
+				h.disks[i] = w.adopt(h, s, rebooted)
 			}
 		})
 	})
 }
 
-func (w *world) adopt(h *host, rec record) *initiator.Disk {
+func (w *world) adopt(h *host, s stored, rebooted bool) *initiator.Disk {
 	var homes []initiator.Home
 	for _, r := range h.allRoutes() {
-		if home, known := rec.homes[r]; known {
-			home.Session = r.session
-			homes = append(homes, home)
+		if lun, known := s.homes[r]; known {
+			homes = append(homes, initiator.Home{Session: r.session, LUN: lun})
 		}
 	}
-	d, err := h.in.Adopt(rec.info, homes, rec.left)
+	d, err := h.in.Adopt(s.Info, s.Aliases, homes, initiator.Leftovers{Tracked: true})
 	if err != nil {
 		w.failf("adopt: %v", err)
 	}
-	d.RestoreEvidence(rec.evidence)
+	if rebooted && s.Lost {
+		d.RecordLoss(s.Loss.Reason)
+	}
 	return d
 }
 
-var (
-	castagnoli = crc32.MakeTable(crc32.Castagnoli)
-	blankSum   = crc32.Checksum(make([]byte, 512), castagnoli)
-)
-
-// checkWitnesses holds a lone host to the blocks that it says are on the medium for sure. It
-// counts those that are enough to prove a path.
-func (w *world) checkWitnesses(h *host, v *volume) (sure int) {
-	if w.unfenced || len(w.hosts) > 1 || v.writeBackFails {
-		return 0
-	}
-	for _, witness := range h.disks[v.id].Evidence().Witnesses {
-		// A trim is not flushed, so a block that reads as zeroes may yet get its bytes back.
-		if !witness.Sure || witness.Sum == blankSum && v.lun.Config().Thin {
-			continue
-		}
-		if witness.Written && witness.Sum != blankSum && witness.Offset > 0 {
-			sure++
-		}
-		if v.lun.PeekMedium(v.scratch, witness.Offset); crc32.Checksum(v.scratch[:512], castagnoli) != witness.Sum {
-			w.failf("lun %d does not hold its witness at block %d", v.number, witness.Offset/int64(v.blockBytes))
-		}
-	}
-	return sure
-}
-
-// vouch is the operator's word for a LUN whose witnesses have all been overwritten or lost.
+// vouch is the operator's word for a LUN that has moved, or that the peer has rewritten.
 func (w *world) vouch() {
-	for _, h := range w.hosts {
+	for _, r := range w.routes {
 		for _, v := range w.volumes {
-			d := h.disks[v.id]
-			if d == nil {
-				continue
+			if !r.usable() {
+				break
 			}
-			paths := d.Status().Paths
-			if slices.ContainsFunc(paths, func(p initiator.PathStatus) bool {
-				return p.LUN == v.number && strings.Contains(p.Reason, "not the data") && w.checkWitnesses(h, v) == 0
-			}) && !slices.ContainsFunc(paths, func(p initiator.PathStatus) bool {
-				return p.Proven && p.State == initiator.PathUp || h.twinRoute != nil && p.Session == h.twinRoute.session
-			}) {
-				err := d.Accept()
-				w.note("lun %d: the operator of %s accepts it: %v", v.number, h.name, err)
+			d := r.host.disks[v.id]
+			for _, p := range r.session.Status().Paths {
+				vetoed := strings.Contains(p.Reason, "none of the data")
+				if p.LUN != v.number || !vetoed && (p.Disk == d || p.State != initiator.PathUnconfirmed && p.State != initiator.PathRefused) {
+					continue
+				}
+				if vetoed && len(w.hosts) == 1 && !w.impostors && !w.unfenced && !v.hurt && !v.lost && !w.crashed {
+					w.failf("lun %d is vetoed, though only this host writes it", v.number)
+				}
+				w.note("lun %d: the operator of %s accepts it: %v", v.number, r.host.name, d.Accept(r.session, p.LUN))
 			}
 		}
 	}

@@ -3,6 +3,7 @@ package seeds
 import (
 	"time"
 
+	"srpd/initiator"
 	sim "srpd/internal/testing/simtarget"
 	"srpd/transport"
 )
@@ -29,14 +30,17 @@ var mishaps = []func(*world, sim.Command, *sim.Fault){
 
 func (w *world) intercept(c sim.Command) (f sim.Fault) {
 	v := w.volumeAt(c.LUN)
-	if v != nil && c.Op == sim.OpAbortTask {
+	if v != nil && c.Op == sim.OpAbortTask && w.trusting {
 		v.noteAbort()
+	}
+	if v != nil {
+		w.checkReset(c, v)
 	}
 	if w.healed {
 		return f
 	}
-	// These two are all that tells the initiator of a lost cache or LUN, so they are never dropped.
-	if c.Refusal == sim.SensePowerOn || c.Refusal == sim.SenseNoLUN {
+	// Only these tell of a swap, or keep a read from missing a write that was answered early.
+	if c.Refusal == sim.SensePowerOn && w.settings.CacheRule() != initiator.UnflushedFUA || c.Refusal == sim.SenseNoLUN {
 		if c.Refusal == sim.SensePowerOn && v != nil && v.cached && w.oneIn(3) {
 			f.Reply = w.upTo(10 * time.Millisecond)
 			v.blindUntil = max(v.blindUntil, w.clock.Now()+f.Reply)
@@ -97,8 +101,8 @@ func (w *world) refuseForNow(c sim.Command, f *sim.Fault) {
 		f.Status = pick(w, sim.StatusBusy, sim.StatusTaskSetFull, sim.StatusTaskAborted)
 	case 1:
 		f.Sense = pick(w, sim.SenseAborted, sim.SenseBecomingReady)
-		if v := w.volumeAt(c.LUN); v != nil && f.Sense == sim.SenseAborted && (c.FUA || c.Op == sim.OpSyncCache) {
-			v.hurt = true // Writes that are not kept, or are handed to another process, are not written again.
+		if v := w.volumeAt(c.LUN); v != nil && f.Sense == sim.SenseAborted && c.Op == sim.OpSyncCache && w.trusting {
+			v.hurt = true // Writes that are not kept are not written again.
 		}
 	default:
 		if c.Op.IsRead() || c.Op.IsWrite() {

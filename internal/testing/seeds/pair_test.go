@@ -11,16 +11,14 @@ import (
 	sim "srpd/internal/testing/simtarget"
 )
 
-// A guard is what keeps a pair's passive host from replaying.
+// A guard is what keeps a pair's hosts from overwriting each other.
 type guard uint8
 
 const (
 	alone      guard = iota // There is one host.
-	byIdling                // It does not write or flush while it keeps anything.
-	byClosing               // Nothing has its devices open.
-	byReadOnly              // It is set to read-only.
-	byKeys                  // A host has registered a reservation key.
-	bySharing               // Both hosts are active, and write with FUA.
+	byDefault               // Nothing but the default settings, and that only one has clients.
+	byReadOnly              // Both say "exclusive", and the passive one is set to read-only.
+	bySharing               // Both hosts are active.
 	byFencing               // The other host has preempted it.
 )
 
@@ -37,16 +35,16 @@ func (w *world) serves(h *host) bool { return h == w.active || w.pair.guard == b
 
 func (w *world) buildPair() {
 	if w.pair.guard == alone {
-		w.pair.guard = pick(w, byIdling, byClosing, byClosing, byReadOnly, byKeys, bySharing)
+		w.pair.guard = pick(w, byDefault, byDefault, byReadOnly, bySharing)
 	}
 	s := &w.settings
-	s.Sharing, s.Unflushed, s.Fence, w.unfenced = "", initiator.UnflushedReplay, initiator.FenceLUNReset, false
-	if w.pair.guard == byFencing && !w.oneIn(3) {
-		s.Sharing = initiator.SharingExclusive // Only its preemption then keeps a host from replaying.
+	s.Sharing, s.Fence, w.unfenced = "", initiator.FenceLUNReset, false
+	if w.pair.guard == byReadOnly || w.pair.guard == byFencing && w.oneIn(2) {
+		s.Sharing = initiator.SharingExclusive
 	}
 	if w.pair.guard == bySharing {
 		// A write that has failed may still land, and only its own host fences it.
-		s.Sharing, s.Hold = initiator.SharingShared, initiator.DefaultHold
+		s.Hold = initiator.DefaultHold
 	}
 }
 
@@ -54,14 +52,18 @@ func (w *world) pairEvents() []func(*world) {
 	events := []func(*world){
 		(*world).cut, (*world).disconnect, (*world).logout, (*world).silence, (*world).outage, (*world).stall,
 		(*world).attention, (*world).maintain, (*world).rescan, (*world).strandWrite,
+		(*world).restart, (*world).powerCut, (*world).powerCycleLUN, (*world).ambush, (*world).ambush,
 	}
 	if w.pair.guard != bySharing {
-		events = append(events, (*world).upgrade, (*world).upgrade)
+		events = append(events, (*world).kill, (*world).kill, (*world).unmount)
 	}
-	if !w.crashes {
-		events = append(events, (*world).restart, (*world).powerCut, (*world).powerCycleLUN, (*world).ambush)
+	if w.pair.guard == byDefault {
+		events = append(events, (*world).reserve, (*world).reserve)
+	}
+	if w.impostors && w.twins == nil {
+		events = append(events, (*world).swapOffline, (*world).swapOffline)
 	} else if w.pair.guard != bySharing {
-		events = append(events, (*world).crash)
+		events = append(events, (*world).crashHost)
 	}
 	return events
 }
@@ -120,7 +122,7 @@ func (w *world) failOver() {
 			w.setReadOnly(old, true)
 		}
 		w.when(func() bool {
-			return next.every(func(s initiator.DiskStatus) bool { return s.UnflushedBytes == 0 || w.pair.guard == byKeys })
+			return next.every(func(s initiator.DiskStatus) bool { return s.UnflushedBytes == 0 })
 		}, func() { w.activate(next) })
 	})
 }
@@ -152,7 +154,7 @@ func (w *world) activate(h *host) {
 	w.setReadOnly(h, false)
 	for i, d := range h.disks {
 		d.AcknowledgeLoss() // What it lost as the passive host was excused when it was cut off.
-		h.lossSerial[i] = d.Status().Loss.Serial
+		h.lossSerial[i], h.lossStands[i] = d.Status().Loss.Serial, false
 	}
 	w.stir()
 }
@@ -163,7 +165,54 @@ func (w *world) endFailover() {
 		return
 	}
 	for _, v := range w.volumes {
-		v.lost = true // It may have given up what it kept, as the passive host.
+		v.lost = w.settings.Sharing == initiator.SharingExclusive // It may have given up what it kept, as the passive host.
 	}
 	w.activate(w.pair.cutOff)
+}
+
+// unmount is the flush of a host that has come back to find its peer in charge.
+func (w *world) unmount() {
+	for _, h := range w.hosts {
+		if d := h.disks[w.volume("the passive host flushes").id]; d != nil && !w.serves(h) {
+			d.Flush(func(error) {})
+		}
+	}
+}
+
+// reserve has a third host take a LUN for a while, just as a write is stranded there.
+func (w *world) reserve() {
+	v := w.volume("reserved by a third host")
+	w.strandWrite()
+	w.soon(w.upTo(5*time.Millisecond), func() {
+		if !v.reserved {
+			v.reserved, v.hurt = true, true
+			v.lun.Seize(0xcc, 1, byte(initiator.WriteExclusive))
+			w.briefly(func() { w.release(v) })
+		}
+	})
+}
+
+func (w *world) release(v *volume) {
+	if v.reserved {
+		v.reserved, v.lun.Reservations = false, sim.Reservations{}
+		for _, h := range w.hosts {
+			delete(h.toldOf, v)
+		}
+	}
+}
+
+// checkReset allows none from a host that has only read, or that has just been told of a reservation.
+func (w *world) checkReset(c sim.Command, v *volume) {
+	if _, kind := v.lun.Reservations.Holder(); kind == 0 {
+		w.release(v) // A restart of the target has ended it.
+	}
+	switch h := w.routes[c.Port.Index()].host; {
+	case c.Op == sim.OpReserveIn && c.CDB[1] == 1 && v.reserved:
+		h.toldOf[v] = true
+	case c.Op != sim.OpLUNReset || w.pair.guard == byFencing:
+	case !h.wrote:
+		w.failf("wrong reset: %s has never written", h.name)
+	case h.toldOf[v]:
+		w.failf("wrong reset: %s knows that lun %d is reserved", h.name, v.number)
+	}
 }

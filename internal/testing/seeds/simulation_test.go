@@ -19,6 +19,7 @@ var (
 	seeds     = flag.Uint64("seeds", 300, "how many seeds to run in each mode")
 	firstSeed = flag.Uint64("from", 1, "the first of those seeds")
 	onlySeed  = flag.Uint64("seed", 0, "run only this seed, and print its history")
+	until     = flag.String("until", "", "stop at the first failure that has this text, and pass over others")
 )
 
 func inModes(t *testing.T, test func(*testing.T, mode), modes ...mode) {
@@ -41,14 +42,17 @@ func TestSeeds(t *testing.T) {
 			return
 		}
 		defer debug.SetGCPercent(debug.SetGCPercent(1000)) // The heap is tiny, and turns over with each seed.
-		const enoughFailures = 10
+		enoughFailures := uint64(10)
+		if *until != "" {
+			enoughFailures = 1
+		}
 		var taken, failed atomic.Uint64
 		var workers sync.WaitGroup
 		for range runtime.GOMAXPROCS(0) {
 			workers.Go(func() {
 				for n := taken.Add(1); n <= *seeds && failed.Load() < enoughFailures; n = taken.Add(1) {
 					seed := *firstSeed + n - 1
-					if err := (scenario{seed: seed, mode: m}).run(); err != nil {
+					if err := (scenario{seed: seed, mode: m}).run(); err != nil && strings.Contains(err.Error(), *until) {
 						failed.Add(1)
 						t.Errorf("%v\nreplay: go test ./internal/testing/seeds -run %s -seed %d", err, t.Name(), seed)
 					}
@@ -76,34 +80,6 @@ func TestASeedReplaysExactly(t *testing.T) {
 			seen[first] = true
 		}
 	})
-}
-
-func TestFailsWithADefenceSwitchedOff(t *testing.T) {
-	lone := []mode{singlePath, multipath}
-	for name, test := range map[string]struct {
-		sabotage sabotage
-		modes    []mode
-	}{
-		"fence": {noFence, lone}, "replay": {noReplay, lone}, "identity": {noIdentity, lone},
-		"proof": {noProof, []mode{twoHosts}}, "replay rule": {noReplayRule, []mode{twoHosts}},
-	} {
-		t.Run(name, func(t *testing.T) {
-			inModes(t, func(t *testing.T, m mode) {
-				for seed := range uint64(2000) {
-					err := scenario{seed: seed, mode: m, sabotage: test.sabotage}.run()
-					if err == nil || !strings.Contains(err.Error(), "wrong data") {
-						continue
-					}
-					t.Logf("seed %d: %v", seed, err)
-					if err := (scenario{seed: seed, mode: m}).run(); err != nil {
-						t.Fatalf("the seed also fails with the defence: %v", err)
-					}
-					return
-				}
-				t.Fatal("no seed found wrong data")
-			}, test.modes...)
-		})
-	}
 }
 
 func TestAThousandFlapsLeakNothing(t *testing.T) {

@@ -4,7 +4,6 @@ package seeds
 
 import (
 	"slices"
-	"time"
 
 	"srpd/initiator"
 	sim "srpd/internal/testing/simtarget"
@@ -55,37 +54,14 @@ func (w *world) meetTwins(h *host) {
 	}
 }
 
-// label has each host write once before any fault. Until then nothing tells a LUN from its clone.
-func (w *world) label() {
-	for _, h := range w.hosts {
-		w.active = h
-		for _, v := range w.volumes {
-			c := &client{world: w, volume: v, once: true}
-			c.begin(initiator.OpWrite, w.rand.IntN(len(v.blocks)), 1, true)
-			w.await("the label is written", func() bool { return !c.busy })
-		}
-	}
-}
-
-// awaitTwins has a host write until every twin is a disk of its own.
-func (w *world) awaitTwins(h *host) {
+// checkTwins has the host's every twin wait for the operator.
+func (w *world) checkTwins(h *host) {
 	if h.twinRoute == nil {
 		return
 	}
-	for _, v := range w.volumes {
-		c := v.clients[0]
-		for tries := 0; ; tries++ {
-			paths := h.twinRoute.session.Status().Paths
-			if len(paths) == len(w.volumes) && paths[v.id].Disk != nil && paths[v.id].Disk != h.disks[v.id] {
-				break
-			}
-			if tries > 100 {
-				w.failf("the twin of lun %d has no disk of its own%s", v.number, w.describe())
-			}
-			c.host = h
-			c.begin(initiator.OpWrite, 0, 1, true)
-			w.await("the write ends", func() bool { return !c.busy })
-			w.clock.RunUntil(100*time.Millisecond, w.broken)
-		}
-	}
+	w.poll("every twin is unconfirmed", func() bool {
+		paths := h.twinRoute.session.Status().Paths
+		return len(paths) == len(w.volumes) &&
+			!slices.ContainsFunc(paths, func(p initiator.PathStatus) bool { return p.State != initiator.PathUnconfirmed })
+	})
 }

@@ -16,18 +16,6 @@ import (
 // patience is how long anything may take once the faults have stopped.
 const patience = 5 * time.Minute
 
-// A sabotage takes away one of the initiator's defences, to show that the checks can tell.
-type sabotage uint8
-
-const (
-	intact sabotage = iota
-	noFence
-	noReplay
-	noIdentity
-	noProof      // A path that has the disk's name is recorded as proven.
-	noReplayRule // Both hosts of a pair replay at once.
-)
-
 type mode uint8
 
 const (
@@ -42,10 +30,9 @@ func (m mode) String() string {
 }
 
 type scenario struct {
-	seed     uint64
-	mode     mode
-	sabotage sabotage
-	trace    func(format string, args ...any)
+	seed  uint64
+	mode  mode
+	trace func(format string, args ...any)
 }
 
 // A world is one seed's history.
@@ -70,11 +57,12 @@ type world struct {
 	pause, length time.Duration
 	began         time.Duration // When the faults did.
 	weather       weather
-	crashes       bool // srpd may crash, so the target keeps its cache.
+	trusting      bool // Writes are answered on trust, so the target keeps its cache.
+	impostors     bool // A stranger has the name of the LUN that it replaces.
 	unfenced      bool // Old writes may land at any time, so only foreign bytes are wrong.
 
-	turns, busy, succeeded int
-	healed, recovered      bool
+	turns, busy, succeeded     int
+	crashed, healed, recovered bool
 }
 
 type failure string
@@ -171,7 +159,7 @@ func (w *world) describe() (s string) {
 			status := r.session.Status()
 			s += fmt.Sprintf("\n\tsession %d is %s with %d credits and %d in flight: %v", i, status.State, status.Credits, status.InFlight, status.Err)
 			for _, p := range status.Paths {
-				s += fmt.Sprintf("\n\t\tlun %d is %s %s, proven=%v: %s", p.LUN, p.State, p.Access, p.Proven, p.Reason)
+				s += fmt.Sprintf("\n\t\tlun %d is %s %s: %s", p.LUN, p.State, p.Access, p.Reason)
 			}
 		}
 	}
@@ -219,12 +207,11 @@ func (w *world) chooseSettings() {
 		Hold:           pick(w, initiator.DefaultHold, initiator.DefaultHold, initiator.Forever, time.Second+w.upTo(time.Second)),
 		CommandTimeout: pick(w, 300*time.Millisecond, time.Second, 3*time.Second),
 		PathTimeout:    pick(w, 400*time.Millisecond, initiator.DefaultPathTimeout),
-		Unflushed:      pick(w, initiator.UnflushedReplay, initiator.UnflushedReplay, initiator.UnflushedReplay, initiator.UnflushedFUA),
 		Sharing:        pick(w, "", "", initiator.SharingExclusive),
 		PathPolicy:     pick(w, initiator.LeastBusy, initiator.LeastBusy, initiator.Failover),
 	}
-	if w.crashes = w.oneIn(4); w.crashes && w.oneIn(2) {
-		w.settings.Unflushed = initiator.UnflushedTrust // No cache is lost in such a seed.
+	if w.trusting = w.mode != twoHosts && w.oneIn(10); w.trusting {
+		w.settings.Unflushed = initiator.UnflushedTrust
 	}
 	if w.unfenced = w.oneIn(20); w.unfenced {
 		w.settings.Fence = initiator.FenceNone
@@ -232,15 +219,7 @@ func (w *world) chooseSettings() {
 	if w.mode == twoHosts {
 		w.buildPair()
 	}
-	switch w.sabotage {
-	case noReplayRule:
-		w.settings.ReplayAtOnce = w.pair.guard != bySharing
-	case noFence:
-		w.settings.Fence = initiator.FenceNone
-	case noReplay:
-		w.settings.Unflushed = initiator.UnflushedTrust
-	default:
-	}
+	w.impostors = w.pair.guard != byFencing && w.oneIn(4)
 	w.options = initiator.Options{
 		PoolBytes: pick[int64](w, 0, 1<<20, 3<<20), DiskBytes: pick[int64](w, 0, 0, 1<<20, 2<<20),
 		Seed: w.seed,
@@ -270,12 +249,16 @@ func (w *world) addVolume(i int) *volume {
 	if w.oneIn(100) {
 		blocks, blockBytes = 768, 4096 // Enough to exhaust a small pool.
 	}
+	size := blocks * blockBytes
+	if w.impostors {
+		size *= 4
+	}
 	config := sim.LUNConfig{
-		SizeBytes: int64(blocks * blockBytes), BlockBytes: blockBytes,
+		SizeBytes: int64(size), BlockBytes: blockBytes,
 		Serial:     fmt.Sprint("lun-", i+1),
-		WriteCache: !w.oneIn(6), NoFUA: w.oneIn(4),
-		NVCache: w.oneIn(2),
-		Thin:    !w.oneIn(3), NoUnmap: w.oneIn(4), IgnoreDiscards: w.oneIn(4),
+		WriteCache: !w.oneIn(6),
+		NVCache:    w.oneIn(2),
+		Thin:       !w.oneIn(3), NoUnmap: w.oneIn(4), IgnoreDiscards: w.oneIn(4),
 		MaxTransfer: pick(w, 0, 0, blocks/8, blocks/2), MaxUnmap: pick(w, 0, blocks/4), MaxWriteSame: pick(w, 0, blocks/4),
 		Unsupported: pick(w, nil, nil, nil, []sim.Op{sim.OpWriteSame16}, []sim.Op{sim.OpUnmap, sim.OpReadCapacity16}),
 	}
@@ -286,9 +269,11 @@ func (w *world) addVolume(i int) *volume {
 	if w.oneIn(2) {
 		v.lun.Survives = func(int64) bool { return w.oneIn(2) }
 	}
-	v.cached, v.lun.ErrorLost = config.WriteCache, v.excuseAll
-	if w.pair.guard == byKeys {
-		v.lun.Keys = []uint64{0x5eed}
+	if rest := size - blocks*blockBytes; rest > 0 { // Data that no client changes, for the veto to go by.
+		v.lun.Poke(bytes.Repeat([]byte{0x5a}, rest), int64(size-rest))
+	}
+	if v.cached = config.WriteCache; w.trusting {
+		v.lun.ErrorLost = v.excuseAll
 	}
 	for range 1 + w.rand.IntN(6) {
 		c := &client{world: w, volume: v}
@@ -309,11 +294,11 @@ func (w *world) volumeAt(number initiator.LUN) *volume {
 	return nil
 }
 
-// strangerFor is a LUN that differs from the volume's only in its serial: even the NAA is the same.
+// strangerFor is a LUN that has other data, and differs otherwise only in its serial, if at all.
 func (w *world) strangerFor(v *volume) *sim.LUN {
 	if v.stranger == nil {
 		config := v.lun.Config()
-		if w.sabotage != noIdentity {
+		if !w.impostors {
 			config.Serial += "0"
 		}
 		v.stranger = w.fabric.NewLUN(config)
@@ -323,7 +308,7 @@ func (w *world) strangerFor(v *volume) *sim.LUN {
 }
 
 func (v *volume) fillStranger() {
-	v.stranger.Poke(bytes.Repeat([]byte{0xee}, len(v.blocks)*v.blockBytes), 0)
+	v.stranger.Poke(bytes.Repeat([]byte{0xee}, int(v.stranger.Config().SizeBytes)), 0)
 }
 
 func (w *world) start() {
@@ -334,6 +319,7 @@ func (w *world) start() {
 	for _, h := range w.hosts {
 		for _, p := range h.routes[0].session.Status().Paths {
 			h.disks, h.lossSerial = append(h.disks, p.Disk), append(h.lossSerial, 0)
+			h.lossStands = append(h.lossStands, false)
 		}
 		if n := len(h.in.Disks()); n != len(w.volumes) {
 			w.failf("%d LUNs became %d disks", len(w.volumes), n)
@@ -346,7 +332,9 @@ func (w *world) start() {
 				w.await("the twins are scanned", func() bool { return h.twinRoute.session.Status().Scanned })
 			}
 		}
-		w.label()
+	}
+	if w.impostors {
+		w.clock.RunUntil(500*time.Millisecond, w.broken) // The disks take their samples.
 	}
 	if w.pair.guard == byFencing {
 		w.startFencing()

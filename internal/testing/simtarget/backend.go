@@ -1,7 +1,7 @@
 package simtarget
 
 // What goes wrong behind a LUN, as it does behind a buffered file: a write goes to the cache, and
-// the failure of its write-back is reported to one flush or FUA write, after which the block still
+// the failure of its write-back is reported to one flush, after which the block still
 // reads right and is never stored.
 
 import "slices"
@@ -117,7 +117,7 @@ func (k *task) backendError() Sense {
 	case !k.Op.Modifies():
 	case b.full && k.Op.IsWrite() && l.hasHole(offset, length):
 		return k.failure(SenseNoSpace)
-	case k.FUA && k.takeError(), (k.FUA || !l.config.WriteCache) && b.damaged(offset, length, Unwritable):
+	case !l.config.WriteCache && b.damaged(offset, length, Unwritable):
 		return k.failure(SenseWriteError)
 	}
 	return Sense{}

@@ -14,6 +14,7 @@ type Op uint16
 const (
 	OpTestUnitReady  Op = 0x00
 	OpInquiry        Op = 0x12
+	OpModeSelect6    Op = 0x15
 	OpModeSense6     Op = 0x1a
 	OpStartStop      Op = 0x1b
 	OpReadCapacity10 Op = 0x25

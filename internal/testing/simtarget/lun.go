@@ -17,9 +17,8 @@ type LUNConfig struct {
 	Rotational bool
 	Stopped    bool // It needs START STOP UNIT.
 
-	// WriteCache makes writes volatile until they are flushed. Without it, or with NoFUA, the FUA
-	// bit is refused.
-	WriteCache, NoFUA bool
+	// WriteCache makes writes volatile until they are flushed.
+	WriteCache bool
 	// NVCache keeps SCST's LUN RESET from turning WriteCache on.
 	NVCache bool
 

@@ -233,7 +233,7 @@ func (l *LUN) modeSense(page byte, withDescriptor bool) []byte {
 	if c.ReadOnly {
 		data[2] |= 0x80
 	}
-	if c.WriteCache && !c.NoFUA {
+	if c.WriteCache {
 		data[2] |= 0x10
 	}
 	if withDescriptor {

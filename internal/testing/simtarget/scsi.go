@@ -25,7 +25,7 @@ func (k *task) misuse(problem string) Sense {
 }
 
 func (k *task) check() Sense {
-	if k.Bytes > 0 && k.out != (k.Op.Modifies() || k.Op == OpReserveOut) {
+	if k.Bytes > 0 && k.out != (k.Op.Modifies() || k.Op == OpReserveOut || k.Op == OpModeSelect6) {
 		return k.misuse("its data goes the wrong way")
 	}
 	if k.Op == OpReportLUNs || k.Op == OpInquiry && (k.lun != nil || k.LUN == 0) {
@@ -81,8 +81,8 @@ func (k *task) checkBlocks() Sense {
 			return k.misuse("the CDB and the descriptor disagree, or are empty")
 		case k.Blocks > uint64(c.MaxTransfer):
 			return k.misuse("it is longer than the LUN's limit")
-		case k.FUA && (!c.WriteCache || c.NoFUA):
-			return SenseBadField
+		case k.FUA:
+			return k.misuse("the FUA bit cannot be trusted")
 		}
 	case k.Op == OpWriteSame16:
 		switch {
@@ -123,16 +123,32 @@ func (k *task) execute() Sense {
 		k.residual = min(k.fault.ShortBytes, k.Bytes)
 		n := (k.Bytes - k.residual) / block * block
 		l.Writes++
-		l.store.write(k.data, int64(k.LBA)*int64(block), int64(n), k.FUA || !l.config.WriteCache)
+		l.store.write(k.data, int64(k.LBA)*int64(block), int64(n), !l.config.WriteCache)
 	case k.Op == OpWriteSame16:
 		k.writeSame()
 	case k.Op == OpUnmap:
 		return k.unmap()
+	case k.Op == OpModeSelect6:
+		return k.modeSelect()
 	case k.Op == OpStartStop:
 		k.lun.config.Stopped = k.CDB[4]&1 == 0
 	case k.Op != OpSyncCache && k.Op != OpTestUnitReady:
 		return k.report()
 	}
+	return Sense{}
+}
+
+// modeSelect is SCST's, which leaves in the cache what is there. LIO lets nothing be changed.
+func (k *task) modeSelect() Sense {
+	d := k.data
+	if len(d) != 24 || k.CDB[1] != 0x10 || k.CDB[4] != 24 || be.Uint32(d) != 0 || d[4] != 0x08 || d[5] != 0x12 {
+		return k.misuse("the parameter list is not a header and the caching page")
+	}
+	if k.Port.target.config.Kind != SCST {
+		return SenseBadParameter
+	}
+	k.lun.config.WriteCache = d[6]&0x04 != 0
+	k.lun.Attention(SenseModeChanged)
 	return Sense{}
 }
 

@@ -34,8 +34,6 @@ var ops = [...]initiator.Op{initiator.OpRead, initiator.OpWrite, initiator.OpFlu
 // A Disk does the I/O, on the same loop.
 type Disk interface {
 	NewRequest(initiator.Waiter) *initiator.Request
-	// FailNextFlush is for a flush whose failure never reached the kernel.
-	FailNextFlush()
 }
 
 // kernel is the driver's side of a Queue.
@@ -253,9 +251,6 @@ func (s *slot) copied(ok bool) {
 
 func (s *slot) finish(err error) {
 	q := s.queue
-	if err != nil && s.op == initiator.OpFlush && s.stage == running && (q.mode == aborted || q.mode == gone) {
-		q.disk.FailNextFlush()
-	}
 	s.answer(err)
 	s.request.Release()
 	s.stage = idle

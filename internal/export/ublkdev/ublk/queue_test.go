@@ -193,18 +193,6 @@ func TestFailAnswersEachRequestOnce(t *testing.T) {
 	})
 }
 
-func TestAFlushFailureThatTheKernelNeverHeardIsKept(t *testing.T) {
-	b := newBench(t, false)
-	b.on(func() {
-		b.target.Port(0).SetBackendDead(true)
-		b.arrived(0, descriptor{opAndFlags: kernelFlush})
-		b.Abort()
-	})
-	b.awaitIdle()
-	if b.wantNoAnswer(); !b.engine.Snapshot().Disks[0].Lost {
-		t.Error("the flush would succeed when it is sent again")
-	}
-}
 
 func TestATagAndTheDescriptorStayWhileAFrontCopies(t *testing.T) {
 	b := newBench(t, true)

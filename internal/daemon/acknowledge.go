@@ -1,13 +1,11 @@
 package daemon
 
-// The calls by which an operator vouches for a device.
+// The operator's answer to a loss, and what the calls on one device share.
 
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"slices"
 
 	"go.uber.org/zap"
 
@@ -20,18 +18,21 @@ import (
 // Acknowledge implements control.Service.
 func (d *Daemon) Acknowledge(ctx context.Context, req control.DeviceRequest) (control.DeviceResult, error) {
 	if found, err := d.acknowledgeAbsent(ctx, initiator.DiskID(req.Device)); found || err != nil {
-		return d.deviceResult(initiator.DiskID(req.Device), "the disk is not logged in"), err
+		result := d.deviceResult(initiator.DiskID(req.Device), "the disk is not logged in")
+		result.Modified = found
+		return result, err
 	}
 	var note string
+	var lost bool
 	id, err := d.onDevice(ctx, req.Device, func(id initiator.DiskID) error {
 		st := d.engine.DiskStatus(id)
-		if !st.Lost {
+		if lost = st.Lost; !lost {
 			note = "the device has no loss to acknowledge"
 			return nil
 		}
 		_ = d.engine.Do(engine.AcknowledgeLoss(id))
 		d.log.Warn("the operator has acknowledged a loss: "+st.Loss.Reason, zap.String("disk", string(id)))
-		if _, err := d.ledger.record(); err != nil {
+		if err := d.ledger.record(); err != nil {
 			note = fmt.Sprintf("a restart may bring the loss back until this is mended: %v", err)
 		}
 		return nil
@@ -39,7 +40,9 @@ func (d *Daemon) Acknowledge(ctx context.Context, req control.DeviceRequest) (co
 	if err != nil {
 		return control.DeviceResult{}, err
 	}
-	return d.deviceResult(id, note), nil
+	result := d.deviceResult(id, note)
+	result.Modified = lost
+	return result, nil
 }
 
 func (d *Daemon) acknowledgeAbsent(ctx context.Context, id initiator.DiskID) (found bool, err error) {
@@ -50,30 +53,9 @@ func (d *Daemon) acknowledgeAbsent(ctx context.Context, id initiator.DiskID) (fo
 	defer leave()
 	if _, found = d.model.lossPending[id]; found {
 		d.model.update(func(e *edit) { e.forgetPendingLoss(id) })
-		_, err = d.ledger.record()
+		err = d.ledger.record()
 	}
 	return found, err
-}
-
-// Accept implements control.Service.
-func (d *Daemon) Accept(ctx context.Context, req control.DeviceRequest) (control.DeviceResult, error) {
-	id, err := d.onDevice(ctx, req.Device, func(id initiator.DiskID) error {
-		err := d.engine.Accept(id)
-		if errors.Is(err, initiator.ErrNothingToAccept) {
-			return invalid("%s: %v", req.Device, err)
-		}
-		return err
-	})
-	if err != nil {
-		return control.DeviceResult{}, err
-	}
-	pollUntil(ctx, settleTimeout, func() bool {
-		return !slices.ContainsFunc(d.engine.DiskStatus(id).Paths, func(lun engine.LUNStatus) bool { return lun.State == initiator.PathChecking })
-	})
-	if _, err = d.onDevice(ctx, string(id), func(initiator.DiskID) error { return d.reconciler.reconcile() }); err != nil {
-		return d.deviceResult(id, err.Error()), nil
-	}
-	return d.deviceResult(id, ""), nil
 }
 
 // onDevice runs f inside the gate, for the one device that a name stands for.

@@ -83,6 +83,19 @@ groups:
         annotations:
           summary: "Over 1% of reads and writes on {{ or $labels.alias $labels.device }} take more than a second."
 
+      - alert: SrpdDeviceStuck
+        expr: srpd_device_oldest_command_seconds > 10
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ or $labels.alias $labels.device }} has left a command unanswered for over 10 s."
+
+      - alert: SrpdLUNUnconfirmed
+        expr: srpd_path_unconfirmed_luns > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A LUN on {{ $labels.path }} has the name of another, and is not used; srpd list shows what to type."
+
       - alert: SrpdPathDown
         # Summed, so that a change from one state to the other does not restart the wait.
         expr: sum without (state) (srpd_path_state{state=~"connecting|reconnecting"}) == 1

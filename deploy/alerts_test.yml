@@ -92,6 +92,24 @@ tests:
           - exp_labels: {severity: warning, device: d, alias: db}
             exp_annotations: {summary: "db has lost a path."}
 
+  - name: a LUN that hangs, and one that waits for the operator
+    interval: 1m
+    input_series:
+      - {series: 'srpd_device_oldest_command_seconds{device="d"}', values: '1 15'}
+      - {series: 'srpd_path_unconfirmed_luns{path="a/2"}', values: '1x11'}
+    alert_rule_test:
+      - {alertname: SrpdDeviceStuck, eval_time: 0m, exp_alerts: []}
+      - alertname: SrpdDeviceStuck
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, device: d}
+            exp_annotations: {summary: "d has left a command unanswered for over 10 s."}
+      - alertname: SrpdLUNUnconfirmed
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, path: a/2}
+            exp_annotations: {summary: "A LUN on a/2 has the name of another, and is not used; srpd list shows what to type."}
+
   - name: faults of the config
     interval: 1m
     input_series:

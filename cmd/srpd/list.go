@@ -124,6 +124,9 @@ func renderDevices(p *page, devices []control.Device) {
 	p.table([]string{"DEVICE", "SIZE", "BLOCK", "MODE", "STATE", "PATHS", "WWID", "MOUNTED"}, rows)
 }
 
+// longInFlight is the age, in seconds, from which a command is worth a look.
+const longInFlight = 1
+
 func deviceRemarks(d control.Device) (remarks []string) {
 	remark := func(needed bool, format string, args ...any) {
 		if needed {
@@ -137,6 +140,9 @@ func deviceRemarks(d control.Device) (remarks []string) {
 	if d.Reservation != nil {
 		remarks = append(remarks, describeReservation(*d.Reservation))
 	}
+	remark(d.OldestSeconds >= longInFlight, "a command has been unanswered for %.0f s", d.OldestSeconds)
+	remark(d.Flushes.Requests > 0 && d.FlushWait.Requests == 0, "a flush takes %v", d.Flushes.Mean())
+	remark(d.FlushWait.Requests > 0, "a flush takes %v, and a write waits %v for it", d.Flushes.Mean(), d.FlushWait.Mean())
 	remark(d.Twin != "", "%s", d.Twin)
 	remark(d.Sharing != "", "sharing %s, unflushed writes %s, fence %s", d.Sharing, d.UnflushedWrites, d.Fence)
 	remark(d.Conflicts != "", "its targets' settings disagree, so the safer ones hold: %s", d.Conflicts)

@@ -27,6 +27,7 @@ import (
 // A simulation is a real daemon behind the real API, and a simulated target with two ports and two LUNs.
 type simulation struct {
 	loop   *reactor.Loop
+	fabric *sim.Fabric
 	target *sim.Target
 	daemon *daemon.Daemon
 	server *http.Server
@@ -34,7 +35,7 @@ type simulation struct {
 
 type simulationKey struct{}
 
-// scriptSimulate is "simulate start|stop|off|on" or "simulate lun N". The daemon reads srpd.toml, and
+// scriptSimulate is "simulate start|stop|off|on|clone" or "simulate lun N". The daemon reads srpd.toml, and
 // $PORT0 and $PORT1 are the target's strings.
 func scriptSimulate(ts *testscript.TestScript, _ bool, args []string) {
 	s := ts.Value(simulationKey{}).(*simulation)
@@ -54,13 +55,23 @@ func scriptSimulate(ts *testscript.TestScript, _ bool, args []string) {
 		n, err := strconv.Atoi(args[1])
 		ts.Check(err)
 		s.loop.Call(func() { s.addLUN(n) })
+	case "clone": // Another target, at $CLONE, has a LUN with the name of LUN 0.
+		s.loop.Call(func() {
+			other := s.fabric.AddTarget(sim.TargetConfig{})
+			other.AddLUN(0, lunConfig(0))
+			ts.Setenv("CLONE", config.FormatTarget(other.Spec(0)))
+		})
 	default:
 		ts.Fatalf("cannot simulate %s", args[0])
 	}
 }
 
 func (s *simulation) addLUN(n int) {
-	s.target.AddLUN(initiator.LUN(n), sim.LUNConfig{Serial: fmt.Sprint("lun", n), SizeBytes: 1 << 20})
+	s.target.AddLUN(initiator.LUN(n), lunConfig(n))
+}
+
+func lunConfig(n int) sim.LUNConfig {
+	return sim.LUNConfig{Serial: fmt.Sprint("lun", n), SizeBytes: 1 << 20}
 }
 
 func (s *simulation) spec(port int) string { return config.FormatTarget(s.target.Spec(port)) }
@@ -88,7 +99,7 @@ func (s *simulation) start(dir string) (err error) {
 		LoadConfig: func() (*config.Config, error) { return config.Load(file) },
 		NewDialer: func(loop *reactor.Loop) transport.Dialer {
 			fabric := sim.NewFabric(loop)
-			s.loop = loop
+			s.loop, s.fabric = loop, fabric
 			loop.Call(func() {
 				s.target = fabric.AddTarget(sim.TargetConfig{Ports: 2})
 				s.addLUN(0)

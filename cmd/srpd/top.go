@@ -24,25 +24,33 @@ type topFrame struct {
 }
 
 type topDevice struct {
-	ID               string    `json:"id"`
-	Device           string    `json:"device"`
-	Alias            string    `json:"alias,omitempty"`
-	State            string    `json:"state"`
-	Read             topRate   `json:"read"`
-	Write            topRate   `json:"write"`
+	ID     string  `json:"id"`
+	Device string  `json:"device"`
+	Alias  string  `json:"alias,omitempty"`
+	State  string  `json:"state"`
+	Read   topRate `json:"read"`
+	Write  topRate `json:"write"`
+	// Flush is of the commands that the target ran, and FlushWait of the writes that waited for them.
 	Flush            topRate   `json:"flush"`
+	FlushWait        topRate   `json:"flush_wait"`
 	ErrorsPerSecond  float64   `json:"errors_per_second"`
 	RetriesPerSecond float64   `json:"retries_per_second"`
 	Queued           int       `json:"queued"`
+	InFlight         int       `json:"in_flight"`
+	OldestSeconds    float64   `json:"oldest_seconds"`
 	Paths            []topPath `json:"paths"`
 }
 
 type topPath struct {
-	Path     string  `json:"path"`
-	LUN      uint64  `json:"lun"`
-	State    string  `json:"state"`
-	InFlight int     `json:"in_flight"`
-	IO       topRate `json:"io"`
+	Path             string  `json:"path"`
+	LUN              uint64  `json:"lun"`
+	State            string  `json:"state"`
+	InFlight         int     `json:"in_flight"`
+	IO               topRate `json:"io"`
+	ALUA             string  `json:"alua,omitempty"`
+	ErrorsPerSecond  float64 `json:"errors_per_second"`
+	OldestSeconds    float64 `json:"oldest_seconds"`
+	RoundTripSeconds float64 `json:"round_trip_seconds"`
 }
 
 type topRate struct {
@@ -59,8 +67,11 @@ func newTopCommand(g *globals) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "top",
 		Short: "Watch IOPS, throughput and latency by device and path",
-		Long: `Show IOPS, throughput and mean latency by device and path, busiest first, until
-interrupted. A terminal is redrawn; elsewhere the reports follow each other.
+		Long: `Show IOPS, throughput and mean latency by device and path until interrupted, with what hangs
+first and then the busiest. FLUSH is the time of the target's flush, and WAIT how long a write
+waits for it. OLDEST is the age of the oldest command in flight. PROBE is a round trip that
+involves no disk.
+A terminal is redrawn; elsewhere the reports follow each other.
 With --json, each report is one line.`,
 		Example: `  srpd top
   srpd top --interval 10s --count 6 --json`,
@@ -120,13 +131,20 @@ func topDevices(before, after control.Status, seconds float64) []topDevice {
 	for _, d := range before.Devices {
 		earlier[d.ID] = d
 	}
+	roundTrips := map[string]float64{}
+	for _, t := range after.Targets {
+		for _, p := range t.Paths {
+			roundTrips[p.Name] = p.RoundTripSeconds
+		}
+	}
 	devices := []topDevice{}
 	for _, d := range after.Devices {
 		old := earlier[d.ID]
 		row := topDevice{
 			ID: d.ID, Device: deviceLabel(d), Alias: d.Alias, State: string(d.State), Queued: d.Queued, Paths: []topPath{},
 			Read: rateBetween(old.IO["read"], d.IO["read"], seconds), Write: rateBetween(old.IO["write"], d.IO["write"], seconds),
-			Flush: rateBetween(old.IO["flush"], d.IO["flush"], seconds),
+			Flush: rateBetween(old.Flushes, d.Flushes, seconds), FlushWait: rateBetween(old.FlushWait, d.FlushWait, seconds),
+			InFlight: d.InFlight, OldestSeconds: d.OldestSeconds,
 		}
 		for op, now := range d.IO {
 			since := ioSince(old.IO[op], now)
@@ -138,18 +156,24 @@ func topDevices(before, after control.Status, seconds float64) []topDevice {
 			if i := slices.IndexFunc(old.Paths, func(o control.PathLUN) bool { return o.Path == l.Path && o.LUN == l.LUN }); i >= 0 {
 				was = old.Paths[i]
 			}
-			row.Paths = append(row.Paths, topPath{l.Path, l.LUN, l.State, l.InFlight, rateBetween(pathIO(was), pathIO(l), seconds)})
+			row.Paths = append(row.Paths, topPath{
+				Path: l.Path, LUN: l.LUN, State: l.State, ALUA: l.ALUA, InFlight: l.InFlight, OldestSeconds: l.OldestSeconds,
+				IO: rateBetween(pathIO(was), pathIO(l), seconds), RoundTripSeconds: roundTrips[l.Path],
+				ErrorsPerSecond: float64(ioSince(pathIO(was), pathIO(l)).Errors) / seconds,
+			})
 		}
 		devices = append(devices, row)
 	}
 	slices.SortStableFunc(devices, func(a, b topDevice) int {
-		return cmp.Compare(b.Read.IOPS+b.Write.IOPS, a.Read.IOPS+a.Write.IOPS)
+		// One that hangs completes nothing, and must not fall off the screen.
+		return cmp.Or(cmp.Compare(max(b.OldestSeconds, longInFlight), max(a.OldestSeconds, longInFlight)),
+			cmp.Compare(b.Read.IOPS+b.Write.IOPS, a.Read.IOPS+a.Write.IOPS))
 	})
 	return devices
 }
 
 func pathIO(l control.PathLUN) control.IO {
-	return control.IO{Requests: l.Requests, Bytes: l.Bytes, Seconds: l.BusySeconds}
+	return control.IO{Requests: l.Requests, Bytes: l.Bytes, Errors: l.Errors, Seconds: l.BusySeconds}
 }
 
 func ioSince(old, now control.IO) control.IO {
@@ -170,12 +194,34 @@ func rateBetween(old, now control.IO, seconds float64) topRate {
 	return topRate{float64(d.Requests) / seconds, float64(d.Bytes) / seconds, d.Seconds / float64(d.Requests)}
 }
 
-func (r topRate) cells() []string {
-	latency := ""
-	if r.IOPS > 0 {
-		latency = fmt.Sprintf("%.3f ms", 1000*r.LatencySeconds)
+func timeCell(seconds float64) string {
+	switch {
+	case seconds == 0:
+		return ""
+	case seconds < 1:
+		return fmt.Sprintf("%.3f ms", 1000*seconds)
 	}
-	return []string{fmt.Sprintf("%.0f", r.IOPS), binarySize(r.BytesPerSecond) + "/s", latency}
+	return fmt.Sprintf("%.1f s", seconds)
+}
+
+func (r topRate) cells() []string {
+	return []string{fmt.Sprintf("%.0f", r.IOPS), binarySize(r.BytesPerSecond) + "/s", timeCell(r.LatencySeconds)}
+}
+
+func (d topDevice) label() string { return control.Device{Path: d.Device, Alias: d.Alias}.Label() }
+
+func (d topDevice) row() pageRow {
+	return pageRow{cells: slices.Concat([]string{d.label(), d.State}, d.Read.cells(), d.Write.cells(), []string{
+		timeCell(d.Flush.LatencySeconds), timeCell(d.FlushWait.LatencySeconds),
+		fmt.Sprintf("%.1f", d.ErrorsPerSecond), fmt.Sprintf("%.1f", d.RetriesPerSecond),
+		strconv.Itoa(d.Queued), strconv.Itoa(d.InFlight), timeCell(d.OldestSeconds),
+	})}
+}
+
+func (l topPath) row(device string) pageRow {
+	return pageRow{cells: slices.Concat([]string{l.Path, strconv.FormatUint(l.LUN, 10), l.State, l.ALUA}, l.IO.cells(), []string{
+		timeCell(l.RoundTripSeconds), fmt.Sprintf("%.1f", l.ErrorsPerSecond), strconv.Itoa(l.InFlight), timeCell(l.OldestSeconds), device,
+	})}
 }
 
 func drawTop(w io.Writer, frame topFrame) error {
@@ -183,12 +229,9 @@ func drawTop(w io.Writer, frame topFrame) error {
 	p.linef("%s, %s", frame.Time.Format(time.TimeOnly), counted(len(frame.Devices), "device"))
 	var devices, paths []pageRow
 	for _, d := range frame.Devices {
-		devices = append(devices, pageRow{cells: slices.Concat(
-			[]string{d.Device, d.State}, d.Read.cells(), d.Write.cells(),
-			[]string{fmt.Sprintf("%.1f", d.ErrorsPerSecond), fmt.Sprintf("%.1f", d.RetriesPerSecond), strconv.Itoa(d.Queued)})})
+		devices = append(devices, d.row())
 		for _, l := range d.Paths {
-			paths = append(paths, pageRow{cells: slices.Concat(
-				[]string{l.Path, strconv.FormatUint(l.LUN, 10), l.State}, l.IO.cells(), []string{strconv.Itoa(l.InFlight), d.Device})})
+			paths = append(paths, l.row(d.label()))
 		}
 	}
 	fd, terminal := terminalOf(w)
@@ -199,9 +242,12 @@ func drawTop(w io.Writer, frame topFrame) error {
 		paths = paths[:min(len(paths), room-len(devices))]
 	}
 	p.gap()
-	p.table([]string{"DEVICE", "STATE", "READS/S", "READ", "LATENCY", "WRITES/S", "WRITTEN", "LATENCY", "ERRORS/S", "RETRIES/S", "QUEUED"}, devices)
+	p.table([]string{
+		"DEVICE", "STATE", "READS/S", "READ", "LATENCY", "WRITES/S", "WRITTEN", "LATENCY", "FLUSH", "WAIT",
+		"ERRORS/S", "RETRIES/S", "QUEUED", "IN FLIGHT", "OLDEST",
+	}, devices)
 	p.gap()
-	p.table([]string{"PATH", "LUN", "STATE", "IOPS", "DATA", "LATENCY", "IN FLIGHT", "DEVICE"}, paths)
+	p.table([]string{"PATH", "LUN", "STATE", "ALUA", "IOPS", "DATA", "LATENCY", "PROBE", "ERRORS/S", "IN FLIGHT", "OLDEST", "DEVICE"}, paths)
 	screen := append(p.buf.Bytes(), '\n')
 	if terminal {
 		// Overwriting each line, rather than clearing the screen first, avoids flicker.

@@ -145,22 +145,30 @@ func missing(targets []control.Target, devices []control.Device) error {
 }
 
 func lackOfTarget(t control.Target, serving map[string]bool) string {
-	if t.State == control.TargetNoLUNs {
-		return "offers no LUNs"
-	}
 	lack := "is not logged in"
 	for _, p := range t.Paths {
 		if p.State != string(initiator.SessionUp) || !p.Scanned {
 			continue
 		}
-		i := slices.IndexFunc(p.LUNs, func(l control.PathLUN) bool {
-			starting := l.State == string(initiator.PathChecking) || l.State == string(initiator.PathNotReady)
-			return l.Device == "" && starting || l.Device != "" && !serving[l.Device]
-		})
-		if i < 0 {
-			return ""
+		lack = lackOfPath(p, serving)
+		if lack == "" {
+			break
 		}
-		lack = "has no working device for " + describeLUN(p.LUNs[i])
+	}
+	return lack
+}
+
+// lackOfPath passes over a LUN that gets no device by itself, such as a snapshot that is unconfirmed.
+func lackOfPath(p control.Path, serving map[string]bool) string {
+	lack := "offers no LUN that can be used"
+	for _, l := range p.LUNs {
+		starting := l.State == string(initiator.PathChecking) || l.State == string(initiator.PathNotReady)
+		switch {
+		case serving[l.Device] || l.State == control.LUNDetached:
+			lack = ""
+		case l.Device != "" || starting:
+			return "has no working device for " + describeLUN(l)
+		}
 	}
 	return lack
 }

@@ -159,6 +159,8 @@ type Path struct {
 	InFlight    int       `json:"in_flight"`
 	Reconnects  uint64    `json:"reconnects"`
 	Evictions   int       `json:"evictions,omitempty"` // See initiator.SessionStatus.
+	// RoundTripSeconds is that of the latest probe, which involves no disk. It is 0 until one is answered.
+	RoundTripSeconds float64 `json:"round_trip_seconds"`
 	// Scanned says that every LUN on this connection has been examined.
 	Scanned bool      `json:"scanned"`
 	LUNs    []PathLUN `json:"luns"`
@@ -178,6 +180,10 @@ type PathLUN struct {
 	Requests    uint64  `json:"requests"`
 	Bytes       uint64  `json:"bytes"`
 	BusySeconds float64 `json:"busy_seconds"`
+	// Errors counts the commands that were refused or went unanswered.
+	Errors uint64 `json:"errors"`
+	// OldestSeconds is the age of the oldest command in flight.
+	OldestSeconds float64 `json:"oldest_seconds"`
 }
 
 // A DeviceState says what happens to a device's I/O.
@@ -219,6 +225,12 @@ type Device struct {
 	Replays        uint64      `json:"replays"`
 	// IO has the keys "read", "write", "flush", "trim" and "zero".
 	IO map[string]IO `json:"io"`
+	// Flushes counts the flushes that were sent to the target, and FlushWait the writes that waited for one.
+	Flushes   IO `json:"flushes"`
+	FlushWait IO `json:"flush_wait"`
+	// InFlight and OldestSeconds are over all its paths.
+	InFlight      int     `json:"in_flight"`
+	OldestSeconds float64 `json:"oldest_seconds"`
 
 	Alias string `json:"alias,omitempty"`
 	// LUNSizeBytes is set while the LUN is larger than the device.
@@ -268,6 +280,14 @@ type IO struct {
 	// Retries counts commands that were sent again, and Delayed the requests for which that took long.
 	Retries uint64 `json:"retries"`
 	Delayed uint64 `json:"delayed"`
+}
+
+// Mean is the time that a request took, to the microsecond. It is 0 if there was none.
+func (io IO) Mean() time.Duration {
+	if io.Requests == 0 {
+		return 0
+	}
+	return time.Duration(io.Seconds / float64(io.Requests) * float64(time.Second)).Round(time.Microsecond)
 }
 
 // Discovered is a target seen on the subnet.

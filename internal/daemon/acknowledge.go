@@ -17,8 +17,8 @@ import (
 
 // Acknowledge implements control.Service.
 func (d *Daemon) Acknowledge(ctx context.Context, req control.DeviceRequest) (control.DeviceResult, error) {
-	if found, err := d.acknowledgeAbsent(ctx, initiator.DiskID(req.Device)); found || err != nil {
-		result := d.deviceResult(initiator.DiskID(req.Device), "the disk is not logged in")
+	if id, found, err := d.acknowledgeAbsent(ctx, req.Device); id != "" || err != nil {
+		result := d.deviceResult(id, "the disk is not logged in")
 		result.Modified = found
 		return result, err
 	}
@@ -45,17 +45,24 @@ func (d *Daemon) Acknowledge(ctx context.Context, req control.DeviceRequest) (co
 	return result, nil
 }
 
-func (d *Daemon) acknowledgeAbsent(ctx context.Context, id initiator.DiskID) (found bool, err error) {
+// acknowledgeAbsent gives no ID unless the name is of a disk that is not logged in.
+func (d *Daemon) acknowledgeAbsent(ctx context.Context, name string) (_ initiator.DiskID, found bool, _ error) {
 	_, leave, err := d.gate.enter(ctx)
 	if err != nil {
-		return false, err
+		return "", false, err
 	}
 	defer leave()
+	// Only its ID is printed, and a WWID could be a twin's.
+	id := initiator.DiskID(name)
 	if _, found = d.model.lossPending[id]; found {
 		d.model.update(func(e *edit) { e.forgetPendingLoss(id) })
-		err = d.ledger.record()
+		d.model.removed.addDisk(diskNames{id: id})
+		return id, true, d.ledger.record()
 	}
-	return found, err
+	if d.model.removed.disk(id).id != "" && len(d.model.view().disksNamed(name)) == 0 {
+		return id, false, nil
+	}
+	return "", false, nil
 }
 
 // onDevice runs f inside the gate, for the one device that a name stands for.

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
@@ -17,6 +18,7 @@ import (
 	"srpd/internal/control"
 	"srpd/internal/metrics"
 	sim "srpd/internal/testing/simtarget"
+	"srpd/nbd"
 	"srpd/transport/ports"
 )
 
@@ -46,6 +48,28 @@ func TestAPathThatIsTakenDownIsNotLost(t *testing.T) {
 	}
 	s.loop.Call(s.target.Stop)
 	s.eventually("the other to be lost", func() bool { return s.status().Devices[0].PathsLost == 1 })
+}
+
+func TestTheStatusTellsASlowDiskFromItsWire(t *testing.T) {
+	const flushTime, wireTime = 50 * time.Millisecond, 20 * time.Millisecond
+	s := loggedIn(t, "", 0)
+	c := s.client(0)
+	s.loop.Call(func() { s.intercept(sim.OpSyncCache, sim.Fault{Backend: flushTime}) })
+	c.do(nbd.OpWrite, block(1))
+	if d := s.status().Devices[0]; d.Flushes.Mean() < flushTime || d.FlushWait.Mean() < flushTime {
+		t.Errorf("a flush took %v, and the write waited %v", d.Flushes.Mean(), d.FlushWait.Mean())
+	}
+	s.loop.Call(func() { s.intercept(sim.OpRead10, sim.Fault{Sense: sim.SenseReadError}) })
+	c.do(nbd.OpRead, block(0))
+	s.loop.Call(func() { s.intercept(sim.OpReportLUNs, sim.Fault{Reply: wireTime}); s.luns[0].Stall() })
+	c.send(nbd.OpRead, 4096, nil)
+	s.eventually("the stuck read to show", func() bool {
+		st := s.status()
+		stuck, idle := st.Devices[0], st.Devices[1]
+		return stuck.InFlight == 1 && stuck.OldestSeconds > 1 && stuck.Paths[0].Errors > 0 &&
+			idle.OldestSeconds < 1 && idle.Paths[0].Errors == 0 && st.Targets[0].Paths[0].RoundTripSeconds >= wireTime.Seconds()
+	})
+	s.loop.Call(s.target.Unstick)
 }
 
 func TestARefusedLogoutOfOneDevicePointsToDetach(t *testing.T) {

@@ -87,7 +87,7 @@ func (v view) describeTarget(t *target) control.Target {
 		described := control.Path{
 			Name: p.name, Spec: config.FormatTarget(p.spec), Address: p.spec.Address.String(), State: string(st.State),
 			TargetID: p.spec.TargetID().String(), Credits: st.Credits, InFlight: st.InFlight, Reconnects: st.Reconnects,
-			Evictions: st.Evictions, Scanned: st.Scanned, LUNs: []control.PathLUN{},
+			Evictions: st.Evictions, Scanned: st.Scanned, RoundTripSeconds: st.RoundTrip.Seconds(), LUNs: []control.PathLUN{},
 		}
 		if v.unused(p) {
 			described.State = control.PathUnused
@@ -149,6 +149,7 @@ func (v view) describeLUN(st engine.LUNStatus) control.PathLUN {
 	lun := control.PathLUN{
 		LUN: uint64(st.LUN), Device: string(st.Disk), State: string(st.State), ALUA: string(st.Access), Reason: st.Reason,
 		InFlight: st.InFlight, Fences: st.Fences, Requests: st.Requests, Bytes: st.Bytes, BusySeconds: st.Busy.Seconds(),
+		Errors: st.Errors, OldestSeconds: st.Oldest.Seconds(),
 	}
 	if p := v.bySession[st.Session]; p != nil {
 		lun.Target, lun.Path = p.target.name, p.name
@@ -160,6 +161,13 @@ func (v view) describeLUN(st engine.LUNStatus) control.PathLUN {
 		lun.Device, lun.State, lun.Reason = "", control.LUNDetached, "srpd attach "+string(st.Disk)
 	}
 	return lun
+}
+
+func describeIO(s initiator.OpStats) control.IO {
+	return control.IO{
+		Requests: s.Requests, Bytes: s.Bytes, Errors: s.Errors, Seconds: s.Time.Seconds(), Latency: s.Latency[:],
+		Retries: s.Retries, Delayed: s.Delayed,
+	}
 }
 
 func ago(age time.Duration) time.Time { return time.Now().Add(-age).Round(time.Second) }
@@ -184,17 +192,17 @@ func (v view) describeDevice(st engine.DiskStatus, mounts map[string][]string) c
 		out.Twin = "another disk has the same serial and designators; " + initiator.TwinCure
 	}
 	for op, s := range st.Ops {
-		out.IO[opNames[op]] = control.IO{
-			Requests: s.Requests, Bytes: s.Bytes, Errors: s.Errors, Seconds: s.Time.Seconds(), Latency: s.Latency[:],
-			Retries: s.Retries, Delayed: s.Delayed,
-		}
+		out.IO[opNames[op]] = describeIO(s)
 	}
+	out.Flushes, out.FlushWait = describeIO(st.Flushes), describeIO(st.FlushWait)
 	for _, lun := range st.Paths {
 		p := v.bySession[lun.Session]
 		if p == nil { // It is being logged out.
 			continue
 		}
 		out.Paths = append(out.Paths, v.describeLUN(lun))
+		out.InFlight += lun.InFlight
+		out.OldestSeconds = max(out.OldestSeconds, lun.Oldest.Seconds())
 		// A path that has never been up cannot say which LUNs it would have served.
 		if !works(lun) || slices.ContainsFunc(p.target.paths, v.isDown) {
 			out.State = control.DeviceDegraded

@@ -110,6 +110,7 @@ func (h Host) Examine() Report {
 	e.configFile()
 	e.configInForce()
 	e.daemon()
+	e.speed()
 	e.exports()
 	e.bootFiles()
 	return Report{!slices.ContainsFunc(e.findings, func(f Finding) bool { return f.Level == Fail }), e.findings}

@@ -49,6 +49,13 @@ func (p *patient) kernelSession(id string) {
 
 func (p *patient) stopDaemon() { p.Status, p.StatusErr = control.Status{}, control.ErrNoDaemon }
 
+// writeFor has 1,000 writes take that long together, of which each waits 4 ms for its flush.
+func (p *patient) writeFor(seconds float64) {
+	d := &p.Status.Devices[0]
+	d.UnflushedWrites, d.IO = "fua", map[string]control.IO{"write": {Requests: 1000, Seconds: seconds}}
+	d.FlushWait, d.Flushes = control.IO{Requests: 1000, Seconds: 4}, control.IO{Requests: 1000, Seconds: 4}
+}
+
 func newPatient(t *testing.T) *patient {
 	p := &patient{t: t, Host: Host{
 		Sysfs: ports.Sysfs(t.TempDir()), SysAdmin: true, IPCLock: true, Providers: 1, Config: config.Default(),
@@ -136,6 +143,12 @@ func TestFindings(t *testing.T) {
 			p.must(os.Symlink("../../block/nbd0/nbd0p1", p.Root+"/class/block/nbd0p1"))
 			p.write("etc", "crypttab", "local /dev/sda none luks\nsecret UUID=\"12ab\"")
 		}, "fail boot: /etc/crypttab:2: .*"},
+		"stuck LUN":                    {func(p *patient) { p.Status.Devices[0].OldestSeconds = 15 }, "warn speed: .* unanswered for 15 s.*"},
+		"writes that wait for flushes": {func(p *patient) { p.writeFor(5) }, "warn speed: .*4ms each.*exclusive.*"},
+		"writes that are slow anyway":  {func(p *patient) { p.writeFor(20) }, ""},
+		"unconfirmed LUN": {func(p *patient) {
+			p.Status.Targets[0].Paths[0].LUNs = []control.PathLUN{{LUN: 2, State: "unconfirmed", Reason: "accept or attach"}}
+		}, "warn path: LUN 2 on a/1 is unconfirmed.* => accept or attach"},
 		"held device": {func(p *patient) { p.Status.Devices[0].State = control.DeviceHolding }, "fail device: /dev/nbd0 is holding.*"},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -83,6 +83,9 @@ func (h *Health) device(d control.Device) {
 	case d.PathsLost > 0:
 		h.add(Warning, "%s has lost %d of its paths", name, d.PathsLost)
 	}
+	if isStuck(d) {
+		h.add(Warning, "%s has left a command unanswered for %.0f s", name, d.OldestSeconds)
+	}
 	if d.Reservation != nil && d.Reservation.KeptOut && d.State != control.DevicePreempted {
 		h.add(Warning, "a reservation keeps this host from writing %s", name)
 	}
@@ -96,6 +99,11 @@ func (h *Health) target(t control.Target) {
 		h.add(Warning, "%s offers no LUNs", t.Name)
 	}
 	for _, p := range t.Paths {
+		for _, l := range p.LUNs {
+			if l.State == string(initiator.PathUnconfirmed) {
+				h.add(Warning, "LUN %d on %s is unconfirmed", l.LUN, p.Name)
+			}
+		}
 		h.Paths++
 		switch initiator.SessionState(p.State) {
 		case initiator.SessionUp:

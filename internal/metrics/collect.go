@@ -68,6 +68,11 @@ func collectDevice(m series, d control.Device) {
 	m.gauge("device_unflushed_bytes", "Acknowledged writes that are kept for replay.", float64(d.UnflushedBytes))
 	m.gauge("device_buffer_bytes", "Buffer memory that the device has borrowed.", float64(d.BufferBytes))
 	m.counter("device_replays_total", "Replays of unflushed writes after a fault.", float64(d.Replays))
+	m.gauge("device_queued_requests", "Requests that wait for a buffer or a path.", float64(d.Queued))
+	m.gauge("device_commands_in_flight", "Commands sent and not yet answered.", float64(d.InFlight))
+	m.gauge("device_oldest_command_seconds", "The age of the oldest command in flight.", d.OldestSeconds)
+	m.latency("device_flush_duration_seconds", "Time that the target took to flush its cache.", d.Flushes)
+	m.latency("device_flush_wait_seconds", "Time that writes waited for the flush that stored them.", d.FlushWait)
 	collectLoss(m, d.Lost)
 	m.with("sharing", d.Sharing).with("unflushed_writes", d.UnflushedWrites).with("fence", d.Fence).
 		gauge("device_settings_info", "The settings in force.", 1)
@@ -97,18 +102,31 @@ func collectTarget(m series, t control.Target, aliases map[string]string) {
 		m.gauge("path_credits", "Commands that the target would accept now.", float64(p.Credits))
 		m.gauge("path_commands_in_flight", "Commands sent and not yet answered.", float64(p.InFlight))
 		m.counter("path_reconnects_total", "Logins after a lost connection.", float64(p.Reconnects))
+		m.gauge("path_round_trip_seconds", "The round trip of the latest probe, which involves no disk.", p.RoundTripSeconds)
+		m.gauge("path_unconfirmed_luns", "LUNs that have another's name, and wait for the operator.", float64(unconfirmed(p)))
 		for _, l := range p.LUNs {
 			m := m.with("lun", strconv.FormatUint(l.LUN, 10)).ofDevice(l.Device, aliases[l.Device])
 			if l.ALUA != "" {
 				m.with("state", l.ALUA).gauge("path_alua_info", "The LUN's ALUA state on this path.", 1)
 			}
 			m.gauge("path_lun_up", "Whether the path can carry this LUN's I/O.", truth(l.State == string(initiator.PathUp)))
+			m.gauge("path_oldest_command_seconds", "The age of this LUN's oldest command in flight.", l.OldestSeconds)
+			m.counter("path_errors_total", "Commands that were refused or went unanswered.", float64(l.Errors))
 			m.counter("path_fences_total", "LUN resets sent to fence writes of unknown outcome.", float64(l.Fences))
 			m.counter("path_requests_total", "Finished read and write commands.", float64(l.Requests))
 			m.counter("path_bytes_total", "Bytes read and written.", float64(l.Bytes))
 			m.counter("path_busy_seconds_total", "Time that read and write commands took, summed.", l.BusySeconds)
 		}
 	}
+}
+
+func unconfirmed(p control.Path) (n int) {
+	for _, l := range p.LUNs {
+		if l.State == string(initiator.PathUnconfirmed) {
+			n++
+		}
+	}
+	return n
 }
 
 func collectDiscovery(m series, p control.DiscoveryPort) {

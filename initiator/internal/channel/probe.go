@@ -79,7 +79,7 @@ func (ch *Channel) probe(now time.Duration) {
 	ch.beginCommand(&p.Task, p, nil, asking, &cdb, ch.session.Timeouts().Command)
 }
 
-// RoundTrip is how long the latest probe took. An idle channel sends one every half path timeout.
+// RoundTrip is how long the latest probe or list of LUNs took. An idle channel sends a probe every half path timeout.
 func (ch *Channel) RoundTrip() time.Duration { return ch.roundTrip }
 
 func (p *probe) Answered(ch *Channel, _ *srp.Message) {

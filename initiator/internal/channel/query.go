@@ -128,6 +128,9 @@ func (q *query) Answered(ch *Channel, m *srp.Message) {
 	// A copy, because the target can write to the original while it is being parsed.
 	data := slices.Clone(q.bytes(ch)[:q.length-int(min(m.ResidualBytes, uint32(q.length)))])
 	q.slots.free = append(q.slots.free, q.offset)
+	if q.slots == &ch.large { // The list of LUNs involves no disk either, and is read even where no probe is needed.
+		ch.roundTrip = ch.now() - q.sentAt
+	}
 	r := Result(m)
 	q.unit.owner.HandleSense(r.Sense)
 	q.end(ch, data, r)

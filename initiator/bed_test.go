@@ -155,9 +155,9 @@ func (b *bed) adopt(left initiator.Leftovers, between func()) {
 	b.shutDown()
 	between()
 	b.in, b.sessions = initiator.New(b.Clock, b.fabric, b.options), nil
-	var homes []initiator.Home
+	var homes []initiator.Location
 	for port := range max(b.setup.target.Ports, 1) {
-		homes = append(homes, initiator.Home{Session: b.connect(port)})
+		homes = append(homes, initiator.Location{Session: b.connect(port)})
 	}
 	var err error
 	if b.disk, err = b.in.Adopt(status.Info, status.Aliases, homes, left); err != nil {

@@ -17,18 +17,14 @@ func (in *Initiator) Open(ctx context.Context, t Target, settings Settings) (*Se
 	var s *Session
 	var disks []*Disk
 	outcome := make(chan error, 1)
-	in.sched.Post(func() {
+	in.env.Sched.Post(func() {
 		s = in.Connect(t, settings)
 		s.AwaitLogin(func(err error) {
 			if err != nil {
 				s.Close(func() { outcome <- err })
 				return
 			}
-			for _, p := range s.paths {
-				if p.disk != nil {
-					disks = append(disks, p.disk)
-				}
-			}
+			disks = s.disks()
 			outcome <- nil
 		})
 	})
@@ -40,9 +36,9 @@ func (in *Initiator) Open(ctx context.Context, t Target, settings Settings) (*Se
 		}
 	case <-ctx.Done():
 		err = ctx.Err()
-		in.sched.Post(func() {
-			for _, p := range s.paths {
-				if d := p.disk; d != nil && len(d.paths) == 1 {
+		in.env.Sched.Post(func() {
+			for _, d := range s.disks() {
+				if len(d.g.Paths) == 1 {
 					d.Close()
 				}
 			}
@@ -128,7 +124,7 @@ func inPieces(p []byte, offset int64, block int, each func(piece []byte, at int6
 
 func (d *Disk) snapshot() (info Info, closed bool) {
 	done := make(chan struct{})
-	d.in.sched.Post(func() { info, closed = d.info, d.closed; close(done) })
+	d.in.env.Sched.Post(func() { info, closed = d.g.Info, d.g.Closed; close(done) })
 	<-done
 	return info, closed
 }
@@ -136,13 +132,14 @@ func (d *Disk) snapshot() (info Info, closed bool) {
 // A call is one request of a blocked goroutine.
 type call struct {
 	request *Request
+	op      Op
 	data    []byte
 	outcome chan error
 }
 
 func (d *Disk) do(op Op, data []byte, offset int64) error {
-	c := &call{data: data, outcome: make(chan error, 1)}
-	d.in.sched.Post(func() {
+	c := &call{op: op, data: data, outcome: make(chan error, 1)}
+	d.in.env.Sched.Post(func() {
 		c.request = d.NewRequest(c)
 		if ready, err := c.request.Begin(op, offset, int64(len(data)), false); err != nil {
 			c.outcome <- err
@@ -155,7 +152,7 @@ func (d *Disk) do(op Op, data []byte, offset int64) error {
 
 func (c *call) Ready() {
 	for _, b := range c.request.Buffers() {
-		if c.request.op == OpWrite {
+		if c.op == OpWrite {
 			c.data = c.data[copy(b, c.data):]
 		}
 	}
@@ -163,7 +160,7 @@ func (c *call) Ready() {
 }
 
 func (c *call) Done(err error) {
-	if err == nil && c.request.op == OpRead {
+	if err == nil && c.op == OpRead {
 		for _, b := range c.request.Buffers() {
 			c.data = c.data[copy(c.data, b):]
 		}

@@ -12,36 +12,26 @@ package initiator
 
 import (
 	"cmp"
-	"fmt"
 	"maps"
 	"math/rand/v2"
 	"slices"
 	"time"
 
-	"srpd/descriptors"
 	"srpd/initiator/internal/buffers"
-	"srpd/initiator/internal/channel"
-	"srpd/initiator/internal/step"
+	"srpd/initiator/internal/durable"
+	"srpd/initiator/internal/env"
+	"srpd/initiator/internal/identity"
+	"srpd/initiator/internal/path"
+	"srpd/initiator/internal/session"
 	"srpd/reactor"
 	"srpd/transport"
 )
 
-const (
-	// MaxLUNs is the most LUNs that a session uses.
-	MaxLUNs = 4096
-
-	// tickEvery is the resolution of every deadline.
-	tickEvery = 50 * time.Millisecond
-)
-
 // A Level says how much an Event matters.
-type Level uint8
+type Level = env.Level
 
 // The levels.
-const (
-	LevelInfo Level = iota
-	LevelWarn
-)
+const LevelInfo, LevelWarn = env.Info, env.Warn
 
 // An Event is something worth a line in a log. Session and Disk may each be nil.
 type Event struct {
@@ -84,124 +74,114 @@ type Options struct {
 
 // An Initiator holds sessions and the disks that they find.
 type Initiator struct {
-	sched  reactor.Scheduler
-	dialer transport.Dialer
-	opts   Options
-	random *rand.Rand
-	pool   *buffers.Pool
+	env      env.Env
+	opts     Options
+	set      session.Set
+	registry *identity.Registry
+	budget   durable.Budget
 	// poolWanted says that, at the last tick, some disk's requests waited because the pool was out.
 	poolWanted bool
-	keptBytes  int64         // The memory of all disks' logs.
-	epoch      time.Duration // The uptime at which the scheduler's clock was zero.
 
-	sessions []*Session
-	disks    []*Disk
+	sessions map[*session.Session]*Session
+	disks    []*Disk // The slice is replaced, never edited, when one leaves.
 	byID     map[DiskID]*Disk
-	byName   map[string][]*Disk
-	twins    twinRecords
-	// unfenced holds disks that were closed with a write of unknown outcome.
-	unfenced map[DiskID]*Disk
-	// registrations holds the keys of the disks that are not open.
+	// Of the disks that are not open: the need for a fence, and the keys.
+	unfenced      map[DiskID]*durable.Fencer
 	registrations map[DiskID]Registration
 
-	lastTag  descriptors.Tag
 	stopTick func()
-	changed  step.Step
 }
 
 // New returns an initiator with no sessions. It may be called from any goroutine.
 func New(sched reactor.Scheduler, dialer transport.Dialer, opts Options) *Initiator {
 	opts.PoolBytes = cmp.Or(opts.PoolBytes, 1<<30)
 	opts.DiskBytes = min(cmp.Or(opts.DiskBytes, 96<<20), opts.PoolBytes)
-	in := &Initiator{
-		sched: sched, dialer: dialer, opts: opts,
-		random:   rand.New(rand.NewPCG(opts.Seed, 0)),
-		pool:     buffers.NewPool(sched.Now, opts.PoolBytes, opts.DiskBytes),
-		byID:     map[DiskID]*Disk{},
-		byName:   map[string][]*Disk{},
-		twins:    newTwinRecords(opts.Twins),
-		unfenced: map[DiskID]*Disk{},
-
-		registrations: map[DiskID]Registration{},
+	if opts.Record == nil {
+		opts.Record = func(DiskID) RecordFile { return &HeapRecord{} }
 	}
-	in.pool.MemoryIsShort = opts.MemoryIsShort
+	if opts.InUse == nil {
+		opts.InUse = func(_ *Disk, answer func(bool)) { answer(true) }
+	}
+	in := &Initiator{
+		opts: opts, budget: durable.Budget{LimitBytes: opts.PoolBytes},
+		sessions: map[*session.Session]*Session{}, byID: map[DiskID]*Disk{},
+		unfenced: map[DiskID]*durable.Fencer{}, registrations: map[DiskID]Registration{},
+	}
 	maps.Copy(in.registrations, opts.Registrations)
-	in.changed.Bind(sched, func() {
+	in.env = env.Env{
+		Sched: sched, Random: rand.New(rand.NewPCG(opts.Seed, 0)), Pool: buffers.NewPool(sched.Now, opts.PoolBytes, opts.DiskBytes),
+		Unpin: func() bool {
+			return slices.ContainsFunc(in.disks, func(d *Disk) bool { return d.queue.Memory().Unpin() })
+		},
+	}
+	in.env.Pool.MemoryIsShort = opts.MemoryIsShort
+	in.env.Changed.Bind(sched, func() {
 		if opts.Changed != nil {
 			opts.Changed()
 		}
 	})
+	in.set = session.Set{Env: &in.env, Dialer: dialer, Shared: opts.Shared}
+	in.registry = identity.NewRegistry(&in.env, opts.Twins, in.foundDisk)
 	return in
-}
-
-// Connect starts a session, which logs in and reconnects until it is closed. Disks appear as its
-// LUNs are found.
-func (in *Initiator) Connect(t Target, settings Settings) *Session {
-	s := &Session{in: in, target: t, settings: settings.withDefaults()}
-	s.lun0 = channel.NewUnit(0, lun0Events{s})
-	in.sessions = append(in.sessions, s)
-	in.keepTicking()
-	// Deferred, so that the caller can first disable the session or adopt disks into it.
-	in.sched.Defer(s.tick)
-	return s
 }
 
 // Disks lists the open disks, oldest first.
 func (in *Initiator) Disks() []*Disk { return slices.Clone(in.disks) }
 
+// Twins lists what Options.Twins should be in the next run.
+func (in *Initiator) Twins() []Twin { return in.registry.Twins() }
+
 // Close ends every session and disk at once, without a flush. Requests fail with ErrClosed. The
 // disks' records stay as a kill would leave them.
 func (in *Initiator) Close(done func()) {
-	for _, d := range in.Disks() {
+	for _, d := range in.disks {
 		d.closeRecord(false)
 		d.Close()
 	}
-	left := len(in.sessions) + 1
+	left := len(in.set.All()) + 1
 	one := func() {
-		if left--; left == 0 {
-			in.sched.Defer(done)
+		left--
+		if left == 0 {
+			in.env.Sched.Defer(done)
 		}
 	}
-	for _, s := range slices.Clone(in.sessions) {
-		s.Close(one)
-		if s.ch != nil {
-			s.ch.Fail(nil)
+	for _, s := range in.set.All() {
+		in.sessions[s].Close(one)
+		if ch := s.Channel(); ch != nil {
+			ch.Fail(nil)
 		}
 	}
 	one()
 }
 
-// Outstanding counts what has not come home: buffer pages in use, and bytes borrowed from the pool.
-func (in *Initiator) Outstanding() (pages int, poolBytes int64) {
-	return in.pool.Outstanding()
-}
+// Outstanding counts what has not been given back: buffer pages in use, and bytes borrowed from the pool.
+func (in *Initiator) Outstanding() (pages int, poolBytes int64) { return in.env.Pool.Outstanding() }
 
 func (in *Initiator) keepTicking() {
 	if in.stopTick == nil {
-		in.stopTick = in.sched.Every(tickEvery, in.tick)
+		in.stopTick = in.env.Sched.Every(env.TickEvery, in.tick)
 		if in.opts.Uptime != nil {
-			in.epoch = in.opts.Uptime() - in.now()
+			in.env.Epoch = in.opts.Uptime() - in.env.Now()
 		}
 	}
 }
 
-// tick ranges over slices that are replaced, never edited, when something leaves them.
 func (in *Initiator) tick() {
-	for _, s := range in.sessions {
-		s.tick()
+	for _, s := range in.set.All() {
+		s.Tick()
 	}
-	if in.pool.RanShort() {
+	if in.env.Pool.RanShort() {
 		for _, d := range in.disks {
-			d.memory.Shrink(0)
+			d.queue.Memory().Shrink(0)
 		}
 		// Whoever asks first gets what was freed, so take turns.
-		for i, first := 0, in.random.IntN(max(len(in.disks), 1)); i < len(in.disks); i++ {
-			in.disks[(first+i)%len(in.disks)].work.Soon()
+		for i, first := 0, in.env.Random.IntN(max(len(in.disks), 1)); i < len(in.disks); i++ {
+			in.disks[(first+i)%len(in.disks)].g.Wake()
 		}
 	}
-	in.poolWanted = slices.ContainsFunc(in.disks, func(d *Disk) bool { return d.memory.Short() && d.starving() })
+	in.poolWanted = slices.ContainsFunc(in.disks, func(d *Disk) bool { return d.queue.Memory().Short() && d.queue.Starving() })
 	for _, d := range in.disks {
-		d.tick()
+		d.tick(in.env.Now())
 	}
 	if len(in.sessions)+len(in.disks) == 0 {
 		in.stopTick()
@@ -209,17 +189,16 @@ func (in *Initiator) tick() {
 	}
 }
 
-func (in *Initiator) now() time.Duration { return in.sched.Now() }
-
-func (in *Initiator) uptime() time.Duration { return in.epoch + in.now() }
-
-func (in *Initiator) logf(level Level, s *Session, d *Disk, format string, args ...any) {
-	if in.opts.Log != nil {
-		in.opts.Log(Event{level, s, d, fmt.Sprintf(format, args...)})
+// diskOf returns nil for a path that has none.
+func (in *Initiator) diskOf(p *path.Path) *Disk {
+	if g := p.Group(); g != nil {
+		return in.byID[g.Info.ID]
 	}
+	return nil
 }
 
-// without copies, because a caller further up may be ranging over the original.
-func without[T comparable](all []T, one T) []T {
-	return slices.DeleteFunc(slices.Clone(all), func(t T) bool { return t == one })
+func (in *Initiator) log(e Event) {
+	if in.opts.Log != nil {
+		in.opts.Log(e)
+	}
 }

@@ -354,7 +354,7 @@ func TestDiskAdoptedWithNoPathStillFollowsTheSettings(t *testing.T) {
 	info := b.disk.Info()
 	b.shutDown()
 	b.in = initiator.New(b.Clock, b.fabric, b.options)
-	taken := []initiator.Home{{Session: b.connect(0), LUN: 7}}
+	taken := []initiator.Location{{Session: b.connect(0), LUN: 7}}
 	adopt := func(id initiator.DiskID) *initiator.Disk {
 		info.ID, info.Fingerprint, info.WWID = id, string(id), ""
 		d, err := b.in.Adopt(info, nil, taken, initiator.Leftovers{})

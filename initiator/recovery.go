@@ -11,78 +11,104 @@ package initiator
 //	replaying → settling   a new fault
 //	settling  → serving    nothing is pending, or only writes have to wait
 
-import "slices"
+import (
+	"fmt"
+	"time"
 
-type phase uint8
-
-const (
-	serving phase = iota
-	settling
-	fencing
-	replaying
+	"srpd/initiator/internal/path"
 )
 
-type recovery struct{ phase phase }
-
-func (d *Disk) recoveryPending() bool { return d.resetWanted() || d.kept.suspect }
-
-func (d *Disk) setPhase(next phase) {
-	if d.recovery.phase = next; next == serving {
-		d.in.changed.Soon()
+// step moves everything on as far as it can go.
+func (d *Disk) step() {
+	d.queue.Lend()
+	d.holes.Step()
+	if d.g.Closed {
+		d.store.Settle()
+		d.fail(Forever, ErrClosed)
+		return
 	}
-	for _, p := range d.paths {
-		p.unit.PauseQueries(next == fencing)
+	d.member.VetPaths()
+	d.store.Settle()
+	d.keys.Step()
+	for next := d.advance(); next != d.g.Phase; next = d.advance() {
+		d.g.SetPhase(next)
 	}
-	d.work.Soon()
-}
-
-func (d *Disk) recover() {
-	for next := d.advance(); next != d.recovery.phase; next = d.advance() {
-		d.setPhase(next)
+	if d.queue.HoldError() != nil && !d.queue.Held() {
+		d.queue.WatchHold(d.g.Now())
 	}
+	if err := d.queue.HoldError(); err != nil {
+		d.fail(Forever, err)
+	} else if d.g.Phase == path.Serving {
+		d.store.StartFlush()
+		d.store.Fence.RestoreCacheSetting()
+		d.queue.Dispatch()
+	}
+	d.store.Fence.Record()
 }
 
 // advance does the work of the present phase, and returns the phase that follows.
-func (d *Disk) advance() phase {
-	switch now := d.recovery.phase; {
-	case now == serving && d.recoveryPending():
-		return settling
-	case now == settling:
+func (d *Disk) advance() path.Phase {
+	switch d.g.Phase {
+	case path.Serving:
+		if d.store.RecoveryPending() {
+			return path.Settling
+		}
+	case path.Settling:
 		return d.settle()
-	case now != replaying: // A reset's outcome moves on.
-		return now
-	case d.recoveryPending():
-		d.cancelReplay()
-		d.suspectCache()
-		return settling
+	case path.Fencing: // The reset's outcome moves on.
+	case path.Replaying:
+		return d.store.ContinueReplay()
 	}
-	return d.continueReplay()
+	return d.g.Phase
 }
 
-func (d *Disk) settle() phase {
-	if !d.formerWritesEnded() || !d.concludeReset() {
-		return settling
+func (d *Disk) settle() path.Phase {
+	switch next := d.store.Fence.Settle(); {
+	case next != path.Serving || !d.store.Suspect():
+		return next
+	case !d.g.Any((*path.Path).Usable):
+		return path.Settling
 	}
-	resetDue := d.resetWanted() && (d.policy.Fence == FenceLUNReset || d.preemptionAwaitsReset())
-	// A path that has been given to another disk may still carry a write of this one.
-	if len(d.queues.writing) > 0 || slices.ContainsFunc(d.paths, func(p *lunPath) bool {
-		return p.traffic.commands > 0 || resetDue && p.unit.InFlight() > 0 && !p.unit.Stalled() // A reset would swallow a query too.
-	}) {
-		return settling
+	return d.store.StartReplay()
+}
+
+func (d *Disk) tick(now time.Duration) {
+	d.queue.WatchHold(now)
+	d.g.Tick(now)
+	d.fail(now-d.g.Policy.Hold, ErrHoldOver)
+	d.member.Tick(now)
+	storeDue := d.store.Tick(now)
+	d.queue.TickMemory(now)
+	d.keys.Tick(now)
+	joining := func(p *path.Path) bool { return p.State() == path.Up && !(d.store.Linked(p) && p.Vetted()) }
+	if storeDue || d.g.Phase != path.Serving || d.queue.Len() > 0 || d.g.Any(joining) || d.holes.Waiting() {
+		d.g.Wake()
 	}
-	if resetDue {
-		return d.sendReset()
+}
+
+// fail ends the waiting requests that began before a time.
+func (d *Disk) fail(before time.Duration, err error) {
+	d.queue.Fail(before, err)
+	d.store.Fail(before, err)
+}
+
+func (d *Disk) holdReason() string {
+	switch obstacle, _ := d.store.Fence.Obstacle(); {
+	case d.g.Phase == path.Fencing:
+		return "waiting for the target to answer a LUN reset; its backend may be stuck"
+	case d.store.Fence.WritesStillRun():
+		return "waiting for the target to end a write that it cannot abort; its backend may be stuck"
+	case !d.g.Any((*path.Path).Usable):
+		for _, p := range d.g.Paths {
+			if st := d.in.pathStatus(p); st.Reason != "" {
+				return fmt.Sprintf("LUN %v is %s: %s", p.LUN, st.State, st.Reason)
+			}
+		}
+		return "no path is up"
+	case obstacle != "":
+		return "writes wait for a fence: " + obstacle
+	case d.g.Phase == path.Replaying:
+		return "replaying unflushed writes"
 	}
-	if d.resetWanted() {
-		d.fence = fence{}
-	}
-	switch {
-	case d.writesStillRun():
-		return settling
-	case !d.kept.suspect:
-		return serving
-	case !slices.ContainsFunc(d.paths, (*lunPath).usable):
-		return settling
-	}
-	return d.startReplay()
+	return "waiting for commands in flight"
 }

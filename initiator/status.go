@@ -3,74 +3,56 @@ package initiator
 import (
 	"time"
 
-	"srpd/transport"
+	"srpd/initiator/internal/durable"
+	"srpd/initiator/internal/identity"
+	"srpd/initiator/internal/inspect"
+	"srpd/initiator/internal/path"
+	"srpd/initiator/internal/session"
 )
 
 // A SessionState says where a session stands with its target.
-type SessionState string
+type SessionState = session.State
 
 // The states of a session.
 const (
-	SessionConnecting   SessionState = "connecting" // It has never logged in.
-	SessionUp           SessionState = "up"
-	SessionReconnecting SessionState = "reconnecting"
-	SessionDisabled     SessionState = "disabled"
-	SessionClosed       SessionState = "closed"
+	SessionConnecting, SessionUp, SessionReconnecting = session.Connecting, session.Up, session.Reconnecting
+	SessionDisabled, SessionClosed                    = session.Disabled, session.Closed
 )
 
 // SessionStatus is a snapshot of a session.
 type SessionStatus struct {
-	State SessionState
-	// Local is the port of the latest attempt that found a route.
-	Local transport.Endpoint
-	// Err is the latest failure. It stays after the session has recovered.
-	Err    error
-	ErrAge time.Duration
-	// Scanned says that every LUN on this connection has been examined.
-	Scanned bool
+	session.Status
 	// Paths has one entry for each LUN that is, or should be, there, in LUN order.
 	Paths []PathStatus
+}
 
-	Credits, InFlight int
-	// RoundTrip is that of the latest probe, which the target answers without its disks. A busy session sends none.
-	RoundTrip  time.Duration
-	Reconnects uint64
-	// Failures counts attempts to log in that have failed since the last one that worked.
-	Failures int
-	// Evictions counts the connections in a row that the target has ended within a minute, while taking
-	// every login. It does so when another host logs in under the same name.
-	Evictions int
-	// Unused says that this port of the target has only ever refused logins, while another serves.
-	Unused bool
+// Status returns a snapshot.
+func (s *Session) Status() SessionStatus {
+	st := SessionStatus{Status: s.conn.Status()}
+	for _, p := range s.table.Paths() {
+		st.Paths = append(st.Paths, s.in.pathStatus(p))
+	}
+	return st
 }
 
 // A PathState says whether a session can carry a LUN's I/O.
-type PathState string
+type PathState = path.State
 
-// The states of a path.
+// The states of a LUN on a session.
 const (
-	PathDown     PathState = "down"     // The session is not logged in.
-	PathChecking PathState = "checking" // The LUN has yet to show its name.
-	PathUp       PathState = "up"
-	PathNotReady PathState = "not-ready" // The LUN answers but takes no I/O here; see Access and Reason.
-	PathRefused  PathState = "refused"   // The LUN is not the disk that was expected; see Reason.
-	PathMissing  PathState = "missing"   // The target no longer offers the LUN.
-	PathResting  PathState = "resting"   // It has failed I/O, and is used only as a last resort; see Reason.
+	PathDown, PathChecking, PathUp, PathNotReady = path.Down, path.Checking, path.Up, path.NotReady
+	PathRefused, PathMissing, PathResting        = path.Refused, path.Missing, path.Resting
 	// PathUnconfirmed has the name of another LUN, and waits for Disk.Accept or Session.Separate.
-	PathUnconfirmed PathState = "unconfirmed"
+	PathUnconfirmed = path.Unconfirmed
 )
 
 // Access is a path's ALUA state. It is empty if the target reports none.
-type Access string
+type Access = inspect.Access
 
 // The ALUA states.
 const (
-	AccessOptimized     Access = "optimized"
-	AccessNonOptimized  Access = "non-optimized"
-	AccessStandby       Access = "standby"
-	AccessUnavailable   Access = "unavailable"
-	AccessTransitioning Access = "transitioning"
-	AccessOffline       Access = "offline"
+	AccessOptimized, AccessNonOptimized, AccessStandby = inspect.Optimized, inspect.NonOptimized, inspect.Standby
+	AccessUnavailable, AccessOffline                   = inspect.Unavailable, inspect.Offline
 )
 
 // PathStatus is a snapshot of one LUN on one session.
@@ -98,6 +80,44 @@ type PathStatus struct {
 	Registered bool
 }
 
+func (in *Initiator) pathStatus(p *path.Path) PathStatus {
+	t, d := &p.Traffic, in.diskOf(p)
+	st := PathStatus{
+		Session: in.sessions[p.Session], LUN: p.LUN, Disk: d, State: p.State(), Reason: p.Reason(), Errors: t.Errors,
+		InFlight: t.Commands, Fences: t.Resets, Requests: t.Requests, Bytes: t.Bytes, Busy: t.Busy,
+	}
+	if p.Session.Up() {
+		st.Oldest = p.Session.Channel().Oldest(p.Unit)
+	}
+	if st.State == PathUnconfirmed {
+		st.Namesakes = in.registry.Namesakes(p)
+	}
+	if st.State == PathUp || st.State == PathNotReady {
+		st.Access = p.Info().Access
+	}
+	var awaitsKey bool
+	var keyProblem error
+	if d != nil {
+		st.Registered, awaitsKey, keyProblem = d.keys.PortStatus(p)
+	}
+	switch {
+	case p.Unit.Stalled():
+		st.State, st.Reason = PathNotReady, "it answers neither its commands nor their abort"
+	case st.State != PathUp:
+	case d.member.Veto(p) == path.Vetoed:
+		st.State, st.Reason = PathRefused, identity.ReasonVetoed
+	case awaitsKey && keyProblem != nil:
+		st.State, st.Reason = PathNotReady, keyProblem.Error()
+	case awaitsKey || !p.Vetted():
+		st.State = PathChecking
+	case p.RestCause() != nil:
+		st.State, st.Reason = PathResting, "it failed a "+p.RestCause().Error()
+	case p.Info().Mode.ReadOnly:
+		st.Reason = "write-protected on this path"
+	}
+	return st
+}
+
 // A DiskState says what happens to I/O.
 type DiskState string
 
@@ -112,22 +132,17 @@ const (
 // DiskStatus is a snapshot of a disk.
 type DiskStatus struct {
 	Info
+	durable.Status
 	State DiskState
 	// Reason says what a disk that is not serving waits for, and HeldFor since when.
 	Reason  string
 	HeldFor time.Duration
 	Paths   []PathStatus
-	// Lost says that flushes fail, and Unfenced that a write may yet land on the LUN.
-	Lost, Unfenced bool
 
 	// Ops is indexed by Op.
 	Ops [OpZero + 1]OpStats
-	// Flushes counts the SYNCHRONIZE CACHE commands, and FlushWait the writes that waited for one.
-	Flushes, FlushWait OpStats
-	// UnflushedBytes is what is kept for replay; BufferBytes is all the disk has borrowed.
-	UnflushedBytes, BufferBytes int64
-	Replays                     uint64
-
+	// BufferBytes is all that the disk has borrowed.
+	BufferBytes int64
 	// Queued counts what waits for buffers or a path.
 	Queued int
 
@@ -137,54 +152,40 @@ type DiskStatus struct {
 	// Twin says that another disk has the same name.
 	Twin bool
 	// Aliases are the names that it has besides that of its Identity.
-	Aliases []Name
-	Loss    LossStatus
-	// LostFor is how long this process has known of it.
-	LostFor time.Duration
-	// AtRisk says that the disk's record may hold answered writes, which would be lost with it.
-	AtRisk bool
-	// Stored says that all that this host has written is known to be on the medium.
-	Stored      bool
+	Aliases     []Name
 	Reservation ReservationStatus
 }
 
-// Info describes a disk.
-type Info struct {
-	Identity
-	SizeBytes  int64
-	ReadOnly   bool
-	WriteCache bool
-	Rotational bool
-	CanTrim    bool
-	Geometry   Geometry
+// State is the cheap part of Status.
+func (d *Disk) State() (state DiskState, heldFor time.Duration) {
+	heldFor, _ = d.queue.HeldFor()
+	switch {
+	case d.g.Closed:
+		return DiskClosed, 0
+	case !d.queue.Held():
+		return DiskServing, 0
+	case d.queue.HoldError() != nil:
+		return DiskFailing, heldFor
+	}
+	return DiskHolding, heldFor
 }
 
-// A DiskID names a disk on every path and in every run. It is safe in a file name.
-type DiskID string
-
-// Identity is what makes a disk the same disk. Its texts come from the target, with anything
-// unprintable replaced.
-type Identity struct {
-	ID DiskID
-	// Fingerprint digests the LUN's designators and serial. It is empty if the LUN has neither.
-	Fingerprint string
-	BlockBytes  int
-
-	WWID, Vendor, Model, Serial string
-}
-
-// LatencyBuckets is the number of bounded latency classes.
-const LatencyBuckets = 22
-
-// LatencyBound is the upper limit of a latency class: 16 µs for the first, doubling with each.
-func LatencyBound(bucket int) time.Duration { return 16 * time.Microsecond << bucket }
-
-// OpStats counts a disk's finished requests of one kind.
-type OpStats struct {
-	Requests, Bytes, Errors uint64
-	Time                    time.Duration
-	// Latency counts requests by class; the last entry has no upper limit.
-	Latency [LatencyBuckets + 1]uint64
-	// Retries counts commands that were sent again, and Delayed the requests for which that went on for 2 s.
-	Retries, Delayed uint64
+// Status returns a snapshot.
+func (d *Disk) Status() DiskStatus {
+	st := DiskStatus{
+		Info: d.g.Info, Status: d.store.Status(), Policy: d.g.Policy, Conflicts: d.g.Conflicts, Twin: d.member.IsTwin(),
+		Aliases: d.member.Aliases(), Ops: d.queue.Stats(), BufferBytes: d.queue.Memory().Bytes(), Reservation: d.keys.Status(),
+	}
+	st.Queued = d.queue.Admitting() + d.queue.Len() + st.WaitingFlushes
+	for _, p := range d.g.Paths {
+		st.Paths = append(st.Paths, d.in.pathStatus(p))
+	}
+	st.State, st.HeldFor = d.State()
+	if obstacle, since := d.store.Fence.Obstacle(); st.State == DiskServing && obstacle != "" && d.queue.HasWrites() {
+		st.State, st.HeldFor = DiskHolding, d.g.Now()-since // Reads still pass.
+	}
+	if st.State == DiskHolding || st.State == DiskFailing {
+		st.Reason = d.holdReason()
+	}
+	return st
 }

@@ -103,7 +103,7 @@ func (s Snapshot) Session(id SessionID) SessionStatus {
 	if st, ok := s.sessions[id]; ok {
 		return st
 	}
-	return closedSession
+	return closedSession()
 }
 
 // Disk describes a disk, which is DiskClosed if the snapshot lacks it.
@@ -140,7 +140,7 @@ func disksOf(sessions []SessionStatus) (disks []initiator.DiskID) {
 
 // SessionStatus describes one session, without the cost of a whole snapshot.
 func (e *Engine) SessionStatus(id SessionID) SessionStatus {
-	st := closedSession
+	st := closedSession()
 	e.loop.Call(func() { st = e.sessionStatus(id) })
 	return st
 }
@@ -167,7 +167,10 @@ func (e *Engine) DiskStatus(id initiator.DiskID) DiskStatus {
 	return st
 }
 
-var closedSession = SessionStatus{SessionStatus: initiator.SessionStatus{State: initiator.SessionClosed}}
+func closedSession() (st SessionStatus) {
+	st.State = initiator.SessionClosed
+	return st
+}
 
 func closedDisk(id initiator.DiskID) (st DiskStatus) {
 	st.ID, st.State = id, initiator.DiskClosed
@@ -177,7 +180,7 @@ func closedDisk(id initiator.DiskID) (st DiskStatus) {
 func (e *Engine) sessionStatus(id SessionID) SessionStatus {
 	s := e.sessions[id]
 	if s == nil {
-		return closedSession
+		return closedSession()
 	}
 	st := SessionStatus{SessionStatus: s.Status(), Up: s.Up()}
 	st.Paths = e.namer().take(&st.SessionStatus.Paths)

@@ -20,10 +20,10 @@ type Home struct {
 // Adopt takes over a disk of an earlier daemon. It belongs in the same Do as the Connect of its homes.
 func Adopt(info initiator.Info, aliases []initiator.Name, homes []Home, r Remains) Command {
 	return Command{func(e *Engine) error {
-		var at []initiator.Home
+		var at []initiator.Location
 		for _, h := range homes {
 			if s := e.sessions[h.Session]; s != nil {
-				at = append(at, initiator.Home{Session: s, LUN: h.LUN})
+				at = append(at, initiator.Location{Session: s, LUN: h.LUN})
 			}
 		}
 		d, err := e.initiator.Adopt(info, aliases, at, r.Leftovers)

@@ -1,9 +1,8 @@
-// Package durable holds what a disk must not forget when its process dies: the writes that were
-// answered before a flush covered them, a loss, and whether a fence is due.
-//
-// All of it lives in a Record, which is memory that outlives the process. Every change is complete
-// after one aligned store, so a kill at any moment leaves a record that the next process can read.
 package durable
+
+// What a disk must not forget when its process dies lives in a Record: the writes that were answered
+// before a flush covered them, a loss, and whether a fence is due. Every change is complete after one
+// aligned store, so a kill at any moment leaves a record that the next process can read.
 
 import (
 	"bytes"

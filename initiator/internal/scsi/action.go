@@ -113,3 +113,6 @@ func (s Sense) Reset() bool { return s.Key == UnitAttention && s.Code.ASC() == 0
 func (s Sense) PowerOn() bool {
 	return s.Key == UnitAttention && (s.Code.ASC() == 0x28 || s.Code == 0x2900 || s.Code == 0x2901 || s.Code == 0x2904)
 }
+
+// Definite reports whether the target has refused a command, and would again.
+func (r Result) Definite() bool { return r.Action() == Unsupported || r.Action() == Fail }

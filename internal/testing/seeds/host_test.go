@@ -191,10 +191,10 @@ func (w *world) takeOver(h *host, rebooted bool) {
 }
 
 func (w *world) adopt(h *host, s stored, rebooted bool) *initiator.Disk {
-	var homes []initiator.Home
+	var homes []initiator.Location
 	for _, r := range h.allRoutes() {
 		if lun, known := s.homes[r]; known {
-			homes = append(homes, initiator.Home{Session: r.session, LUN: lun})
+			homes = append(homes, initiator.Location{Session: r.session, LUN: lun})
 		}
 	}
 	d, err := h.in.Adopt(s.Info, s.Aliases, homes, initiator.Leftovers{Tracked: true})

@@ -18,14 +18,14 @@ func TestTwoHostsFailWithARuleSwitchedOff(t *testing.T) {
 		edit
 		want string
 	}{
-		"a write is answered when it is stored":          {edit{"commit.go", "case stored:", "case stored || true:"}, "wrong data"},
-		"a write is sent again if the cache may be lost": {edit{"commit.go", "p.voidedAt, d.commits.voided = d.in.lastTag, true", "_ = d"}, "wrong data"},
-		"a loss fails every flush":                       {edit{"flush.go", "!r.own && d.record.Lost()", "false"}, "wrong data"},
-		"something must vouch for a path":                {edit{"admit.go", "SamePlace: slices.Contains(d.names.places, p.place())", "SamePlace: true"}, "wrong data"},
-		"other data is a veto":                           {edit{"veto.go", "len(known) < identity.VetoAt", "true"}, "wrong data"},
-		"an unknown outcome is fenced":                   {edit{"fence.go", "{ d.oweFence(durable.FenceAtOnce, p) }", "{}"}, "wrong data"},
-		"nothing else is":                                {edit{"takeover.go", "d.oweFence(d.record.Fence(),", "d.oweFence(durable.FenceAtOnce,"}, "wrong reset"},
-		"no reset under a reservation":                   {edit{"fence.go", "if d.keptOut() {", "if false {"}, "wrong reset"},
+		"a write is answered when it is stored":          {edit{"durable/commit.go", "case stored:", "case stored || true:"}, "wrong data"},
+		"a write is sent again if the cache may be lost": {edit{"path/path.go", "p.voidedAt = p.env.LastTag", ""}, "wrong data"},
+		"a loss fails every flush":                       {edit{"durable/flush.go", "!r.Own() && s.record.Lost()", "false"}, "wrong data"},
+		"something must vouch for a path":                {edit{"identity/admit.go", "SamePlace: slices.Contains(m.places, placeOf(p))", "SamePlace: true"}, "wrong data"},
+		"other data is a veto":                           {edit{"identity/veto.go", "len(known) < VetoAt", "true"}, "wrong data"},
+		"an unknown outcome is fenced":                   {edit{"durable/store.go", "{ s.Fence.Owe(FenceAtOnce, p) }", "{}"}, "wrong data"},
+		"nothing else is":                                {edit{"durable/takeover.go", "Owe(s.record.Fence(),", "Owe(FenceAtOnce,"}, "wrong reset"},
+		"no reset under a reservation":                   {edit{"durable/fence.go", "if f.keys.KeptOut() {", "if false {"}, "wrong reset"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			seeds := exec.CommandContext(t.Context(), "go", "test", "-vet=off", "-overlay", test.overlay(t), ".",
@@ -44,7 +44,7 @@ func (e edit) overlay(t *testing.T) string {
 			t.Fatal(err)
 		}
 	}
-	original, err := filepath.Abs(filepath.Join("../../../initiator", e.file))
+	original, err := filepath.Abs(filepath.Join("../../../initiator/internal", e.file))
 	must(err)
 	source, err := os.ReadFile(original)
 	must(err)

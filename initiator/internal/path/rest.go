@@ -1,0 +1,74 @@
+package path
+
+import (
+	"time"
+
+	"srpd/initiator/internal/env"
+)
+
+const (
+	// A path rests for firstRest, and twice as long each time that it fails again within env.StableAge.
+	firstRest = time.Second
+	maxRest   = 32 * time.Second
+	// testBytes is what a resting path is asked to read.
+	testBytes = 4096
+)
+
+// A rest keeps I/O off a path that has failed what another served, unless it is all there is.
+type rest struct {
+	cause        error // Nil unless the path is resting.
+	op           env.Op
+	offset       int64
+	since, until time.Duration
+	length       time.Duration
+	tests        int
+	endedAt      time.Duration
+}
+
+// RestCause is nil unless the path is resting.
+func (p *Path) RestCause() error { return p.rest.cause }
+
+// Rest is for a path of a disk that has failed an operation which is not the disk's fault.
+func (p *Path) Rest(op env.Op, offset int64, cause error) {
+	r, now := &p.rest, p.env.Now()
+	if r.cause != nil || p.group == nil {
+		return
+	}
+	if now-r.endedAt >= env.StableAge {
+		r.length = 0
+	}
+	length := env.BackOff(r.length, firstRest, maxRest)
+	*r = rest{cause: p.group.OpError(op, offset, cause), op: op, offset: offset, since: now, until: now + length, length: length}
+	p.Logf(env.Warn, "resting the path to LUN %v, which fails I/O: %v", p.LUN, r.cause)
+	p.env.Changed.Soon()
+}
+
+// Served ends a rest when the path, as the last resort, has done what it failed before.
+func (p *Path) Served(op env.Op, sentAt time.Duration) {
+	if r := &p.rest; r.cause != nil && op == r.op && sentAt > r.since {
+		p.endRest()
+	}
+}
+
+func (p *Path) endRest() {
+	p.rest.cause, p.rest.endedAt = nil, p.env.Now()
+	p.Logf(env.Info, "the path to LUN %v works again", p.LUN)
+	p.env.Changed.Soon()
+	p.Wake()
+}
+
+// tickRest tries a resting path with a read of its own, so that no request has to.
+func (p *Path) tickRest(now time.Duration) {
+	r := &p.rest
+	if r.cause == nil || now < r.until || !p.Responsive() || p.Unit.InFlight() > 0 || !p.Freshen() {
+		return
+	}
+	// The block may have gone bad since, so every other try is of the first.
+	offset, since := r.offset*int64(1-r.tests%2), r.since
+	r.tests, r.until = r.tests+1, now+firstRest
+	p.ReadSample(offset, testBytes, func(data []byte, _ bool) {
+		if data != nil && r.cause != nil && r.since == since {
+			p.endRest()
+		}
+	})
+}

@@ -68,7 +68,11 @@ func (l *Lab) silenceUnderAStream(device string, silence func(wire int) (restore
 		takeStall()
 		restore := silence(cut % 2)
 		l.AwaitState(device, control.DeviceDegraded)
-		l.Within(fmt.Sprintf("stall with wire %d silent", cut%2), takeStall(), 5*time.Second)
+		stall := takeStall()
+		l.Within(fmt.Sprintf("stall with wire %d silent", cut%2), stall, 5*time.Second)
+		if stall > 15*time.Second { // With opensm's own timeout the target gives up after 17 s.
+			l.Error("the target was slow to give up")
+		}
 		restore()
 		l.AwaitState(device, control.DeviceUp)
 	}

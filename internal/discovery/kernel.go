@@ -1,6 +1,7 @@
 package discovery
 
 import (
+	"cmp"
 	"math/bits"
 	"path/filepath"
 	"slices"
@@ -8,6 +9,7 @@ import (
 
 	"srpd/config"
 	"srpd/initiator"
+	"srpd/internal/sysfs"
 	"srpd/transport"
 	"srpd/transport/ports"
 )
@@ -27,10 +29,21 @@ func (s KernelSession) Reaches(t initiator.Target) bool {
 }
 
 // KernelSessions lists ib_srp's sessions.
-func KernelSessions(sysfs ports.Sysfs) []KernelSession {
-	class := filepath.Join(string(sysfs), "class/scsi_host")
-	var sessions []KernelSession
-	for _, host := range names(class) {
+func KernelSessions(root ports.Sysfs) []KernelSession {
+	sessions, _ := kernelSessions(root)
+	return sessions
+}
+
+// kernelSessions also says why the list may lack some.
+func kernelSessions(root ports.Sysfs) (sessions []KernelSession, unread error) {
+	class := filepath.Join(string(root), "class/scsi_host")
+	hosts, unread := sysfs.List(class)
+	attribute := func(dir, name string) string {
+		text, err := sysfs.Read(filepath.Join(dir, name))
+		unread = cmp.Or(unread, err)
+		return text
+	}
+	for _, host := range hosts {
 		dir := filepath.Join(class, host)
 		s := KernelSession{Host: host}
 		var err error
@@ -51,7 +64,7 @@ func KernelSessions(sysfs ports.Sysfs) []KernelSession {
 		}
 		sessions = append(sessions, s)
 	}
-	return sessions
+	return sessions, unread
 }
 
 // KernelHolds reports whether ib_srp is logged in under the IDs that t would use from the local
@@ -59,16 +72,21 @@ func KernelSessions(sysfs ports.Sysfs) []KernelSession {
 //
 // sysfs does not show the kernel's initiator_ext. It is taken to be one that tools choose: 0, or
 // the target port's GUID in either byte order. Any other value in t therefore counts as distinct.
-func KernelHolds(sysfs ports.Sysfs, t initiator.Target, local transport.Endpoint) (host string, held bool) {
+// If sysfs cannot be read the answer is yes, which evicts nobody.
+func KernelHolds(root ports.Sysfs, t initiator.Target, local transport.Endpoint) (host string, held bool) {
 	ours := t.InitiatorID(local)
-	for _, s := range KernelSessions(sysfs) {
+	sessions, err := kernelSessions(root)
+	if err != nil {
+		return "unknown: " + err.Error(), true
+	}
+	for _, s := range sessions {
 		if !s.Reaches(t) {
 			continue
 		}
 		from := local
 		if s.Port != local.Port {
 			// Another port can still give the same ID: Topspin's form names the whole adapter.
-			port, ok := sysfs.Find(s.Port)
+			port, ok := root.Find(s.Port)
 			if !ok {
 				continue
 			}

@@ -128,7 +128,10 @@ func (w *Watcher) poll() {
 	if w.ctx.Err() != nil {
 		return
 	}
-	now := w.sysfs.List()
+	now, err := w.sysfs.Scan()
+	if err != nil && len(w.portWatchers()) > 0 {
+		return // A port that cannot be read has not gone.
+	}
 	if !slices.Equal(now, w.LocalPorts()) {
 		defer w.changed.Raise()
 	}

@@ -17,6 +17,7 @@ type link struct {
 	state      string
 	lid, smLID uint16
 	smSL       uint8
+	err        error
 }
 
 // overdue holds the folders of the ports with a query that has outlasted queryLimit.
@@ -30,8 +31,11 @@ func queryLink(dir string) link {
 	}
 	answer := make(chan link, 1)
 	go func() {
-		_, state, _ := strings.Cut(text(dir, "state"), ": ")
-		answer <- link{state, uint16(number(dir, "lid")), uint16(number(dir, "sm_lid")), uint8(number(dir, "sm_sl"))}
+		var r reading
+		l := link{lid: uint16(r.number(dir, "lid")), smLID: uint16(r.number(dir, "sm_lid")), smSL: uint8(r.number(dir, "sm_sl"))}
+		_, l.state, _ = strings.Cut(r.text(dir, "state"), ": ")
+		l.err = r.err
+		answer <- l
 	}()
 	select {
 	case l := <-answer:

@@ -44,3 +44,18 @@ func TestHungAdapterHidesNoOther(t *testing.T) {
 		}
 	}
 }
+
+// A link to itself cannot be opened, as nothing can in a process that is short of files.
+func TestUnreadablePortIsAnError(t *testing.T) {
+	sysfs := Sysfs(t.TempDir())
+	if _, err := sysfs.Scan(); err != nil {
+		t.Errorf("with no adapter: %v", err)
+	}
+	dir := filepath.Join(sysfs.class(), "hca0/ports/1")
+	if err := errors.Join(os.MkdirAll(dir, 0o755), os.Symlink("state", dir+"/state")); err != nil {
+		t.Fatal(err)
+	}
+	if all, err := sysfs.Scan(); err == nil {
+		t.Errorf("got %v and no error", all)
+	}
+}

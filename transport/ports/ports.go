@@ -3,6 +3,8 @@ package ports
 
 import (
 	"cmp"
+	"errors"
+	"io/fs"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -10,6 +12,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"syscall"
 
 	"github.com/Mellanox/rdmamap"
 
@@ -43,12 +46,21 @@ func (s Sysfs) dir(p transport.PortName) string {
 	return filepath.Join(s.class(), p.Device, "ports", strconv.Itoa(p.Number))
 }
 
-// List returns every port, ordered by device and number.
+// List is Scan for a caller that can do without some ports.
 func (s Sysfs) List() []Port {
+	all, _ := s.Scan()
+	return all
+}
+
+// Scan returns every port, ordered by device and number. With an error, some may be missing or incomplete.
+func (s Sysfs) Scan() ([]Port, error) {
+	var r reading
 	var names []transport.PortName
-	devices, _ := os.ReadDir(s.class())
+	devices, err := os.ReadDir(s.class())
+	r.note(err)
 	for _, device := range devices {
-		numbers, _ := os.ReadDir(filepath.Join(s.class(), device.Name(), "ports"))
+		numbers, err := os.ReadDir(filepath.Join(s.class(), device.Name(), "ports"))
+		r.note(err)
 		for _, number := range numbers {
 			if n, err := strconv.Atoi(number.Name()); err == nil {
 				names = append(names, transport.PortName{Device: device.Name(), Number: n})
@@ -60,32 +72,35 @@ func (s Sysfs) List() []Port {
 	})
 	var all []Port
 	for _, name := range names {
-		if p, ok := s.Find(name); ok {
+		if p, ok := s.find(&r, name); ok {
 			all = append(all, p)
 		}
 	}
-	return all
+	return all, r.err
 }
 
 // Find reads one port, and reports whether it exists.
-func (s Sysfs) Find(name transport.PortName) (Port, bool) {
+func (s Sysfs) Find(name transport.PortName) (Port, bool) { return s.find(new(reading), name) }
+
+func (s Sysfs) find(r *reading, name transport.PortName) (Port, bool) {
 	dir := s.dir(name)
-	p := Port{InfiniBand: text(dir, "link_layer") == "InfiniBand"}
+	p := Port{InfiniBand: r.text(dir, "link_layer") == "InfiniBand"}
 	if !p.InfiniBand {
-		p.State = s.ethernetState(dir)
+		p.State = s.ethernetState(r, dir)
 	}
 	if p.State == "" {
 		l := queryLink(dir)
+		r.note(l.err)
 		p.State, p.LID, p.SMLID, p.SMSL = l.state, l.lid, l.smLID, l.smSL
 	}
 	if p.State == "" {
 		return Port{}, false
 	}
 	p.Port = name
-	if gid, err := netip.ParseAddr(text(dir, "gids/0")); err == nil {
+	if gid, err := netip.ParseAddr(r.text(dir, "gids/0")); err == nil {
 		p.GID = gid.As16()
 	}
-	if guid, err := strconv.ParseUint(strings.ReplaceAll(text(dir, "../../node_guid"), ":", ""), 16, 64); err == nil {
+	if guid, err := strconv.ParseUint(strings.ReplaceAll(r.text(dir, "../../node_guid"), ":", ""), 16, 64); err == nil {
 		p.NodeGUID = transport.GUID(guid)
 	}
 	return p, true
@@ -93,9 +108,9 @@ func (s Sysfs) Find(name transport.PortName) (Port, bool) {
 
 // ethernetState asks the port's network interface, and is empty if it has none. Asking the port
 // takes the kernel's network lock, and on a virtual interface logs "speed is unknown" every time.
-func (s Sysfs) ethernetState(dir string) string {
-	netdev := text(dir, "gid_attrs/ndevs/0")
-	switch state := text(filepath.Join(string(s), "class/net", netdev), "operstate"); {
+func (s Sysfs) ethernetState(r *reading, dir string) string {
+	netdev := r.text(dir, "gid_attrs/ndevs/0")
+	switch state := r.text(filepath.Join(string(s), "class/net", netdev), "operstate"); {
 	case netdev == "" || state == "":
 		return ""
 	case state == "up" || state == "unknown": // A virtual interface that is up says "unknown".
@@ -105,13 +120,13 @@ func (s Sysfs) ethernetState(dir string) string {
 }
 
 // Rate describes a port's speed.
-func (s Sysfs) Rate(name transport.PortName) string { return text(s.dir(name), "rate") }
+func (s Sysfs) Rate(name transport.PortName) string { return new(reading).text(s.dir(name), "rate") }
 
 // PKeys returns a port's partition table by index. Unused entries are zero.
 func (s Sysfs) PKeys(name transport.PortName) []transport.PKey {
 	var table []transport.PKey
 	for dir := s.dir(name); ; {
-		key, err := strconv.ParseUint(text(dir, "pkeys/"+strconv.Itoa(len(table))), 0, 16)
+		key, err := strconv.ParseUint(new(reading).text(dir, "pkeys/"+strconv.Itoa(len(table))), 0, 16)
 		if err != nil {
 			return table
 		}
@@ -134,13 +149,25 @@ func (s Sysfs) Counters(name transport.PortName) map[string]uint64 {
 	return counters
 }
 
+// A reading keeps the first failure to open something that may well be there, as when this process is
+// short of files. Drivers refuse to read attributes that are unset, so that is no failure.
+type reading struct{ err error }
+
+func (r *reading) note(err error) {
+	failed, ok := errors.AsType[*fs.PathError](err)
+	if r.err == nil && ok && failed.Op == "open" && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.ENODEV) {
+		r.err = err
+	}
+}
+
 // text reads an attribute. One that is missing, as when the adapter has just left, is empty.
-func text(dir, name string) string {
-	b, _ := os.ReadFile(filepath.Join(dir, name))
+func (r *reading) text(dir, name string) string {
+	b, err := os.ReadFile(filepath.Join(dir, name))
+	r.note(err)
 	return strings.TrimSpace(string(b))
 }
 
-func number(dir, name string) uint64 {
-	n, _ := strconv.ParseUint(text(dir, name), 0, 64)
+func (r *reading) number(dir, name string) uint64 {
+	n, _ := strconv.ParseUint(r.text(dir, name), 0, 64)
 	return n
 }

@@ -19,7 +19,10 @@ type sockaddr []byte
 
 // sockaddrs gives the two ends of a connection, or says what this host lacks for it.
 func sockaddrs(a transport.Address, sysfs ports.Sysfs) (src, dst sockaddr, err error) {
-	all := sysfs.List()
+	all, err := sysfs.Scan()
+	if len(all) == 0 && err != nil {
+		return nil, nil, fmt.Errorf("list the RDMA ports: %w", err)
+	}
 	if len(all) == 0 {
 		return nil, nil, fmt.Errorf("%w on this host: load the adapter's driver, or add Soft-RoCE with "+
 			"'rdma link add rxe0 type rxe netdev NETDEV'", transport.ErrNoDevice)

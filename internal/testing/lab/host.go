@@ -96,6 +96,12 @@ func runHost() (err error) {
 	if err := h.run(nil, "scripts/lab/prepare", series...); err != nil {
 		return err
 	}
+	if *soak {
+		const cluster = "pacemaker pacemaker-cli-utils corosync resource-agents watchdog"
+		if err := h.run(nil, "bash", "-c", "source scripts/lab/common.sh; unpack "+cluster); err != nil {
+			return err
+		}
+	}
 	if !*useKernel {
 		if err := h.run(nil, "go", "build", "-o", h.path("bin/srpd"), "./cmd/srpd"); err != nil {
 			return err

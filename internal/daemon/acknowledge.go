@@ -18,13 +18,13 @@ import (
 // Acknowledge implements control.Service.
 func (d *Daemon) Acknowledge(ctx context.Context, req control.DeviceRequest) (control.DeviceResult, error) {
 	if id, found, err := d.acknowledgeAbsent(ctx, req.Device); id != "" || err != nil {
-		result := d.deviceResult(id, "the disk is not logged in")
+		result := d.model.deviceResult(id, "the disk is not logged in")
 		result.Modified = found
 		return result, err
 	}
 	var note string
 	var lost bool
-	id, err := d.onDevice(ctx, req.Device, func(id initiator.DiskID) error {
+	id, err := d.model.onDevice(ctx, req.Device, func(id initiator.DiskID) error {
 		st := d.engine.DiskStatus(id)
 		if lost = st.Lost; !lost {
 			note = "the device has no loss to acknowledge"
@@ -40,14 +40,14 @@ func (d *Daemon) Acknowledge(ctx context.Context, req control.DeviceRequest) (co
 	if err != nil {
 		return control.DeviceResult{}, err
 	}
-	result := d.deviceResult(id, note)
+	result := d.model.deviceResult(id, note)
 	result.Modified = lost
 	return result, nil
 }
 
 // acknowledgeAbsent gives no ID unless the name is of a disk that is not logged in.
 func (d *Daemon) acknowledgeAbsent(ctx context.Context, name string) (_ initiator.DiskID, found bool, _ error) {
-	_, leave, err := d.gate.enter(ctx)
+	leave, err := d.gate.enter(ctx)
 	if err != nil {
 		return "", false, err
 	}
@@ -65,20 +65,6 @@ func (d *Daemon) acknowledgeAbsent(ctx context.Context, name string) (_ initiato
 	return "", false, nil
 }
 
-// onDevice runs f inside the gate, for the one device that a name stands for.
-func (p *parts) onDevice(ctx context.Context, name string, f func(initiator.DiskID) error) (initiator.DiskID, error) {
-	_, leave, err := p.gate.enter(ctx)
-	if err != nil {
-		return "", err
-	}
-	defer leave()
-	id, err := p.model.view().resolveDevice(name)
-	if err != nil {
-		return "", err
-	}
-	return id, f(id)
-}
-
 func (v view) resolveDevice(name string) (initiator.DiskID, error) {
 	s, err := v.resolve(name)
 	if err != nil || s.disk == "" {
@@ -87,11 +73,11 @@ func (v view) resolveDevice(name string) (initiator.DiskID, error) {
 	return s.disk, nil
 }
 
-func (p *parts) deviceResult(id initiator.DiskID, note string) control.DeviceResult {
+func (m *model) deviceResult(id initiator.DiskID, note string) control.DeviceResult {
 	r, mounts := control.DeviceResult{Notes: []string{}}, blockdev.Mounts(blockSysfs)
 	if note != "" {
 		r.Notes = append(r.Notes, note)
 	}
-	p.model.inspect(func(v view) { r.Device = v.describeDevice(v.snapshot.Disk(id), mounts) })
+	m.inspect(func(v view) { r.Device = v.describeDevice(v.snapshot.Disk(id), mounts) })
 	return r
 }

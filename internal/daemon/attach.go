@@ -43,13 +43,15 @@ func (r *reconciler) awaited(u unexported) bool {
 
 // forgetProvisional forgets disks that are known to be gone, and whose export was only made from their
 // record and has no user. The caller is inside the gate.
-func (p *parts) forgetProvisional() {
+func (m *model) forgetProvisional() {
 	now, cancel := context.WithCancel(context.Background())
 	cancel()
+	holder := newLockHolder(func() {})
+	defer m.locks.unlock(holder)
 	var ids []initiator.DiskID
 	claimed := map[initiator.DiskID]export.Export{}
-	for id, dev := range p.model.devices {
-		if e, ok := dev.export.(export.Provisional); !ok || !e.Provisional() {
+	for id, dev := range m.devices {
+		if e, ok := dev.export.(export.Provisional); !ok || !e.Provisional() || m.locks.tryLock(id, holder) != nil {
 			continue
 		}
 		if release, err := dev.export.Claim(now); err == nil {
@@ -57,9 +59,9 @@ func (p *parts) forgetProvisional() {
 			ids, claimed[id] = append(ids, id), dev.export
 		}
 	}
-	p.model.update(func(e *edit) { e.forgetGone(ids) })
+	m.update(func(e *edit) { e.forgetGone(ids) })
 	for id, e := range claimed {
-		if !p.model.remembers(id) {
+		if !m.remembers(id) {
 			_ = e.Remove() // A file that is left refuses connections.
 		}
 	}

@@ -3,11 +3,12 @@
 //
 // The model (model.go) says what the daemon has been asked to hold. An edit (edit.go) alters it and
 // commands the engine to match; a view (view.go, status.go) reads it beside a snapshot of the engine.
-// Each operation is a type in a file of its own: login, removal, reload, restore, shutdown and
-// reconciler. The ledger keeps the state folder's record of lost writes.
+// Each operation is a type in a file of its own, and is given only the parts that it uses: login, remover,
+// reload, restore, reconciler and reservations. The saver writes the state, and the ledger the losses.
 package daemon
 
 import (
+	"context"
 	"errors"
 	"sync"
 	"time"
@@ -17,8 +18,10 @@ import (
 
 	"srpd/config"
 	"srpd/initiator"
+	"srpd/internal/control"
 	"srpd/internal/discovery"
 	"srpd/internal/engine"
+	"srpd/internal/export"
 	"srpd/internal/export/blockdev"
 	"srpd/internal/export/nbddev"
 	"srpd/internal/export/nbddev/resize"
@@ -26,6 +29,7 @@ import (
 	"srpd/internal/export/ublkdev"
 	"srpd/internal/state"
 	"srpd/internal/text"
+	"srpd/internal/wake"
 	"srpd/reactor"
 	"srpd/transport"
 	"srpd/transport/ports"
@@ -57,60 +61,103 @@ type Options struct {
 	LogLevel   zap.AtomicLevel
 	// NewDialer replaces the real adapters, if it is not nil.
 	NewDialer func(*reactor.Loop) transport.Dialer
+	// Simulation is nil on a real host.
+	Simulation *Simulation
 }
 
-// parts is what every operation works with. Its fields are final once Start has returned.
-type parts struct {
-	opts       Options
-	log        *zap.Logger
-	gate       *gate
-	model      *model
-	engine     *engine.Engine
-	store      *state.Dir
-	drivers    drivers
-	watcher    *discovery.Watcher
-	reconciler *reconciler
-	ledger     *ledger
-	configs    *configKeeper
-	aliases    *logAliases
-	records    state.Records // Empty if there is nowhere to keep them.
+// A Simulation stands in for all of the host but its files, so that a daemon can run on a fake clock.
+type Simulation struct {
+	engine.Simulation
+	Drivers map[config.Export]export.Driver
+	Subnet  Subnet
 }
 
-// A Daemon implements control.Service.
+// A Subnet is a discovery.Watcher.
+type Subnet interface {
+	LocalPorts() []ports.Port
+	Found() []discovery.Found
+	Ports() []control.DiscoveryPort
+	Rescan(context.Context) error
+	SetInterval(time.Duration)
+	Close()
+}
+
+// A Daemon implements control.Service. Its fields are final once Start has returned.
 type Daemon struct {
-	*parts
-	stored  state.State // From Open until Start.
-	workers sync.WaitGroup
+	opts    Options
+	log     *zap.Logger
+	gate    *gate
+	engine  *engine.Engine
+	model   *model
+	subnet  Subnet
+	store   *state.Dir
+	records state.Records // Empty if there is nowhere to keep them.
+
+	configs      *configKeeper
+	saver        *saver
+	ledger       *ledger
+	remover      *remover
+	reconciler   *reconciler
+	reservations *reservations
+
+	stored    state.State // From Open until Start.
+	reloading turnstile
+	workers   sync.WaitGroup
 }
 
 // Open reads the config and locks and reads the state, but touches no device or target.
-func Open(opts Options) (*Daemon, error) {
-	d := &Daemon{parts: &parts{opts: opts, gate: newGate(), aliases: &logAliases{}}}
-	d.log = d.aliases.annotate(opts.Log)
+func Open(opts Options) (_ *Daemon, err error) {
+	aliases := &logAliases{}
+	d := &Daemon{opts: opts, log: aliases.annotate(opts.Log), gate: newGate(), reloading: newTurnstile()}
 	d.configs = &configKeeper{read: opts.LoadConfig, copyPath: opts.ConfigCopy, log: d.log}
-	d.reconciler, d.ledger = newReconciler(d.parts), newLedger(d.parts)
+	if d.store, err = openStore(opts.StateDir); err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, d.store.Close())
+		}
+	}()
+	if d.stored, err = d.store.Load(); err != nil {
+		return nil, err
+	}
+	cfg, err := d.configs.loadAtStart(func() bool { return len(d.stored.Disks) > 0 })
+	if err != nil {
+		return nil, err
+	}
+	d.wire(cfg, aliases)
+	if d.engine, err = d.startEngine(cfg.Config, aliases); err != nil {
+		return nil, err
+	}
+	d.model.engine = d.engine
+	return d, nil
+}
+
+// wire gives each part the others that it uses.
+func (d *Daemon) wire(cfg loadedConfig, aliases *logAliases) {
+	d.model = newModel(d.gate, d.newDrivers(), cfg)
+	d.saver = &saver{model: d.model, store: d.store}
+	d.ledger = &ledger{model: d.model, store: d.store, wake: wake.New()}
+	d.remover = &remover{model: d.model, saver: d.saver, ledger: d.ledger, log: d.log}
+	d.reservations = &reservations{model: d.model, saver: d.saver, log: d.log}
+	d.reconciler = &reconciler{
+		model: d.model, saver: d.saver, ledger: d.ledger, remover: d.remover, reservations: d.reservations,
+		configs: d.configs, aliases: aliases, sysfs: d.opts.Sysfs, log: d.log, wake: wake.New(),
+	}
+	d.remover.saveLater = d.reconciler.poke
+}
+
+func (d *Daemon) newDrivers() drivers {
+	if sim := d.opts.Simulation; sim != nil {
+		return sim.Drivers
+	}
+	opts := d.opts
 	host := &blockdev.Host{Sysfs: blockSysfs, Log: d.log, Names: blockdev.NamesDir(opts.NamesDir)}
-	d.drivers = drivers{
+	return drivers{
 		config.ExportDevice: &nbddev.Driver{Host: host, Resizes: resize.Dir(opts.ResizeDir)},
 		config.ExportUblk:   ublkdev.NewDriver(host),
 		config.ExportSocket: socket.Driver{Dir: opts.SocketDir, Log: d.log},
 	}
-	var err error
-	if d.store, err = openStore(opts.StateDir); err != nil {
-		return nil, err
-	}
-	var cfg loadedConfig
-	if d.stored, err = d.store.Load(); err == nil {
-		cfg, err = d.configs.loadAtStart(func() bool { return len(d.stored.Disks) > 0 })
-	}
-	if err == nil {
-		d.engine, err = d.startEngine(cfg.Config)
-	}
-	if err != nil {
-		return nil, errors.Join(err, d.store.Close())
-	}
-	d.model = newModel(d.engine, cfg.Config, cfg.exports)
-	return d, nil
 }
 
 func openStore(dir string) (*state.Dir, error) {
@@ -121,7 +168,7 @@ func openStore(dir string) (*state.Dir, error) {
 	}
 }
 
-func (d *Daemon) startEngine(cfg *config.Config) (*engine.Engine, error) {
+func (d *Daemon) startEngine(cfg *config.Config, aliases *logAliases) (*engine.Engine, error) {
 	opts, newDialer := d.opts, d.opts.NewDialer
 	if newDialer == nil {
 		newDialer = func(loop *reactor.Loop) transport.Dialer { return verbs.NewDialer(loop, opts.Sysfs) }
@@ -130,12 +177,16 @@ func (d *Daemon) startEngine(cfg *config.Config) (*engine.Engine, error) {
 	for _, t := range d.stored.Twins {
 		twins = append(twins, initiator.Twin(t))
 	}
+	var simulation *engine.Simulation
+	if opts.Simulation != nil {
+		simulation = &opts.Simulation.Simulation
+	}
 	return engine.Start(engine.Options{
-		Log: opts.Log, NewDialer: newDialer, PoolBytes: cfg.BufferBytes, Threads: cfg.IOThreads, Twins: twins, InUse: d.inUse,
-		Record: d.openRecord, Uptime: state.Uptime,
+		Log: opts.Log, NewDialer: newDialer, PoolBytes: cfg.BufferBytes, Threads: cfg.IOThreads, Twins: twins, InUse: d.model.inUse,
+		Record: d.openRecord, Uptime: state.Uptime, Simulation: simulation,
 		Registrations: d.stored.Keys(),
-		Alias:         d.aliases.ofDisk,
-		Changed:       func() { d.reconciler.poke(); d.ledger.poke() },
+		Alias:         aliases.ofDisk,
+		Changed:       func() { d.model.changed.Raise(); d.pokeWorkers() },
 		Shared: func(t initiator.Target, local transport.Endpoint) bool {
 			_, held := discovery.KernelHolds(opts.Sysfs, t, local)
 			return held
@@ -143,11 +194,16 @@ func (d *Daemon) startEngine(cfg *config.Config) (*engine.Engine, error) {
 	})
 }
 
-func (p *parts) openRecord(id initiator.DiskID) initiator.RecordFile {
-	if p.records == "" {
+func (d *Daemon) pokeWorkers() {
+	d.reconciler.poke()
+	d.ledger.poke()
+}
+
+func (d *Daemon) openRecord(id initiator.DiskID) initiator.RecordFile {
+	if d.records == "" {
 		return nil
 	}
-	return p.records.Open(id)
+	return d.records.Open(id)
 }
 
 // MetricsListen is the address that the config gives. Ask before Start.
@@ -164,18 +220,29 @@ func (d *Daemon) Start() error {
 	for _, note := range cfg.Notes {
 		d.log.Warn(text.Clean(note))
 	}
-	r := &restore{parts: d.parts, stored: d.stored}
+	r := &restore{model: d.model, store: d.store, ledger: d.ledger, log: d.log, stored: d.stored}
 	d.stored = state.State{}
+	if err := r.load(); err != nil {
+		return err
+	}
+	d.records = r.prepareRecords(state.Records(d.opts.RecordDir))
 	if err := r.run(); err != nil {
 		return err
 	}
-	d.watcher = discovery.Watch(discovery.Options{
-		Sysfs: d.opts.Sysfs, Interval: cfg.Discovery.Interval, Log: d.log, Changed: d.reconciler.poke,
-	})
+	d.subnet = d.watchSubnet(cfg)
+	d.reconciler.subnet = d.subnet
 	d.reconciler.poke()
-	d.workers.Go(d.reconciler.run)
-	d.workers.Go(d.ledger.run)
+	d.workers.Go(func() { work(d.gate.life, d.log, d.reconciler.wake, d.reconciler.round) })
+	d.workers.Go(func() { work(d.gate.life, d.log, d.ledger.wake, d.ledger.record) })
+	d.workers.Go(func() { watchFolder(d.gate.life, d.store, d.pokeWorkers) })
 	return nil
+}
+
+func (d *Daemon) watchSubnet(cfg *config.Config) Subnet {
+	if sim := d.opts.Simulation; sim != nil {
+		return sim.Subnet
+	}
+	return discovery.Watch(discovery.Options{Sysfs: d.opts.Sysfs, Interval: cfg.Discovery.Interval, Log: d.log, Changed: d.reconciler.poke})
 }
 
 // Ping returns when the event loop has made a turn.

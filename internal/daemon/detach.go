@@ -11,6 +11,7 @@ import (
 
 	"srpd/initiator"
 	"srpd/internal/control"
+	"srpd/internal/engine"
 	"srpd/internal/export/blockdev"
 )
 
@@ -28,27 +29,29 @@ func (m *model) isDetached(info initiator.Info) bool {
 func (d *Daemon) Detach(ctx context.Context, req control.DetachRequest) (result control.DetachResult, err error) {
 	ctx, cancel := d.gate.untilShut(ctx)
 	defer cancel()
-	offered := false
-	id, err := d.onDevice(ctx, req.Device, func(id initiator.DiskID) error {
-		result = control.DetachResult{ID: string(id), Notes: []string{}}
-		st := d.engine.DiskStatus(id)
-		if d.model.isDetached(st.Info) {
-			return nil
-		}
-		if len(d.model.attached) >= initiator.MaxLUNs {
-			return invalid("the daemon has its limit of %d detached disks; 'srpd attach' forgets one that is gone", initiator.MaxLUNs)
-		}
-		d.model.update(func(e *edit) { e.choose(id, false) })
-		gone, err := d.remove(ctx, selection{disk: id}, mannerOf(req.Force))
-		if d.model.remembers(id) {
-			d.model.update(func(e *edit) { e.forgetChoice(id) })
-		}
-		result.Modified, result.Notes, offered = true, gone.Notes, st.State == initiator.DiskServing
-		return err
+	var st engine.DiskStatus
+	gone, err := d.remover.removeOne(ctx, removalRequest{
+		mode: modeOf(req.Force),
+		choose: func(v view) ([]selection, error) {
+			id, err := v.resolveDevice(req.Device)
+			st = v.snapshot.Disk(id)
+			switch {
+			case err != nil || v.isDetached(st.Info):
+				return nil, err
+			case len(v.attached) >= initiator.MaxLUNs:
+				return nil, invalid("the daemon has its limit of %d detached disks; 'srpd attach' forgets one that is gone", initiator.MaxLUNs)
+			}
+			return []selection{{disk: id}}, nil
+		},
+		afterwards: func(e *edit, s selection) {
+			e.choose(s.disk, false)
+			result.Modified = true
+		},
 	})
-	if err == nil && offered {
+	result.ID, result.Notes = string(st.ID), gone.Notes
+	if err == nil && result.Modified && st.State == initiator.DiskServing {
 		// Until the engine has found the LUN again, a status could not say whose it is.
-		pollUntil(ctx, refindTimeout, func() bool { return d.engine.DiskStatus(id).State == initiator.DiskServing })
+		d.model.await(ctx, refindTimeout, func() bool { return d.engine.DiskStatus(st.ID).State == initiator.DiskServing })
 	}
 	return result, err
 }
@@ -79,7 +82,7 @@ func (d *Daemon) Attach(ctx context.Context, req control.NameRequest) (control.A
 	defer cancel()
 	for _, id := range ids {
 		var dev device
-		pollUntil(ctx, settleTimeout, func() bool {
+		d.model.await(ctx, settleTimeout, func() bool {
 			d.model.read(func() { dev = d.model.devices[id] })
 			return dev.export != nil || dev.err != nil
 		})
@@ -101,7 +104,7 @@ func (d *Daemon) Attach(ctx context.Context, req control.NameRequest) (control.A
 }
 
 func (d *Daemon) chooseAttached(ctx context.Context, name string) (ids []initiator.DiskID, modified bool, _ error) {
-	_, leave, err := d.gate.enter(ctx)
+	leave, err := d.gate.enter(ctx)
 	if err != nil {
 		return nil, false, err
 	}
@@ -109,7 +112,7 @@ func (d *Daemon) chooseAttached(ctx context.Context, name string) (ids []initiat
 	v := d.model.view()
 	if at, isLUN := v.resolveLUN(name); isLUN {
 		ids = make([]initiator.DiskID, 1)
-		ids[0], modified, err = d.separate(at)
+		ids[0], modified, err = d.model.separate(at)
 		v = d.model.view()
 	} else {
 		ids, err = v.detachedNamed(name)
@@ -131,7 +134,7 @@ func (d *Daemon) chooseAttached(ctx context.Context, name string) (ids []initiat
 		}
 	})
 	d.reconciler.poke()
-	return ids, modified, d.save()
+	return ids, modified, d.saver.save()
 }
 
 // detachedNamed takes any name of a disk, or a target for all that were detached from it. A device that

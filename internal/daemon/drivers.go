@@ -28,9 +28,9 @@ func (o orphans) path() string { return o.devices[0].Path }
 func (o orphans) unsure() bool { return o.exist() && o.devices[0].Err != nil }
 
 // orphans is for a caller inside the gate. A driver that cannot look leaves only its own kind of disk in doubt.
-func (p *parts) orphans() map[initiator.DiskID]orphans {
-	return p.drivers.find(slices.Collect(maps.Keys(p.model.devices)), func(id initiator.DiskID, kind config.Export) bool {
-		return cmp.Or(p.model.devices[id].kind, config.ExportDevice) == kind
+func (m *model) orphans() map[initiator.DiskID]orphans {
+	return m.drivers.find(slices.Collect(maps.Keys(m.devices)), func(id initiator.DiskID, kind config.Export) bool {
+		return cmp.Or(m.devices[id].kind, config.ExportDevice) == kind
 	})
 }
 

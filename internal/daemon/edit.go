@@ -1,9 +1,8 @@
 package daemon
 
-// Every write to the model is in this file, and is made from inside the gate.
+// Every write to the model is an edit, and is made from inside the gate.
 
 import (
-	"reflect"
 	"slices"
 
 	"srpd/config"
@@ -26,6 +25,7 @@ type edit struct {
 func (m *model) tryUpdate(f func(*edit)) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	defer m.changed.Raise()
 	e := &edit{model: m}
 	f(e)
 	return m.engine.Do(e.commands...)
@@ -138,7 +138,7 @@ func (e *edit) allowAutoLogin(name string) { delete(e.autoLoginBlocked, name) }
 // disconnect ends paths and disks, with no flush. Any other disk that is remembered stays, with its
 // export, even if it is left with no path. Like forgetGone it needs the engine's answer, so it acts at
 // once and takes an edit of its own.
-func (e *edit) disconnect(paths []*path, disks []initiator.DiskID) (emptied []*target, wait func()) {
+func (e *edit) disconnect(paths []*path, disks []initiator.DiskID) (wait func()) {
 	closed, wait := e.engine.Disconnect(sessionsOf(paths), disks, e.remembers)
 	e.forgetDisks(closed)
 	for _, p := range paths {
@@ -149,11 +149,8 @@ func (e *edit) disconnect(paths []*path, disks []initiator.DiskID) (emptied []*t
 			delete(e.byFarEnd, end)
 		}
 		e.leave(p)
-		if len(p.target.paths) == 0 {
-			emptied = append(emptied, p.target)
-		}
 	}
-	return emptied, wait
+	return wait
 }
 
 // The config.
@@ -163,9 +160,8 @@ func (e *edit) setConfig(c *config.Config, settings export.Settings) {
 	clear(e.autoLoginBlocked)
 }
 
-// A configChange says what applyConfig did, and what is left to do.
+// A configChange says what applyConfig has left to do.
 type configChange struct {
-	added, changed []string
 	// connected has the new paths, and outdated the targets with some that the config no longer lists.
 	connected []*path
 	outdated  []*target
@@ -182,11 +178,9 @@ func (e *edit) applyConfig() (change configChange) {
 			t = nil
 		}
 		if t == nil {
-			e.configure(e.addTarget(target{name: c.Name, origin: control.OriginConfig}), c)
-			change.added = append(change.added, c.Name)
-		} else if e.configure(t, c) {
-			change.changed = append(change.changed, c.Name)
+			t = e.addTarget(target{name: c.Name, origin: control.OriginConfig})
 		}
+		e.configure(t, c)
 	}
 	for _, t := range e.targets {
 		if t.origin != control.OriginConfig {
@@ -215,20 +209,17 @@ func (e *edit) renameTarget(t *target, name string) {
 	}
 }
 
-func (e *edit) configure(t *target, c config.Target) (changed bool) {
-	changed = !reflect.DeepEqual(t.options, c.Options)
+func (e *edit) configure(t *target, c config.Target) {
 	t.options = c.Options
 	for _, spec := range c.Paths {
 		p := e.pathTo(spec)
 		if p == nil {
 			e.connect(t, spec, accepted)
-			changed = true
 			continue
 		}
 		if p.target != t {
 			e.leave(p)
 			e.join(t, p)
-			changed = true
 		}
 		p.stage = accepted
 		// Of two spellings of one path, the first gives the partition.
@@ -238,10 +229,8 @@ func (e *edit) configure(t *target, c config.Target) (changed bool) {
 		if spec.Address.PortGUID == 0 && spec.Address.Port == p.spec.Address.Port {
 			spec.Address.PortGUID = p.spec.Address.PortGUID
 		}
-		changed = changed || p.spec != spec
 		e.retune(p, spec)
 	}
-	return changed
 }
 
 // Disks.

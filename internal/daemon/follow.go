@@ -26,12 +26,12 @@ func withPortGUID(spec initiator.Target, local []ports.Port) initiator.Target {
 }
 
 // followSubnet runs inside the gate.
-func (p *parts) followSubnet() {
-	local, found := p.watcher.LocalPorts(), p.watcher.Found()
+func (r *reconciler) followSubnet() {
+	local, found := r.subnet.LocalPorts(), r.subnet.Found()
 	var news []string
-	p.model.update(func(e *edit) { news = e.follow(local, found) })
+	r.model.update(func(e *edit) { news = e.follow(local, found) })
 	for _, line := range news {
-		p.log.Info(line)
+		r.log.Info(line)
 	}
 }
 

@@ -12,7 +12,7 @@ import (
 func (d *Daemon) Inspect(ctx context.Context, req control.DeviceRequest) (control.InspectResult, error) {
 	ctx, cancel := d.gate.untilShut(ctx)
 	defer cancel()
-	id, err := d.findDevice(req.Device)
+	id, err := d.model.findDevice(req.Device)
 	if err != nil {
 		return control.InspectResult{}, err
 	}

@@ -206,7 +206,7 @@ func (s *site) writeAndLeave() {
 	c := s.client(0)
 	c.do(nbd.OpWrite, block(2))
 	s.must(c.Close())
-	s.eventually("the client to go", func() bool { return !s.inUse(s.firstDisk()) })
+	s.eventually("the client to go", func() bool { return !s.model.inUse(s.firstDisk()) })
 }
 
 func (c client) wantFlush(want nbd.Errno, why string) {

@@ -9,22 +9,19 @@ import (
 )
 
 // The ledger keeps each disk's mark in step with the engine, so that a loss outlives a reboot.
-// It works outside the gate, where a logout could keep it waiting.
+// It works outside the gate, so that no operation can keep it waiting.
 type ledger struct {
-	*parts
-	wake wake.Signal
+	model *model
+	store *state.Dir
+	wake  wake.Signal
 
 	// mu is held from a snapshot until its marks are stored, so that an older one cannot undo a newer.
 	// It is taken before the model's.
 	mu sync.Mutex
 }
 
-func newLedger(p *parts) *ledger { return &ledger{parts: p, wake: wake.New()} }
-
 // poke asks for a round, and never blocks.
 func (l *ledger) poke() { l.wake.Raise() }
-
-func (l *ledger) run() { l.work(l.wake, l.record) }
 
 func markOf(lost bool, reason string, atRisk bool) state.Mark {
 	switch {

@@ -28,16 +28,16 @@ func LeftSockets(socketDir string) int {
 }
 
 // noteLeftSockets belongs inside the gate. Only monitors miss it if it fails.
-func (p *parts) noteLeftSockets() {
+func (d *Daemon) noteLeftSockets() {
 	count := 0
-	for _, dev := range p.model.devices {
+	for _, dev := range d.model.devices {
 		if dev.kind == config.ExportSocket && dev.export != nil {
 			count++
 		}
 	}
 	if count > 0 {
-		_ = os.WriteFile(filepath.Join(p.opts.SocketDir, leftSocketsName), []byte(strconv.Itoa(count)), 0o644)
+		_ = os.WriteFile(filepath.Join(d.opts.SocketDir, leftSocketsName), []byte(strconv.Itoa(count)), 0o644)
 	}
 }
 
-func (p *parts) forgetLeftSockets() { _ = os.Remove(filepath.Join(p.opts.SocketDir, leftSocketsName)) }
+func (d *Daemon) forgetLeftSockets() { _ = os.Remove(filepath.Join(d.opts.SocketDir, leftSocketsName)) }

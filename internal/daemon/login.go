@@ -27,7 +27,13 @@ const loggedMessages = 16
 
 // A login is one call of Login.
 type login struct {
-	*parts
+	model      *model
+	saver      *saver
+	remover    *remover
+	reconciler *reconciler
+	subnet     Subnet
+	log        *zap.Logger
+
 	control.LoginRequest
 	export   config.Export
 	sharing  initiator.Sharing
@@ -44,7 +50,10 @@ type login struct {
 func (d *Daemon) Login(ctx context.Context, req control.LoginRequest) (control.LoginResult, error) {
 	ctx, cancel := d.gate.untilShut(ctx)
 	defer cancel()
-	l := &login{parts: d.parts, LoginRequest: req, notes: []string{}}
+	l := &login{
+		model: d.model, saver: d.saver, remover: d.remover, reconciler: d.reconciler, subnet: d.subnet, log: d.log,
+		LoginRequest: req, notes: []string{},
+	}
 	if err := l.plan(ctx); err != nil {
 		return control.LoginResult{}, err
 	}
@@ -86,15 +95,15 @@ func (l *login) plan(ctx context.Context) (err error) {
 		if err != nil {
 			return invalid("%v", err)
 		}
-		spec = withPortGUID(spec, l.opts.Sysfs.List())
+		spec = withPortGUID(spec, l.reconciler.sysfs.List())
 		l.specs, l.notes, l.name = []initiator.Target{spec}, append(l.notes, notes...), cmp.Or(l.Name, discovery.NameOf(spec))
 		return nil
 	}
 	l.name = cmp.Or(l.Name, l.Target)
 	// A port's first scan may have found only some of the ways to the target so far.
-	scanning := slices.ContainsFunc(l.watcher.Ports(), func(p control.DiscoveryPort) bool { return p.Scans == 0 && p.LastError == "" })
+	scanning := slices.ContainsFunc(l.subnet.Ports(), func(p control.DiscoveryPort) bool { return p.Scans == 0 && p.LastError == "" })
 	l.lookUp()
-	if (scanning || len(l.specs) == 0) && l.watcher.Rescan(ctx) == nil {
+	if (scanning || len(l.specs) == 0) && l.subnet.Rescan(ctx) == nil {
 		l.specs = nil
 		l.lookUp()
 	}
@@ -106,7 +115,7 @@ func (l *login) plan(ctx context.Context) (err error) {
 }
 
 func (l *login) lookUp() {
-	found, m := l.watcher.Found(), l.model
+	found, m := l.subnet.Found(), l.model
 	m.read(func() {
 		if i := slices.IndexFunc(m.config.Targets, func(t config.Target) bool { return t.Name == l.Target }); i >= 0 {
 			l.specs, l.name = m.config.Targets[i].Paths, l.Target
@@ -131,7 +140,7 @@ func (l *login) lookUp() {
 
 // begin finds the paths that exist, and puts the others on trial.
 func (l *login) begin(ctx context.Context) error {
-	_, leave, err := l.gate.enter(ctx)
+	leave, err := l.model.gate.enter(ctx)
 	if err != nil {
 		return err
 	}
@@ -154,8 +163,8 @@ func (l *login) begin(ctx context.Context) error {
 		err = cmp.Or(err, l.conflict(&draft), m.checkRoom(t, len(fresh)))
 	}
 	// With no RDMA device either, that is the first thing to say.
-	if err == nil && len(fresh) > 0 && len(l.watcher.LocalPorts()) > 0 {
-		err = l.drivers[draft.effective().Export].Available()
+	if err == nil && len(fresh) > 0 && len(l.subnet.LocalPorts()) > 0 {
+		err = l.model.drivers[draft.effective().Export].Available()
 	}
 	if err != nil {
 		return err
@@ -224,7 +233,7 @@ func (l *login) awaitPaths(ctx context.Context) error {
 			addresses[p.session] = p.spec.Address
 		}
 	})
-	outcomes := l.engine.AwaitLogins(sessionsOf(l.paths))
+	outcomes := l.model.engine.AwaitLogins(sessionsOf(l.paths))
 	var errs []error
 	for range l.paths {
 		select {
@@ -242,13 +251,13 @@ func (l *login) awaitPaths(ctx context.Context) error {
 	for _, err := range errs {
 		l.notes = append(l.notes, err.Error()+"; srpd keeps trying")
 	}
-	pollUntil(ctx, readyTimeout, func() bool { return !l.recovering() })
+	l.model.await(ctx, readyTimeout, func() bool { return !l.recovering() })
 	return nil
 }
 
 // recovering reports whether one of the disks has a path but does not serve yet, as during a fence.
 func (l *login) recovering() bool {
-	snapshot := l.engine.Snapshot()
+	snapshot := l.model.engine.Snapshot()
 	return slices.ContainsFunc(snapshot.DisksOf(sessionsOf(l.paths)), func(id initiator.DiskID) bool {
 		st := snapshot.Disk(id)
 		return st.State != initiator.DiskServing && slices.ContainsFunc(st.Paths, func(lun engine.LUNStatus) bool {
@@ -259,7 +268,8 @@ func (l *login) recovering() bool {
 
 // end remembers and exports what the login has found, or else leaves nothing of it behind.
 func (l *login) end(ctx context.Context, err error) ([]export.Export, error) {
-	_, leave, gateErr := l.gate.enter(ctx)
+	ctx = context.WithoutCancel(ctx) // A trial has to end, even if the caller has gone.
+	leave, gateErr := l.model.gate.enter(ctx)
 	if gateErr != nil {
 		return nil, gateErr
 	}
@@ -279,7 +289,7 @@ func (l *login) end(ctx context.Context, err error) ([]export.Export, error) {
 		})
 		_ = l.reconciler.reconcile() // What concerns this login shows below.
 		if l.modified || l.sharing != "" {
-			err = l.save()
+			err = l.saver.save()
 		}
 		for _, id := range v.disksOf(l.paths) {
 			if dev := l.model.devices[id]; dev.export != nil {
@@ -292,7 +302,7 @@ func (l *login) end(ctx context.Context, err error) ([]export.Export, error) {
 	if err != nil {
 		l.logFailure(decided, err)
 		l.model.update(func(e *edit) { e.revertTargets(before) })
-		l.undo(context.WithoutCancel(ctx), decided)
+		l.undo(ctx, decided)
 		return nil, err
 	}
 	l.model.update(func(e *edit) { e.allowAutoLogin(l.name) })
@@ -310,7 +320,7 @@ func (l *login) logFailure(paths []*path, err error) {
 	l.log.Warn(l.name+": login failed", zap.Error(err))
 	for _, p := range paths {
 		var lines []string
-		trace := l.engine.Trace(p.session)
+		trace := l.model.engine.Trace(p.session)
 		for _, m := range trace[max(len(trace)-loggedMessages, 0):] {
 			lines = append(lines, m.String())
 		}
@@ -326,11 +336,10 @@ func (l *login) undo(ctx context.Context, paths []*path) {
 	case len(paths) == 0:
 	case paths[0].stage == onTrial: // No export was made for them.
 		var wait func()
-		l.model.update(func(e *edit) { _, wait = e.disconnect(paths, nil) })
+		l.model.update(func(e *edit) { wait = e.disconnect(paths, nil) })
 		wait()
 	default:
-		// This spares a device that is in use, as one can be that the login took over.
-		_, _ = l.remove(ctx, selection{paths: paths}, undoing)
+		l.remover.undo(ctx, paths)
 	}
 }
 

@@ -39,7 +39,7 @@ func TestLossReachesEveryUserAndOutlastsThem(t *testing.T) {
 		t.Fatalf("shown as %+v", d)
 	}
 	s.must(writer.Close())
-	s.eventually("the users to go", func() bool { return !s.inUse(s.firstDisk()) })
+	s.eventually("the users to go", func() bool { return !s.model.inUse(s.firstDisk()) })
 	s.wantError(s.logout("a", false), control.CodeFailed, "srpd acknowledge")
 	s.client(0).wantFlush(nbd.EIO, "a new user")
 }

@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"cmp"
+	"context"
 	"crypto/sha256"
 	"fmt"
 	"slices"
@@ -13,12 +14,18 @@ import (
 	"srpd/internal/control"
 	"srpd/internal/engine"
 	"srpd/internal/export"
+	"srpd/internal/wake"
 )
 
 // A model is what the daemon has been asked to hold.
 type model struct {
+	gate    *gate
 	engine  *engine.Engine
+	drivers drivers
+	locks   diskLocks
 	removed removedNames
+	// changed follows each edit, and each change of state in the engine.
+	changed wake.Broadcast
 
 	// mu guards the rest, with its targets and paths. It is held over the engine's commands and
 	// snapshots, so that the two always agree, but over nothing slow. Only the operation inside the gate
@@ -41,9 +48,9 @@ type model struct {
 	lossPending  map[initiator.DiskID]string // With its reason.
 }
 
-func newModel(e *engine.Engine, c *config.Config, settings export.Settings) *model {
+func newModel(g *gate, all drivers, c loadedConfig) *model {
 	return &model{
-		engine: e, config: c, index: indexOf(c), exportSettings: settings,
+		gate: g, drivers: all, config: c.Config, index: indexOf(c.Config), exportSettings: c.exports,
 		bySession: map[engine.SessionID]*path{}, byFarEnd: map[farEnd][]*path{}, devices: map[initiator.DiskID]device{},
 		autoLoginBlocked: map[string]bool{}, attached: map[initiator.DiskID]bool{}, lossPending: map[initiator.DiskID]string{},
 	}
@@ -54,6 +61,43 @@ func (m *model) read(f func()) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	f()
+}
+
+// awaitGap merges the changes of a target with many LUNs.
+const awaitGap = 10 * time.Millisecond
+
+// await returns when done says so, or else at the timeout or the end of ctx. It asks again after each change.
+func (m *model) await(ctx context.Context, timeout time.Duration, done func() bool) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	for changed := m.changed.Next(); !done(); changed = m.changed.Next() {
+		select {
+		case <-changed:
+			time.Sleep(awaitGap)
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// onDevice runs f inside the gate, for the one device that a name stands for.
+func (m *model) onDevice(ctx context.Context, name string, f func(initiator.DiskID) error) (id initiator.DiskID, _ error) {
+	err := m.gate.do(ctx, func() (err error) {
+		if id, err = m.view().resolveDevice(name); err != nil {
+			return err
+		}
+		return f(id)
+	})
+	return id, err
+}
+
+// findDevice is for a caller outside the gate.
+func (m *model) findDevice(name string) (id initiator.DiskID, err error) {
+	if m.gate.life.Err() != nil {
+		return "", errStopping
+	}
+	m.inspect(func(v view) { id, err = v.resolveDevice(name) })
+	return id, err
 }
 
 type target struct {
@@ -105,6 +149,21 @@ type path struct {
 	logins   int // That wait for its trial.
 	disabled bool
 	ruled    initiator.Sharing // What the discovery rules say of it.
+}
+
+// A pathSet makes a question about thousands of paths cheap.
+type pathSet map[*path]bool
+
+func setOf(paths []*path) pathSet {
+	set := pathSet{}
+	set.add(paths)
+	return set
+}
+
+func (s pathSet) add(paths []*path) {
+	for _, p := range paths {
+		s[p] = true
+	}
 }
 
 func sessionsOf(paths []*path) (ids []engine.SessionID) {

@@ -4,9 +4,8 @@ package daemon
 
 import (
 	"context"
+	"fmt"
 	"slices"
-
-	"go.uber.org/zap"
 
 	"srpd/initiator"
 	"srpd/internal/control"
@@ -36,23 +35,38 @@ func (v view) stillMoving(t *target) bool {
 		arrived = arrived || st.Up && st.Scanned
 		undecided = undecided || !p.disabled && !st.Scanned && st.Failures == 0
 	}
-	return (!arrived || undecided) && slices.ContainsFunc(v.disksOf(dropped), func(id initiator.DiskID) bool { return v.goesWith(id, dropped) })
+	return (!arrived || undecided) && slices.ContainsFunc(v.disksOf(dropped), func(id initiator.DiskID) bool { return v.goesWith(id, setOf(dropped)) })
 }
 
-// dropOutdated logs out of the paths that the config has ceased to list.
-func (p *parts) dropOutdated(ctx context.Context, t *target) (control.LogoutResult, error) {
-	p.model.update(func(e *edit) { e.setMoving(t, false) })
-	dropped, _ := p.model.splitPaths(t)
-	return p.remove(ctx, selection{paths: dropped}, careful)
-}
-
-func (r *reconciler) finishMoves(ctx context.Context) {
-	for _, t := range r.model.targets {
-		if !t.moving || r.model.view().stillMoving(t) {
-			continue
+// dropOutdated logs out of the paths that the config has ceased to list, unless their target is still
+// moving. It tries once, and says what had to stay.
+func (r *remover) dropOutdated(ctx context.Context, targets []*target) (notes []string) {
+	names := map[*path]string{}
+	all, err := r.remove(ctx, removalRequest{choose: func(v view) (outdated []selection, _ error) {
+		for _, t := range targets {
+			if v.stillMoving(t) {
+				continue
+			}
+			v.update(func(e *edit) { e.setMoving(t, false) })
+			if dropped, _ := v.splitPaths(t); len(dropped) > 0 {
+				outdated, names[dropped[0]] = append(outdated, selection{paths: dropped}), t.name
+			}
 		}
-		if _, err := r.dropOutdated(ctx, t); err != nil {
-			r.log.Warn(t.name+" keeps what the config no longer lists, until the next reload or a logout", zap.Error(err))
+		return outdated, nil
+	}})
+	for _, one := range all {
+		if one.err != nil {
+			notes = append(notes, fmt.Sprintf("%s keeps what the config no longer lists, until the next reload or a logout: %v",
+				names[one.selected.paths[0]], one.err))
 		}
 	}
+	if err != nil {
+		notes = append(notes, err.Error())
+	}
+	return notes
+}
+
+// movingTargets belongs inside the gate.
+func (m *model) movingTargets() []*target {
+	return slices.DeleteFunc(slices.Clone(m.targets), func(t *target) bool { return !t.moving })
 }

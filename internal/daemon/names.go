@@ -104,7 +104,7 @@ func (v view) disksNamed(name string) (ids []initiator.DiskID) {
 		if n.path == "" {
 			n.alias = aliases[st.ID]
 		}
-		if !v.isDetached(st.Info) && (v.remembers(st.ID) || len(v.homesOf(st.ID)) > 0) && q.matches(n) {
+		if !v.isDetached(st.Info) && (v.remembers(st.ID) || len(v.lunsOf(st.ID)) > 0) && q.matches(n) {
 			ids = append(ids, st.ID)
 		}
 	}

@@ -52,25 +52,26 @@ func (m *model) settingsOf(p *path) initiator.Settings {
 	return s
 }
 
-// A home is a disk's LUN on a path that is past its trial.
-type home struct {
+// A pathLUN is one LUN on one path.
+type pathLUN struct {
 	*path
 	lun initiator.LUN
 }
 
-func (v view) homesOf(id initiator.DiskID) (homes []home) {
+// lunsOf leaves out the paths that are on trial.
+func (v view) lunsOf(id initiator.DiskID) (luns []pathLUN) {
 	for _, lun := range v.snapshot.Disk(id).Paths {
 		if p := v.bySession[lun.Session]; p != nil && p.stage == accepted {
-			homes = append(homes, home{p, lun.LUN})
+			luns = append(luns, pathLUN{p, lun.LUN})
 		}
 	}
-	return homes
+	return luns
 }
 
 // optionsOf gives a disk's, for what the initiator does not merge. If its targets disagree about the
 // export, it stays the kind that it was, whichever logs in first.
 func (v view) optionsOf(id initiator.DiskID) (o config.Options, found bool) {
-	for _, h := range v.homesOf(id) {
+	for _, h := range v.lunsOf(id) {
 		own := v.lunOptions(h.path)(h.lun, v.snapshot.Disk(id).WWID)
 		if own.Export == v.devices[id].kind {
 			return own, true
@@ -89,7 +90,7 @@ func (v view) aliases() map[initiator.DiskID]string {
 	all, taken := map[initiator.DiskID]string{}, map[string]bool{"": true}
 	for _, st := range v.snapshot.Disks {
 		alias := v.config.LUNs[config.LUNName{WWID: st.WWID}].Alias
-		for _, h := range v.homesOf(st.ID) {
+		for _, h := range v.lunsOf(st.ID) {
 			alias = cmp.Or(alias, v.config.LUNs[config.LUNName{Target: h.target.name, Number: h.lun}].Alias)
 		}
 		if !taken[alias] {

@@ -2,7 +2,6 @@ package daemon
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -16,38 +15,50 @@ import (
 	"srpd/internal/engine"
 	"srpd/internal/export"
 	"srpd/internal/wake"
+	"srpd/transport/ports"
 )
 
 // The reconciler follows what the engine and the subnet do by themselves: it logs in to discovered
 // targets, remembers new disks, and exports them, always in that order. A device that exists is
-// therefore always in the state file. All its methods but poke and run belong inside the gate.
+// therefore always in the state file. All its methods but poke and round belong inside the gate.
 type reconciler struct {
-	*parts
+	model        *model
+	saver        *saver
+	ledger       *ledger
+	remover      *remover
+	reservations *reservations
+	configs      *configKeeper
+	aliases      *logAliases
+	subnet       Subnet
+	sysfs        ports.Sysfs
+	log          *zap.Logger
+
 	wake wake.Signal
 	// clashing holds the paths whose clash with the kernel's initiator has been logged.
 	clashing map[engine.SessionID]bool
 }
 
-func newReconciler(p *parts) *reconciler {
-	return &reconciler{parts: p, wake: wake.New()}
-}
-
 // poke asks for a round, and never blocks.
 func (r *reconciler) poke() { r.wake.Raise() }
 
-func (r *reconciler) run() {
-	r.work(r.wake, func() error {
-		ctx, leave, err := r.gate.enter(context.Background())
-		if err != nil {
-			return nil
-		}
-		defer leave()
+func (r *reconciler) round() error {
+	life := r.model.gate.life
+	var moving []*target
+	err := r.model.gate.do(life, func() error {
 		r.logInToDiscovered()
 		r.warnOfClashes()
-		err = r.reconcile()
-		r.finishMoves(ctx)
-		return err
+		moving = r.model.movingTargets()
+		return r.reconcile()
 	})
+	if life.Err() != nil {
+		return nil
+	}
+	if len(moving) > 0 {
+		for _, note := range r.remover.dropOutdated(life, moving) {
+			r.log.Warn(note)
+		}
+	}
+	return err
 }
 
 // An unexported is a disk that needs an export.
@@ -91,8 +102,8 @@ func (r *reconciler) reconcile() error {
 			}
 		}
 	})
-	awaitKeys := r.registerConfigured(v)
-	saveErr := r.save()
+	awaitKeys := r.reservations.registerConfigured(v)
+	saveErr := r.saver.save()
 	if len(due) == 0 {
 		awaitKeys()
 		return saveErr
@@ -100,7 +111,7 @@ func (r *reconciler) reconcile() error {
 	_ = r.ledger.record() // Marks are made while there is room. The ledger sees to a failure.
 	r.ledger.poke()
 	errs := []error{saveErr}
-	inKernel := r.orphans()
+	inKernel := r.model.orphans()
 	var attempts []*attempt
 	for _, u := range due {
 		id := u.info.ID
@@ -132,7 +143,7 @@ func (r *reconciler) attach(u unexported, kind config.Export, left orphans) (exp
 	id := u.info.ID
 	// If so, the state file has been lost, or belongs to another daemon.
 	unexpected := left.exist() && !r.model.devices[id].adopted
-	disk, err := r.engine.Disk(id)
+	disk, err := r.model.engine.Disk(id)
 	if err != nil {
 		return nil, err
 	}
@@ -140,7 +151,7 @@ func (r *reconciler) attach(u unexported, kind config.Export, left orphans) (exp
 		Settings: r.model.exportSettingsWith(u.alias), Orphans: left.devices, FenceOnTakeover: unexpected,
 		WasReadOnly: r.model.devices[id].wasReadOnly,
 	}
-	e, err := r.drivers[cmp.Or(kind, config.ExportDevice)].Attach(disk, request)
+	e, err := r.model.drivers[cmp.Or(kind, config.ExportDevice)].Attach(disk, request)
 	if err != nil {
 		return nil, err
 	}
@@ -180,7 +191,7 @@ func (r *reconciler) logInToDiscovered() {
 	if !m.config.Discovery.AutoLogin {
 		return
 	}
-	for _, f := range r.watcher.Found() {
+	for _, f := range r.subnet.Found() {
 		spec, allowed := f.Allowed(m.index.rules)
 		if !allowed || m.autoLoginBlocked[f.Name] || m.pathTo(spec) != nil {
 			continue
@@ -204,7 +215,7 @@ func (r *reconciler) logInToDiscovered() {
 
 // clashOf gives a warning if the kernel's initiator shares a path's IDs.
 func (r *reconciler) clashOf(p *path) (warning string) {
-	host, held := discovery.KernelHolds(r.opts.Sysfs, p.spec, r.engine.SessionStatus(p.session).Local)
+	host, held := discovery.KernelHolds(r.sysfs, p.spec, r.model.engine.SessionStatus(p.session).Local)
 	if !held {
 		return ""
 	}
@@ -217,7 +228,7 @@ func (r *reconciler) warnOfClashes() {
 	if len(r.model.targets) == 0 {
 		return
 	}
-	sessions := discovery.KernelSessions(r.opts.Sysfs)
+	sessions := discovery.KernelSessions(r.sysfs)
 	if len(sessions) == 0 {
 		return
 	}

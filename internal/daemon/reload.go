@@ -8,6 +8,7 @@ import (
 	"go.uber.org/zap"
 
 	"srpd/config"
+	"srpd/initiator"
 	"srpd/internal/control"
 )
 
@@ -15,15 +16,35 @@ const maxLoggedChanges = 100
 
 // Reload implements control.Service.
 func (d *Daemon) Reload(ctx context.Context) (control.ReloadResult, error) {
-	r := &reload{parts: d.parts}
-	if err := r.run(ctx); err != nil {
+	if err := d.reloading.lockUnless(ctx); err != nil {
 		return control.ReloadResult{}, err
 	}
-	if r.hasLUNTables {
-		r.awaitLogins(ctx, r.connected) // Only then is it known what the tables match.
-		d.model.inspect(func(v view) { r.result.Notes = append(r.result.Notes, v.unmatchedLUNs()...) })
+	defer d.reloading.Unlock()
+	next, err := d.configs.load()
+	if err != nil {
+		d.configs.refuse("the running config stays in force", err)
+		return control.ReloadResult{}, err
 	}
-	return r.result, nil
+	r := &reload{model: d.model, remover: d.remover, reconciler: d.reconciler, configs: d.configs, next: next}
+	if err := d.gate.do(ctx, r.begin); err != nil {
+		return control.ReloadResult{}, err
+	}
+	setLogLevel(d.opts.LogLevel, next.Config)
+	d.subnet.SetInterval(next.Discovery.Interval)
+	// A config that is in force is carried through, even if the caller has gone.
+	ctx, cancel := d.gate.untilShut(context.WithoutCancel(ctx))
+	defer cancel()
+	result, err := r.finish(ctx)
+	if err != nil {
+		return control.ReloadResult{}, err
+	}
+	d.log.Info("reloaded the config", zap.Stringers("changes", result.Changes[:min(len(result.Changes), maxLoggedChanges)]),
+		zap.Strings("notes", result.Notes))
+	if len(next.LUNs) > 0 {
+		r.awaitLogins(ctx) // Only then is it known what the tables match.
+		d.model.inspect(func(v view) { result.Notes = append(result.Notes, v.unmatchedLUNs()...) })
+	}
+	return result, nil
 }
 
 // PreviewReload implements control.Service.
@@ -39,75 +60,69 @@ func (d *Daemon) PreviewReload(context.Context) (r control.ReloadResult, _ error
 	return r, nil
 }
 
-// A reload is one call of Reload.
+// A reload puts a checked config in force.
 type reload struct {
-	*parts
-	notes []string
+	model      *model
+	remover    *remover
+	reconciler *reconciler
+	configs    *configKeeper
+	next       loadedConfig
+
+	before flatConfig
+	change configChange
+	notes  []string
 	// detached has the LUNs that luns has come to leave out.
-	detached     []control.Change
-	connected    []*path
-	hasLUNTables bool
-	result       control.ReloadResult
+	detached []control.Change
 }
 
 func (r *reload) note(format string, args ...any) {
 	r.notes = append(r.notes, fmt.Sprintf(format, args...))
 }
 
-func (r *reload) run(ctx context.Context) error {
-	ctx, leave, err := r.gate.enter(ctx)
-	if err != nil {
-		return err
-	}
-	defer leave()
-	next, err := r.configs.load()
-	if err != nil {
-		r.configs.refuse("the running config stays in force", err)
-		return err
-	}
-	r.configs.accept(next)
-	before := r.model.configInForce()
-	r.notes, r.hasLUNTables = append([]string{}, next.Notes...), len(next.LUNs) > 0
-	r.apply(ctx, next)
-	r.result = before.resultOfChange(r.model.configInForce())
-	r.result.Changes, r.result.Notes = append(r.result.Changes, r.detached...), r.notes
-	r.result.Modified = len(r.result.Changes) > 0
-	r.log.Info("reloaded the config", zap.Stringers("changes", r.result.Changes[:min(len(r.result.Changes), maxLoggedChanges)]),
-		zap.Strings("notes", r.notes))
+// begin belongs inside the gate.
+func (r *reload) begin() error {
+	r.configs.accept(r.next)
+	r.before, r.notes = r.model.configInForce(), append([]string{}, r.next.Notes...)
+	r.model.update(func(e *edit) {
+		e.setConfig(r.next.Config, r.next.exports)
+		r.change = e.applyConfig()
+	})
 	return nil
 }
 
-func (r *reload) apply(ctx context.Context, next loadedConfig) {
-	var change configChange
-	r.model.update(func(e *edit) {
-		e.setConfig(next.Config, next.exports)
-		change = e.applyConfig()
-	})
-	r.connected = change.connected
-	if len(change.outdated) > 0 {
-		r.awaitLogins(ctx, change.connected)
-	}
-	for _, t := range change.outdated {
-		r.drop(ctx, t)
+func (r *reload) finish(ctx context.Context) (result control.ReloadResult, _ error) {
+	defer r.reconciler.poke()
+	if len(r.change.outdated) > 0 {
+		r.awaitLogins(ctx)
+		r.notes = append(r.notes, r.remover.dropOutdated(ctx, r.change.outdated)...)
 	}
 	r.dropUnlisted(ctx)
-	v := r.model.view()
-	r.reconciler.followAliases(v)
-	r.configureExports(v)
-	for _, key := range r.configs.awaitRestart(next.Config) {
+	err := r.model.gate.do(ctx, func() error {
+		for _, t := range r.change.outdated {
+			if t.moving {
+				r.note("%s keeps its old paths, and so its devices, until one that the config lists has logged in", t.name)
+			}
+		}
+		v := r.model.view()
+		r.reconciler.followAliases(v)
+		r.configureExports(v)
+		result = r.before.resultOfChange(r.model.configInForce())
+		return nil
+	})
+	for _, key := range r.configs.awaitRestart(r.next.Config) {
 		r.note("a new %s takes effect when the daemon restarts", key)
 	}
-	setLogLevel(r.opts.LogLevel, next.Config)
-	r.watcher.SetInterval(next.Discovery.Interval)
-	r.reconciler.poke()
+	result.Changes, result.Notes = append(result.Changes, r.detached...), r.notes
+	result.Modified = len(result.Changes) > 0
+	return result, err
 }
 
-// awaitLogins lets new paths find the disks of those that they replace.
-func (r *reload) awaitLogins(ctx context.Context, paths []*path) {
+// awaitLogins lets new paths find their disks.
+func (r *reload) awaitLogins(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, settleTimeout)
 	defer cancel()
-	outcomes := r.engine.AwaitLogins(sessionsOf(paths))
-	for range paths {
+	outcomes := r.model.engine.AwaitLogins(sessionsOf(r.change.connected))
+	for range r.change.connected {
 		select {
 		case <-outcomes:
 		case <-ctx.Done():
@@ -115,35 +130,37 @@ func (r *reload) awaitLogins(ctx context.Context, paths []*path) {
 	}
 }
 
-func (r *reload) drop(ctx context.Context, t *target) {
-	name := t.name
-	if r.model.view().stillMoving(t) {
-		r.note("%s keeps its old paths, and so its devices, until one that the config lists has logged in", name)
-		return
+// dropUnlisted removes the disks that luns has come to leave out on every path, if they are unused.
+func (r *reload) dropUnlisted(ctx context.Context) {
+	names := map[initiator.DiskID]config.LUNName{}
+	all, err := r.remover.remove(ctx, removalRequest{choose: func(v view) (unlisted []selection, _ error) {
+		for _, st := range v.snapshot.Disks {
+			luns := v.lunsOf(st.ID)
+			if len(luns) > 0 && !slices.ContainsFunc(luns, pathLUN.isListed) {
+				unlisted = append(unlisted, selection{disk: st.ID})
+				names[st.ID] = config.LUNName{Target: luns[0].target.name, Number: luns[0].lun}
+			}
+		}
+		return unlisted, nil
+	}})
+	for _, one := range all {
+		lun := names[one.selected.disk]
+		if one.err != nil {
+			r.note("%v stays, though luns leaves it out, until the next reload or 'srpd detach': %v", lun, one.err)
+		}
+		for _, device := range one.result.Devices {
+			r.note("detached %s, which luns leaves out", device)
+			r.detached = append(r.detached, control.Change{Of: lun.String(), Key: "device", From: device})
+		}
 	}
-	if _, err := r.dropOutdated(ctx, t); err != nil {
-		r.note("%s keeps what the config no longer lists, until the next reload or a logout: %v", name, err)
+	if err != nil {
+		r.note("%v", err)
 	}
 }
 
-// dropUnlisted removes the disks that luns has come to leave out on every path, if they are unused.
-func (r *reload) dropUnlisted(ctx context.Context) {
-	v := r.model.view()
-	for _, st := range v.snapshot.Disks {
-		homes := v.homesOf(st.ID)
-		if len(homes) == 0 || slices.ContainsFunc(homes, func(h home) bool {
-			return len(h.target.options.LUNs) == 0 || slices.Contains(h.target.options.LUNs, h.lun)
-		}) {
-			continue
-		}
-		if gone, err := r.remove(ctx, selection{disk: st.ID}, careful); err != nil {
-			r.note("LUN %v of %s stays, though luns leaves it out, until the next reload or 'srpd detach': %v", homes[0].lun, homes[0].target.name, err)
-		} else if len(gone.Devices) > 0 {
-			r.note("detached %s, which luns leaves out", gone.Devices[0])
-			lun := config.LUNName{Target: homes[0].target.name, Number: homes[0].lun}
-			r.detached = append(r.detached, control.Change{Of: lun.String(), Key: "device", From: gone.Devices[0]})
-		}
-	}
+func (l pathLUN) isListed() bool {
+	listed := l.target.options.LUNs
+	return len(listed) == 0 || slices.Contains(listed, l.lun)
 }
 
 func (r *reload) configureExports(v view) {

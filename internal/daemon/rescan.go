@@ -18,7 +18,7 @@ const settleTimeout = 10 * time.Second
 func (d *Daemon) Rescan(ctx context.Context, req control.RescanRequest) (control.StatusResult, error) {
 	before, err := d.Status(ctx)
 	if err == nil {
-		err = (&rescan{parts: d.parts}).run(ctx, req.Target)
+		err = (&rescan{model: d.model, reconciler: d.reconciler, subnet: d.subnet}).run(ctx, req.Target)
 	}
 	if err != nil {
 		return control.StatusResult{}, err
@@ -32,17 +32,19 @@ func (d *Daemon) Rescan(ctx context.Context, req control.RescanRequest) (control
 
 // A rescan is one call of Rescan. It waits for targets and devices outside the gate.
 type rescan struct {
-	*parts
-	paths []*path
+	model      *model
+	reconciler *reconciler
+	subnet     Subnet
+	paths      []*path
 }
 
 func (r *rescan) run(ctx context.Context, name string) error {
 	if err := r.choose(name); err != nil {
 		return err
 	}
-	scans := r.engine.Rescan(sessionsOf(r.paths), true)
+	scans := r.model.engine.Rescan(sessionsOf(r.paths), true)
 	if name == "" {
-		_ = r.watcher.Rescan(ctx) // A port's failure shows in the status.
+		_ = r.subnet.Rescan(ctx) // A port's failure shows in the status.
 	}
 	if err := awaitScans(ctx, scans); err != nil {
 		return err
@@ -86,22 +88,22 @@ func (r *rescan) choose(name string) (err error) {
 // conclude forgets remembered disks that have no device and are known to be gone, and exports what is
 // new. It returns the exports of the scanned paths, even with an error.
 func (r *rescan) conclude(ctx context.Context) (exports []export.Export, err error) {
-	_, leave, err := r.gate.enter(ctx)
+	leave, err := r.model.gate.enter(ctx)
 	if err != nil {
 		return nil, err
 	}
 	defer leave()
-	inKernel := r.orphans()
+	inKernel := r.model.orphans()
 	var unused []initiator.DiskID
 	for id, dev := range r.model.devices {
 		// The ID of a LUN with no identity is its address, so a stranger there would get its socket.
-		anonymous := dev.kind == config.ExportSocket && r.engine.DiskStatus(id).Fingerprint == ""
+		anonymous := dev.kind == config.ExportSocket && r.model.engine.DiskStatus(id).Fingerprint == ""
 		if dev.export == nil && !inKernel[id].exist() && !anonymous {
 			unused = append(unused, id)
 		}
 	}
 	r.model.update(func(e *edit) { e.forgetGone(unused) })
-	r.forgetProvisional()
+	r.model.forgetProvisional()
 	r.reconciler.logInToDiscovered()
 	err = r.reconciler.reconcile()
 	for _, id := range r.model.view().disksOf(r.paths) {

@@ -19,6 +19,13 @@ import (
 	"srpd/internal/text"
 )
 
+// reservations makes the calls about keys, and keeps the state file in step with them.
+type reservations struct {
+	model *model
+	saver *saver
+	log   *zap.Logger
+}
+
 // A reservationRequest has been checked. Its keys are zero where none was given.
 type reservationRequest struct {
 	action      control.ReservationAction
@@ -68,7 +75,7 @@ func (d *Daemon) Reservation(ctx context.Context, req control.ReservationRequest
 	if err != nil {
 		return control.ReservationResult{}, err
 	}
-	id, err := d.findDevice(req.Device)
+	id, err := d.model.findDevice(req.Device)
 	if err != nil {
 		return control.ReservationResult{}, err
 	}
@@ -77,7 +84,7 @@ func (d *Daemon) Reservation(ctx context.Context, req control.ReservationRequest
 	if r.action != control.ActionShow && r.action != control.ActionRegister {
 		reading = d.engine.Begin(id, engine.ReadReservations) // Other hosts may have changed them unseen.
 	}
-	notes, err := d.changeReservations(ctx, id, r)
+	notes, err := d.reservations.change(ctx, id, r)
 	var readErr error
 	if reading != nil {
 		before.Reservations, readErr = reading.Wait(ctx)
@@ -91,7 +98,7 @@ func (d *Daemon) Reservation(ctx context.Context, req control.ReservationRequest
 	if r.action != control.ActionShow {
 		d.log.Info(text.Clean(strings.TrimSpace(fmt.Sprint("done: reservation ", r.action, " ", req.Victim))), zap.String("disk", string(id)))
 	}
-	result := control.ReservationResult{Device: d.deviceResult(id, "").Device, Reservation: control.Reservation{Keys: []string{}}, Notes: notes}
+	result := control.ReservationResult{Device: d.model.deviceResult(id, "").Device, Reservation: control.Reservation{Keys: []string{}}, Notes: notes}
 	after := d.engine.DiskStatus(id).Reservation
 	result.Modified = r.action != control.ActionShow && (before.Key != after.Key || before.State != after.State)
 	if reading != nil && !sameReservations(before.Reservations, after.Reservations) {
@@ -108,29 +115,32 @@ func sameReservations(a, b initiator.Reservations) bool {
 		slices.Equal(slices.Sorted(slices.Values(a.Keys)), slices.Sorted(slices.Values(b.Keys)))
 }
 
-func (p *parts) changeReservations(ctx context.Context, id initiator.DiskID, r reservationRequest) (notes []string, err error) {
-	own := p.engine.DiskStatus(id).Reservation
+func (rs *reservations) change(ctx context.Context, id initiator.DiskID, r reservationRequest) (notes []string, err error) {
+	own := rs.model.engine.DiskStatus(id).Reservation
 	var seen initiator.Reservations
 	switch {
 	case r.action == control.ActionRegister:
-		seen, err = p.registerKey(ctx, id, cmp.Or(r.key, own.Key))
+		seen, err = rs.registerKey(ctx, id, cmp.Or(r.key, own.Key))
 	case r.key != 0 && own.Key != 0 && r.key != own.Key:
 		return nil, fmt.Errorf("%w: this host's key is %v, not %v", initiator.ErrConflict, own.Key, r.key)
 	case r.action == control.ActionUnregister:
-		if err := p.checkUnregister(ctx, id); err != nil {
+		if err := rs.checkUnregister(ctx, id); err != nil {
 			return nil, err
 		}
 		// Afterwards the target may refuse a flush. One that fails is recorded as a loss.
 		flushing, cancel := context.WithTimeout(ctx, settleTimeout)
-		_ = p.engine.Flush(flushing, id)
+		_ = rs.model.engine.Flush(flushing, id)
 		cancel()
 		fallthrough
 	default:
-		seen, err = p.engine.Begin(id, r.call()).Wait(ctx)
+		seen, err = rs.model.engine.Begin(id, r.call()).Wait(ctx)
 	}
 	notes = []string{}
-	if r.action == control.ActionRegister || r.action == control.ActionUnregister || r.action == control.ActionClear {
-		if _, saveErr := p.onDevice(ctx, string(id), func(initiator.DiskID) error { return p.save() }); saveErr != nil {
+	// A fence agent that repeats "on" must not wait for the state folder.
+	now := rs.model.engine.DiskStatus(id).Reservation
+	repeated := err == nil && now.Key == own.Key && now.State == own.State
+	if r.action == control.ActionRegister && !repeated || r.action == control.ActionUnregister || r.action == control.ActionClear {
+		if saveErr := rs.model.gate.do(context.WithoutCancel(ctx), rs.saver.save); saveErr != nil {
 			notes = append(notes, text.Clean(fmt.Sprintf("a restart may find the device preempted until this is mended: %v", saveErr)))
 		}
 	}
@@ -142,22 +152,22 @@ func (p *parts) changeReservations(ctx context.Context, id initiator.DiskID, r r
 
 // register stores the key before it is sent. Otherwise a daemon that died in between would not know
 // that it had been registered, and so not that it had been preempted.
-func (p *parts) register(ctx context.Context, id initiator.DiskID, key initiator.Key, call engine.ReservationCall) (seen initiator.Reservations, err error) {
+func (rs *reservations) register(ctx context.Context, id initiator.DiskID, key initiator.Key, call engine.ReservationCall) (seen initiator.Reservations, err error) {
 	if key == 0 {
 		return seen, fmt.Errorf("%w: the device has no key yet, so give one", initiator.ErrBadRequest)
 	}
-	if own := p.engine.DiskStatus(id).Reservation; own.State == initiator.KeyRegistered && own.Key == key {
-		return p.engine.Begin(id, call).Wait(ctx) // At once, so that it can tell a later preemption.
+	if own := rs.model.engine.DiskStatus(id).Reservation; own.State == initiator.KeyRegistered && own.Key == key {
+		return rs.model.engine.Begin(id, call).Wait(ctx) // At once, so that it can tell a later preemption.
 	}
-	if _, err := p.engine.Begin(id, engine.ReadReservations).Wait(ctx); err != nil {
+	if _, err := rs.model.engine.Begin(id, engine.ReadReservations).Wait(ctx); err != nil {
 		return seen, err
 	}
 	var pending *engine.PendingCall
-	_, err = p.onDevice(ctx, string(id), func(initiator.DiskID) error {
-		if err := p.saveClaiming(map[initiator.DiskID]initiator.Key{id: key}); err != nil {
+	_, err = rs.model.onDevice(ctx, string(id), func(initiator.DiskID) error {
+		if err := rs.saver.saveClaiming(map[initiator.DiskID]initiator.Key{id: key}); err != nil {
 			return err
 		}
-		pending = p.engine.Begin(id, call)
+		pending = rs.model.engine.Begin(id, call)
 		return nil
 	})
 	if err != nil {
@@ -174,27 +184,27 @@ type keyRefusal struct {
 
 // registerConfigured begins to give the config's key to each disk that has none. It and wait belong
 // inside the gate.
-func (r *reconciler) registerConfigured(v view) (wait func()) {
+func (rs *reservations) registerConfigured(v view) (wait func()) {
 	claims := map[initiator.DiskID]initiator.Key{}
 	for _, st := range v.snapshot.Disks {
 		if key := v.missingKey(st); key != 0 && key != v.devices[st.ID].refusal.key && st.State == initiator.DiskServing {
 			claims[st.ID] = key
 		}
 	}
-	if len(claims) == 0 || r.saveClaiming(claims) != nil { // The caller's own save reports that.
+	if len(claims) == 0 || rs.saver.saveClaiming(claims) != nil { // The caller's own save reports that.
 		return func() {}
 	}
 	pending := map[initiator.DiskID]*engine.PendingCall{}
 	for id, key := range claims {
-		pending[id] = r.engine.Begin(id, engine.Register(key))
+		pending[id] = rs.model.engine.Begin(id, engine.Register(key))
 	}
 	return func() {
-		ctx, cancel := context.WithTimeout(r.gate.life, settleTimeout)
+		ctx, cancel := context.WithTimeout(rs.model.gate.life, settleTimeout)
 		defer cancel()
 		for id, call := range pending {
 			if _, err := call.Wait(ctx); err != nil && ctx.Err() == nil {
-				r.model.update(func(e *edit) { e.setRefusal(id, keyRefusal{claims[id], err}) })
-				r.log.Error("cannot register the config's reservation_key", zap.String("disk", string(id)), zap.Error(err))
+				rs.model.update(func(e *edit) { e.setRefusal(id, keyRefusal{claims[id], err}) })
+				rs.log.Error("cannot register the config's reservation_key", zap.String("disk", string(id)), zap.Error(err))
 			}
 		}
 	}
@@ -221,32 +231,12 @@ func (v view) configuredKey(st engine.DiskStatus) (key initiator.Key) {
 	if v.isDetached(st.Info) {
 		return 0
 	}
-	for _, h := range v.homesOf(st.ID) {
+	for _, h := range v.lunsOf(st.ID) {
 		if k := v.lunOptions(h.path)(h.lun, st.WWID).ReservationKey; k != 0 && (key == 0 || k < key) {
 			key = k
 		}
 	}
 	return key
-}
-
-// registrations adds the keys that are about to be registered to those that are.
-func (p *parts) registrations(claims map[initiator.DiskID]initiator.Key) map[initiator.DiskID]initiator.Registration {
-	all := p.engine.Registrations()
-	for id, key := range claims {
-		if all[id].State != initiator.KeyRegistered {
-			all[id] = initiator.Registration{Key: key, State: initiator.KeyRegistered}
-		}
-	}
-	return all
-}
-
-// findDevice is for a caller outside the gate.
-func (p *parts) findDevice(name string) (id initiator.DiskID, err error) {
-	if p.gate.life.Err() != nil {
-		return "", errStopping
-	}
-	p.model.inspect(func(v view) { id, err = v.resolveDevice(name) })
-	return id, err
 }
 
 func reservationFailure(req control.ReservationRequest, err error) error {

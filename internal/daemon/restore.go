@@ -17,7 +17,12 @@ import (
 
 // A restore brings back the stored targets and disks, and adds the configured ones.
 type restore struct {
-	*parts
+	model   *model
+	store   *state.Dir
+	records state.Records
+	ledger  *ledger
+	log     *zap.Logger
+
 	stored     state.State
 	unflushed  state.Unflushed
 	otherBoot  bool // The marks are of one.
@@ -27,7 +32,7 @@ type restore struct {
 	paths      map[string]*path // By their stored names.
 }
 
-func (r *restore) run() (err error) {
+func (r *restore) load() (err error) {
 	if r.marks, r.otherBoot, err = r.store.LoadMarks(); err != nil {
 		return err
 	}
@@ -39,20 +44,28 @@ func (r *restore) run() (err error) {
 		r.log.Error("the unflushed writes of the last daemon cannot be read", zap.Error(err))
 		r.unreadable = true
 	}
-	records := state.Records(r.opts.RecordDir)
-	if err := records.Prepare(r.rebooted()); err == nil {
-		r.records = records
-	} else {
+	return nil
+}
+
+// prepareRecords gives none if the folder is unfit.
+func (r *restore) prepareRecords(folder state.Records) state.Records {
+	if err := folder.Prepare(r.rebooted()); err != nil {
 		r.log.Warn("nothing can be left for the next daemon, so every write waits for a flush, and a kill is followed by a fence", zap.Error(err))
+		return ""
 	}
+	r.records = folder
+	return folder
+}
+
+func (r *restore) run() error {
 	var known []initiator.DiskID
 	for _, record := range r.stored.Disks {
 		known = append(known, record.ID)
 	}
-	r.inKernel = r.drivers.orphans(known)
+	r.inKernel = r.model.drivers.orphans(known)
 	r.ledger.mu.Lock()
 	// One edit, so that every disk is expected before any session logs in.
-	err = r.model.tryUpdate(func(e *edit) {
+	err := r.model.tryUpdate(func(e *edit) {
 		for _, id := range r.stored.Unfenced {
 			e.fenceWhenOpened(id)
 		}

@@ -7,18 +7,30 @@ import (
 	"srpd/internal/state"
 )
 
+// A saver writes the state file.
+type saver struct {
+	model *model
+	store *state.Dir
+}
+
 // save writes the state file, if it has changed. The caller is inside the gate.
-func (p *parts) save() error { return p.saveClaiming(nil) }
+func (s *saver) save() error { return s.saveClaiming(nil) }
 
 // saveClaiming also stores keys that are about to be registered.
-func (p *parts) saveClaiming(claims map[initiator.DiskID]initiator.Key) error {
-	v := p.model.view()
-	s := state.State{Targets: v.targetRecords(), Disks: v.diskRecords(), Unfenced: v.fencePending, Attached: v.attached}
-	s.Registrations = state.NewRegistrations(p.registrations(claims))
-	for _, t := range p.engine.Twins() {
-		s.Twins = append(s.Twins, state.Twin(t))
+func (s *saver) saveClaiming(claims map[initiator.DiskID]initiator.Key) error {
+	v := s.model.view()
+	now := state.State{Targets: v.targetRecords(), Disks: v.diskRecords(), Unfenced: v.fencePending, Attached: v.attached}
+	keys := v.engine.Registrations()
+	for id, key := range claims {
+		if keys[id].State != initiator.KeyRegistered {
+			keys[id] = initiator.Registration{Key: key, State: initiator.KeyRegistered}
+		}
 	}
-	return p.store.Save(s)
+	now.Registrations = state.NewRegistrations(keys)
+	for _, t := range v.engine.Twins() {
+		now.Twins = append(now.Twins, state.Twin(t))
+	}
+	return s.store.Save(now)
 }
 
 // targetRecords leaves out the paths that are on trial.

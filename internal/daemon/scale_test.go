@@ -16,19 +16,23 @@ func cpuTime() time.Duration {
 	return time.Duration(use.Utime.Nano() + use.Stime.Nano())
 }
 
+func absentTargets(targets, paths int) string {
+	var toml strings.Builder
+	for t := range targets {
+		fmt.Fprintf(&toml, "[[target]]\nname = 't%d'\npaths = [", t)
+		for p := range paths {
+			fmt.Fprintf(&toml, "'id_ext=%x,ioc_guid=1,dest=192.0.2.%d:9', ", t+1, p+100)
+		}
+		toml.WriteString("]\n")
+	}
+	return toml.String()
+}
+
 // BenchmarkDownPaths times a reload of a config whose targets are all away, and gives the idle cost.
 func BenchmarkDownPaths(b *testing.B) {
 	for _, targets := range []int{config.MaxTargets / 8, config.MaxTargets} {
 		b.Run(fmt.Sprint(targets*config.MaxPaths), func(b *testing.B) {
-			var toml strings.Builder
-			for t := range targets {
-				fmt.Fprintf(&toml, "[[target]]\nname = 't%d'\npaths = [", t)
-				for p := range config.MaxPaths {
-					fmt.Fprintf(&toml, "'id_ext=%x,ioc_guid=1,dest=192.0.2.%d:9', ", t+1, p+100)
-				}
-				toml.WriteString("]\n")
-			}
-			s := newSite(b, toml.String())
+			s := newSite(b, absentTargets(targets, config.MaxPaths))
 			for b.Loop() {
 				_, err := s.Reload(b.Context())
 				s.must(err)

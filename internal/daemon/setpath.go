@@ -3,7 +3,6 @@ package daemon
 import (
 	"context"
 	"slices"
-	"time"
 
 	"srpd/initiator"
 	"srpd/internal/control"
@@ -16,7 +15,7 @@ func (d *Daemon) SetPath(ctx context.Context, req control.PathRequest) (control.
 	if err != nil {
 		return control.StatusResult{}, err
 	}
-	pollUntil(ctx, settleTimeout, func() bool {
+	d.model.await(ctx, settleTimeout, func() bool {
 		st := d.engine.SessionStatus(session)
 		if req.Enabled {
 			return st.Scanned || st.Failures > 0
@@ -28,7 +27,7 @@ func (d *Daemon) SetPath(ctx context.Context, req control.PathRequest) (control.
 }
 
 func (d *Daemon) setPath(ctx context.Context, req control.PathRequest) (_ engine.SessionID, modified bool, _ error) {
-	_, leave, err := d.gate.enter(ctx)
+	leave, err := d.gate.enter(ctx)
 	if err != nil {
 		return 0, false, err
 	}
@@ -39,7 +38,7 @@ func (d *Daemon) setPath(ctx context.Context, req control.PathRequest) (_ engine
 	}
 	was := p.disabled
 	d.model.update(func(e *edit) { e.markDisabled(p, !req.Enabled) })
-	if err = d.save(); err != nil && req.Enabled {
+	if err = d.saver.save(); err != nil && req.Enabled {
 		err = nil // I/O may be waiting for the path. The status shows the failure until a later save works.
 		d.reconciler.poke()
 	}
@@ -62,18 +61,10 @@ func (v view) choosePath(req control.PathRequest) (*path, error) {
 		return nil, invalid("%s is not one path; 'srpd list' shows their names", req.Path)
 	}
 	for _, id := range v.disksOf(s.paths) {
-		if e := v.devices[id].export; !req.Enabled && !req.Force && e != nil && v.needs(id, s.paths) {
+		if e := v.devices[id].export; !req.Enabled && !req.Force && e != nil && v.needs(id, setOf(s.paths)) {
 			return nil, failure(control.CodeBusy, "%s is the last working path of %s; with --force, its I/O waits as in an outage",
 				s.paths[0].name, e.Path())
 		}
 	}
 	return s.paths[0], nil
-}
-
-// pollUntil returns when done says so, or else at the timeout or the end of ctx.
-func pollUntil(ctx context.Context, timeout time.Duration, done func() bool) {
-	const every = 20 * time.Millisecond
-	for deadline := time.Now().Add(timeout); ctx.Err() == nil && time.Now().Before(deadline) && !done(); {
-		time.Sleep(every)
-	}
 }

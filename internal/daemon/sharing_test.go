@@ -94,7 +94,7 @@ func TestDroppedTargetKeepsItsSettingsWhileItsDeviceIsInUse(t *testing.T) {
 	var err error
 	s.Daemon, err = s.open()
 	s.must(err)
-	s.drivers[config.ExportSocket] = withOrphan{s.drivers[config.ExportSocket], id}
+	s.model.drivers[config.ExportSocket] = withOrphan{s.model.drivers[config.ExportSocket], id}
 	s.must(s.Start())
 	s.wantSettings("shared fua none")
 }

@@ -55,7 +55,7 @@ func (v view) explainDisk(id initiator.DiskID) []control.Setting {
 		"read_only": fmt.Sprint(st.Policy.ReadOnly), "export": string(v.devices[id].kind),
 	}
 	all := []control.Setting{}
-	for _, h := range v.homesOf(id) {
+	for _, h := range v.lunsOf(id) {
 		for i, s := range v.explain(h.path, v.lunOptions(h.path)(h.lun, st.WWID), v.config.LUNsFor(h.target.name, h.lun, st.WWID)) {
 			if i == len(all) {
 				all = append(all, s)

@@ -30,7 +30,7 @@ func (d *Daemon) Status(context.Context) (control.Status, error) {
 	}
 	s := control.Status{
 		Version: d.opts.Version, Targets: []control.Target{}, Devices: []control.Device{},
-		Discovered: []control.Discovered{}, Discovery: append([]control.DiscoveryPort{}, d.watcher.Ports()...),
+		Discovered: []control.Discovered{}, Discovery: append([]control.DiscoveryPort{}, d.subnet.Ports()...),
 	}
 	if err := d.store.Err(); err != nil {
 		s.StateError = text.Clean(err.Error())
@@ -45,7 +45,7 @@ func (d *Daemon) Status(context.Context) (control.Status, error) {
 	specs := map[initiator.PortID][]initiator.Target{}
 	var known []initiator.DiskID
 	d.model.read(func() { known = slices.Collect(maps.Keys(d.model.devices)) })
-	inKernel := d.drivers.orphans(known)
+	inKernel := d.model.drivers.orphans(known)
 	d.model.inspect(func(v view) {
 		s.Unserved = v.unserved(inKernel)
 		s.Config, s.Detached = d.configs.status(v), []control.DetachedDisk{}
@@ -70,7 +70,7 @@ func (d *Daemon) Status(context.Context) (control.Status, error) {
 			}
 		}
 	})
-	for _, f := range d.watcher.Found() {
+	for _, f := range d.subnet.Found() {
 		s.Discovered = append(s.Discovered, control.Discovered{
 			Name: f.Name, Spec: config.FormatTarget(f.Target), Port: f.Target.Address.Port.String(), Description: f.Description,
 			LoggedIn: hasPath(specs[f.Target.TargetID()], f.Target),

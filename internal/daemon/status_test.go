@@ -143,7 +143,7 @@ func TestLogNamesThePathAndTheDevice(t *testing.T) {
 	s.reload("[[target]]\nname = 'b'\npaths = ['PORT0']") // Which renames the path.
 	s.loop.Call(s.target.Stop)
 	for _, line := range []string{"b/1: connection lost", uri + ": holding I/O"} {
-		pollUntil(t.Context(), 30*time.Second, func() bool { return logged.FilterMessageSnippet(line).Len() > 0 })
+		s.eventually(line, func() bool { return logged.FilterMessageSnippet(line).Len() > 0 })
 		if logged.FilterMessageSnippet(line).Len() == 0 {
 			t.Errorf("no line says %q: %v", line, logged.All())
 		}

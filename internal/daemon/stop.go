@@ -19,25 +19,26 @@ const stopTimeout = 5 * time.Second
 func (d *Daemon) Stop() {
 	d.gate.shut()
 	d.workers.Wait()
+	d.model.locks.awaitNone()
 	d.gate.Lock()
 	defer d.gate.Unlock()
 
 	d.noteLeftSockets()
-	s := &shutdown{parts: d.parts, unused: map[initiator.DiskID]bool{}}
+	s := &shutdown{model: d.model, store: d.store, log: d.log, unused: map[initiator.DiskID]bool{}}
 	var all sync.WaitGroup
-	inKernel := d.orphans()
+	inKernel := d.model.orphans()
 	for id, dev := range d.model.devices {
 		// The next daemon can see for itself who has a kernel device open.
-		s.unused[id] = !inKernel[id].exist() && !d.inUse(id)
+		s.unused[id] = !inKernel[id].exist() && !d.model.inUse(id)
 		all.Go(func() { s.quiesce(id, dev) })
 	}
-	if d.watcher == nil { // It never started, so it has nothing to leave.
+	if d.subnet == nil { // It never started, so it has nothing to leave.
 		all.Wait()
 		d.engine.Close(func(map[initiator.DiskID]engine.Remains) {})
 	} else {
-		all.Go(d.watcher.Close)
+		all.Go(d.subnet.Close)
 		all.Wait()
-		_ = d.save() // The reconciler has logged a failure.
+		_ = d.saver.save() // The reconciler has logged a failure.
 		d.engine.Close(s.handOver)
 	}
 	_ = d.store.Close()
@@ -45,24 +46,26 @@ func (d *Daemon) Stop() {
 
 // A shutdown is one call of Stop.
 type shutdown struct {
-	*parts
+	model  *model
+	store  *state.Dir
+	log    *zap.Logger
 	unused map[initiator.DiskID]bool
 }
 
 func (s *shutdown) quiesce(id initiator.DiskID, dev device) {
 	ctx, cancel := context.WithTimeout(context.Background(), stopTimeout)
 	defer cancel()
-	serving := s.engine.DiskStatus(id).State == initiator.DiskServing
+	serving := s.model.engine.DiskStatus(id).State == initiator.DiskServing
 	if !serving {
 		cancel() // Waiting would only lengthen the pause.
 	}
 	if dev.export != nil {
 		dev.export.Drain(ctx)
 	}
-	if st := s.engine.DiskStatus(id); serving && !st.Stored && (!st.ReadOnly || st.UnflushedBytes > 0) {
+	if st := s.model.engine.DiskStatus(id); serving && !st.Stored && (!st.ReadOnly || st.UnflushedBytes > 0) {
 		ctx, cancel := context.WithTimeout(context.Background(), stopTimeout)
 		defer cancel()
-		if err := s.engine.Flush(ctx, id); err != nil {
+		if err := s.model.engine.Flush(ctx, id); err != nil {
 			s.log.Warn("cannot flush", zap.String("disk", string(id)), zap.Error(err))
 		}
 	}

@@ -17,14 +17,14 @@ import (
 )
 
 // resolveLUN takes a path's name and a LUN's number, as in "array1/2:3".
-func (v view) resolveLUN(name string) (home, bool) {
+func (v view) resolveLUN(name string) (pathLUN, bool) {
 	i := strings.LastIndexByte(name, ':')
 	number, err := strconv.ParseUint(name[i+1:], 10, 64)
 	if i < 0 || err != nil {
-		return home{}, false
+		return pathLUN{}, false
 	}
 	p := v.findPath(func(p *path) bool { return p.name == name[:i] })
-	return home{p, initiator.LUN(number)}, p != nil
+	return pathLUN{p, initiator.LUN(number)}, p != nil
 }
 
 // unconfirmedReason gives both commands that settle it.
@@ -46,47 +46,47 @@ func (v view) unconfirmedReason(p *path, lun engine.LUNStatus) string {
 
 // Accept implements control.Service.
 func (d *Daemon) Accept(ctx context.Context, req control.AcceptRequest) (control.DeviceResult, error) {
-	id, err := d.onDevice(ctx, req.Device, func(id initiator.DiskID) error { return d.accept(id, req) })
+	id, err := d.model.onDevice(ctx, req.Device, func(id initiator.DiskID) error { return d.model.accept(id, req) })
 	if errors.Is(err, initiator.ErrNothingToAccept) {
-		return d.deviceResult(id, err.Error()), nil
+		return d.model.deviceResult(id, err.Error()), nil
 	} else if err != nil {
 		return control.DeviceResult{}, err
 	}
-	pollUntil(ctx, settleTimeout, func() bool {
+	d.model.await(ctx, settleTimeout, func() bool {
 		return !slices.ContainsFunc(d.engine.DiskStatus(id).Paths, func(lun engine.LUNStatus) bool { return lun.State == initiator.PathChecking })
 	})
-	_, err = d.onDevice(ctx, string(id), func(initiator.DiskID) error { return d.reconciler.reconcile() })
-	result := d.deviceResult(id, errorText(err))
+	_, err = d.model.onDevice(ctx, string(id), func(initiator.DiskID) error { return d.reconciler.reconcile() })
+	result := d.model.deviceResult(id, errorText(err))
 	result.Modified = true
 	return result, nil
 }
 
-func (p *parts) accept(id initiator.DiskID, req control.AcceptRequest) error {
+func (m *model) accept(id initiator.DiskID, req control.AcceptRequest) error {
 	var session engine.SessionID
-	at, named := p.model.view().resolveLUN(req.LUN)
+	at, named := m.view().resolveLUN(req.LUN)
 	if named {
 		session = at.session
 	} else if req.LUN != "" {
 		return notFound("%.200q is not a LUN on a path; write it as 'srpd list' does, such as array1/2:0", req.LUN)
 	}
-	err := p.engine.Accept(id, session, at.lun)
+	err := m.engine.Accept(id, session, at.lun)
 	switch {
 	case errors.Is(err, initiator.ErrSeveralWait):
 		return invalid("%s: %v; add PATH:LUN, as 'srpd list' shows", req.Device, err)
-	case errors.Is(err, initiator.ErrNothingToAccept) && named && !slices.Contains(p.model.view().homesOf(id), at):
+	case errors.Is(err, initiator.ErrNothingToAccept) && named && !slices.Contains(m.view().lunsOf(id), at):
 		return invalid("%s is not an unconfirmed LUN with the name of %s; see 'srpd list'", req.LUN, req.Device)
 	}
 	return err
 }
 
 // separate gives the disk of a LUN, which it makes if the LUN is unconfirmed. The caller is inside the gate.
-func (p *parts) separate(at home) (_ initiator.DiskID, made bool, _ error) {
-	for _, lun := range p.engine.SessionStatus(at.session).Paths {
+func (m *model) separate(at pathLUN) (_ initiator.DiskID, made bool, _ error) {
+	for _, lun := range m.engine.SessionStatus(at.session).Paths {
 		if lun.LUN == at.lun && lun.Disk != "" && lun.State != initiator.PathRefused {
 			return lun.Disk, false, nil
 		}
 	}
-	id, err := p.engine.Separate(at.session, at.lun)
+	id, err := m.engine.Separate(at.session, at.lun)
 	if err != nil {
 		return "", false, invalid("LUN %v on %s: %v; see 'srpd list'", at.lun, at.name, err)
 	}

@@ -16,13 +16,15 @@ const (
 
 // inUse reports whether anything has a disk open, or may be about to come back to it. If that cannot be
 // found out, something has.
-func (p *parts) inUse(id initiator.DiskID) bool {
+func (m *model) inUse(id initiator.DiskID) bool {
 	ctx, cancel := context.WithTimeout(context.Background(), usersTimeout)
 	defer cancel()
 	var dev device
-	pollUntil(ctx, usersTimeout, func() bool {
-		p.model.read(func() { dev = p.model.devices[id] })
-		return dev.export != nil || !dev.wasInKernel || p.gate.life.Err() != nil
+	untilStop, cancelWait := m.gate.untilShut(ctx)
+	defer cancelWait()
+	m.await(untilStop, usersTimeout, func() bool {
+		m.read(func() { dev = m.devices[id] })
+		return dev.export != nil || !dev.wasInKernel
 	})
 	if time.Now().Before(dev.clientsDueBy) {
 		return true

@@ -37,15 +37,15 @@ func (v view) pathsOf(id initiator.DiskID) (paths []*path) {
 }
 
 // goesWith reports whether paths include all of a disk's.
-func (v view) goesWith(id initiator.DiskID, paths []*path) bool {
-	return !slices.ContainsFunc(v.pathsOf(id), func(p *path) bool { return !slices.Contains(paths, p) })
+func (v view) goesWith(id initiator.DiskID, paths pathSet) bool {
+	return !slices.ContainsFunc(v.pathsOf(id), func(p *path) bool { return !paths[p] })
 }
 
 // needs reports whether paths include all of a disk's working ones.
-func (v view) needs(id initiator.DiskID, paths []*path) (needed bool) {
+func (v view) needs(id initiator.DiskID, paths pathSet) (needed bool) {
 	for _, lun := range v.snapshot.Disk(id).Paths {
 		if p := v.bySession[lun.Session]; p != nil && !p.disabled && lun.State == initiator.PathUp {
-			if !slices.Contains(paths, p) {
+			if !paths[p] {
 				return false
 			}
 			needed = true

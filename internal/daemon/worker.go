@@ -1,11 +1,13 @@
 package daemon
 
 import (
+	"context"
 	"time"
 
-	"srpd/internal/wake"
-
 	"go.uber.org/zap"
+
+	"srpd/internal/state"
+	"srpd/internal/wake"
 )
 
 const (
@@ -16,24 +18,31 @@ const (
 	checkFolderEvery = 5 * time.Second
 )
 
-// work makes rounds until the daemon stops: when woken, after a round that failed, and
-// when something has been deleted from the state folder.
-func (p *parts) work(woken wake.Signal, round func() error) {
-	checkFolder := time.NewTicker(checkFolderEvery)
-	defer checkFolder.Stop()
+// watchFolder tells when something has been deleted from the state folder.
+func watchFolder(life context.Context, store *state.Dir, damaged func()) {
+	check := time.NewTicker(checkFolderEvery)
+	defer check.Stop()
+	for {
+		select {
+		case <-check.C:
+			if !store.Intact() {
+				damaged()
+			}
+		case <-life.Done():
+			return
+		}
+	}
+}
+
+// work makes rounds until life ends: when woken, and after a round that failed.
+func work(life context.Context, log *zap.Logger, woken wake.Signal, round func() error) {
 	var next <-chan time.Time
 	lastErr := ""
 	for {
 		select {
 		case <-woken:
 		case <-next:
-		case <-checkFolder.C:
-			if !p.store.Intact() {
-				p.reconciler.poke()
-				p.ledger.poke()
-			}
-			continue
-		case <-p.gate.life.Done():
+		case <-life.Done():
 			return
 		}
 		began := time.Now()
@@ -45,13 +54,13 @@ func (p *parts) work(woken wake.Signal, round func() error) {
 			lastErr = ""
 		} else {
 			if err.Error() != lastErr {
-				p.log.Error("will keep trying", zap.Error(err))
+				log.Error("will keep trying", zap.Error(err))
 			}
 			next, lastErr = time.After(retryFailed), err.Error()
 		}
 		select {
 		case <-time.After(min(max(roundGap, rest), time.Second)):
-		case <-p.gate.life.Done():
+		case <-life.Done():
 			return
 		}
 	}

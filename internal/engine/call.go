@@ -69,12 +69,14 @@ func (e *Engine) Disconnect(ids []SessionID, disks []initiator.DiskID, spare fun
 	var closing sync.WaitGroup
 	e.loop.Call(func() {
 		var sessions []SessionStatus
+		going := map[SessionID]bool{}
 		for _, id := range ids {
+			going[id] = true
 			sessions = append(sessions, e.sessionStatus(id))
 		}
 		stays := func(lun initiator.PathStatus) bool {
 			l, open := e.labels[lun.Session]
-			return open && !slices.Contains(ids, l.id)
+			return open && !going[l.id]
 		}
 		for _, id := range disksOf(sessions) {
 			if d := e.disk(id); !spare(id) && !slices.ContainsFunc(d.disk.Status().Paths, stays) {

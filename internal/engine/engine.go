@@ -38,6 +38,8 @@ type Options struct {
 	Registrations map[initiator.DiskID]initiator.Registration
 	// Alias gives a disk's, or nothing, for the log. It runs on the loop, and may be nil.
 	Alias func(initiator.DiskID) string
+	// Simulation is nil on a real host.
+	Simulation *Simulation
 	// Threads counts the engine's loop and its front loops. Zero chooses by the number of processors.
 	Threads int
 	// Changed runs on the loop when a session or a disk has changed state. It must not block.
@@ -46,10 +48,26 @@ type Options struct {
 	InUse func(initiator.DiskID) bool
 }
 
+// A Loop is what an engine needs of a reactor.Loop.
+type Loop interface {
+	reactor.Scheduler
+	// Call runs f on the loop, and waits for it.
+	Call(f func())
+}
+
+// A Simulation replaces the engine's threads, adapters and randomness. Its disks have no Loop, so only
+// a simulated driver can export them.
+type Simulation struct {
+	Loop   Loop
+	Dialer transport.Dialer
+	Seed   uint64
+	Uptime func() time.Duration
+}
+
 // An Engine is an initiator and its loop.
 type Engine struct {
 	opts   Options
-	loop   *reactor.Loop
+	loop   Loop
 	fronts *fronts
 	asking sync.WaitGroup // Calls of InUse.
 
@@ -68,21 +86,32 @@ type label struct {
 
 // Start makes an engine with no sessions.
 func Start(opts Options) (*Engine, error) {
-	fronts, err := startLoops(min(opts.Threads, MaxThreads))
-	if err != nil {
-		return nil, err
-	}
-	loop := fronts.loops[0]
 	e := &Engine{
-		opts: opts, loop: loop, fronts: fronts, sessions: map[SessionID]*initiator.Session{},
+		opts: opts, fronts: &fronts{}, sessions: map[SessionID]*initiator.Session{},
 		labels: map[*initiator.Session]label{}, disks: map[initiator.DiskID]*Disk{},
 	}
-	e.initiator = initiator.New(loop, opts.NewDialer(loop), initiator.Options{
-		PoolBytes: opts.PoolBytes, Seed: rand.Uint64(), Log: e.logEvent, Changed: e.changed, Shared: opts.Shared,
-		Twins: opts.Twins, InUse: e.askInUse, Registrations: opts.Registrations, MemoryIsShort: process.MemoryIsShort,
-		Record: opts.Record, Uptime: opts.Uptime,
-	})
+	own := initiator.Options{
+		PoolBytes: opts.PoolBytes, Log: e.logEvent, Changed: e.changed, Shared: opts.Shared,
+		Twins: opts.Twins, InUse: e.askInUse, Registrations: opts.Registrations, Record: opts.Record,
+	}
+	if sim := opts.Simulation; sim != nil {
+		e.loop, own.Seed, own.Uptime = sim.Loop, sim.Seed, sim.Uptime
+		e.loop.Call(func() { e.initiator = initiator.New(sim.Loop, sim.Dialer, own) })
+		return e, nil
+	}
+	var err error
+	if e.fronts, err = startLoops(min(opts.Threads, MaxThreads)); err != nil {
+		return nil, err
+	}
+	loop := e.fronts.loops[0]
+	e.loop, own.Seed, own.Uptime, own.MemoryIsShort = loop, rand.Uint64(), opts.Uptime, process.MemoryIsShort
+	e.initiator = initiator.New(loop, opts.NewDialer(loop), own)
 	return e, nil
+}
+
+func (e *Engine) wrap(d *initiator.Disk) *Disk {
+	loop, _ := e.loop.(*reactor.Loop)
+	return &Disk{loop: loop, fronts: e.fronts, disk: d}
 }
 
 // Ping returns when every loop has made a turn.
@@ -122,7 +151,7 @@ func (e *Engine) disk(id initiator.DiskID) *Disk {
 	if e.disks[id] == nil {
 		for _, d := range e.initiator.Disks() {
 			if found := d.Info().ID; e.disks[found] == nil {
-				e.disks[found] = &Disk{loop: e.loop, fronts: e.fronts, disk: d}
+				e.disks[found] = e.wrap(d)
 			}
 		}
 	}

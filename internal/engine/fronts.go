@@ -179,6 +179,8 @@ func (e *Engine) Loops() []LoopStatus {
 	for i, loop := range e.fronts.loops {
 		all[i] = LoopStatus{"front" + strconv.Itoa(i), loop.Busy()}
 	}
-	all[0].Name = "engine"
+	if len(all) > 0 {
+		all[0].Name = "engine"
+	}
 	return all
 }

@@ -33,7 +33,7 @@ func Adopt(info initiator.Info, aliases []initiator.Name, homes []Home, r Remain
 		if r.Lost {
 			d.RecordLoss(r.LossReason)
 		}
-		e.disks[info.ID] = &Disk{loop: e.loop, fronts: e.fronts, disk: d}
+		e.disks[info.ID] = e.wrap(d)
 		return nil
 	}}
 }

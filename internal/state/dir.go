@@ -6,6 +6,8 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -18,6 +20,10 @@ var ErrLocked = errors.New("another srpd daemon is already running")
 // A Dir is a state folder, locked against other daemons. It is safe for concurrent use.
 type Dir struct {
 	name string
+
+	// These two can be read while the folder has stalled.
+	fault     atomic.Pointer[error]
+	busySince atomic.Pointer[time.Time]
 
 	mu  sync.Mutex
 	dir *os.File
@@ -64,11 +70,29 @@ func (d *Dir) Close() error { return d.dir.Close() }
 
 func (d *Dir) path(name string) string { return filepath.Join(d.name, name) }
 
-// Err says why the latest Save or SetMarks failed, if one did.
+// stalledAfter is how long a write to the folder may take before Err says so.
+const stalledAfter = 5 * time.Second
+
+// Err says why the latest Save or SetMarks failed, or that one has stalled. It waits for neither.
 func (d *Dir) Err() error {
+	if since := d.busySince.Load(); since != nil && time.Since(*since) > stalledAfter {
+		return fmt.Errorf("a write to %s has not ended after %v", d.name, time.Since(*since).Round(time.Second))
+	}
+	if fault := d.fault.Load(); fault != nil {
+		return *fault
+	}
+	return nil
+}
+
+// beginWrite takes mu, until end is called.
+func (d *Dir) beginWrite() (end func()) {
 	d.mu.Lock()
-	defer d.mu.Unlock()
-	return errors.Join(d.saveErr, d.marksErr)
+	d.busySince.Store(new(time.Now()))
+	return func() {
+		d.fault.Store(new(errors.Join(d.saveErr, d.marksErr)))
+		d.busySince.Store(nil)
+		d.mu.Unlock()
+	}
 }
 
 // Intact reports whether what was saved is still there. If not, Save and SetMarks put it back.

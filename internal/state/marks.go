@@ -91,8 +91,7 @@ func (d *Dir) loadMark(id initiator.DiskID, s Standing) {
 
 // SetMarks durably makes these the only marks. It carries on past one that fails.
 func (d *Dir) SetMarks(want map[initiator.DiskID]Mark) error {
-	d.mu.Lock()
-	defer d.mu.Unlock()
+	defer d.beginWrite()()
 	err := d.relock()
 	if err == nil {
 		err = d.setMarks(want)

@@ -207,8 +207,7 @@ func (d *Dir) Save(s State) error {
 	}
 	data = append(data, '\n')
 
-	d.mu.Lock()
-	defer d.mu.Unlock()
+	defer d.beginWrite()()
 	err = d.relock()
 	unchanged := bytes.Equal(data, d.saved) && d.has(fileName) || d.saved == nil && len(s.Targets)+len(s.Disks) == 0
 	if err == nil && !unchanged {

@@ -75,7 +75,7 @@ func (s *Session) portUnused() bool {
 	if s.logins > 0 || s.luns.Len() > 0 || !s.target.Address.Native() || !errors.As(s.err, &reject) || reject.Reason != transport.RejectByConsumer {
 		return false
 	}
-	return slices.ContainsFunc(s.set.all, func(o *Session) bool { return o.Up() && o.target.TargetID() == s.target.TargetID() })
+	return slices.ContainsFunc(s.set.byTarget[s.target.TargetID()], (*Session).Up)
 }
 
 func (s *Session) dial() {

@@ -70,6 +70,8 @@ type Set struct {
 	// Shared, if set, reports whether another initiator on this host may be logged in under the same port IDs.
 	Shared func(Target, transport.Endpoint) bool
 	all    []*Session
+	// byTarget spares each login a search of thousands of sessions.
+	byTarget map[PortID][]*Session
 }
 
 // A Log takes a session's lines. The disk is empty unless the line concerns one.
@@ -79,7 +81,19 @@ type Log func(level env.Level, disk env.DiskID, message string)
 func (set *Set) New(t Target, settings policy.Settings, log Log) *Session {
 	s := &Session{env: set.Env, set: set, target: t, settings: settings.WithDefaults(), Log: log}
 	set.all = append(set.all, s)
+	if set.byTarget == nil {
+		set.byTarget = map[PortID][]*Session{}
+	}
+	set.byTarget[t.TargetID()] = append(set.byTarget[t.TargetID()], s)
 	return s
+}
+
+func (set *Set) remove(s *Session) {
+	id := s.target.TargetID()
+	set.all, set.byTarget[id] = env.Without(set.all, s), env.Without(set.byTarget[id], s)
+	if len(set.byTarget[id]) == 0 {
+		delete(set.byTarget, id)
+	}
 }
 
 // All lists them, oldest first. The slice is replaced, never edited, when one leaves.
@@ -338,7 +352,7 @@ var errSessionClosed = errors.New("the session was closed")
 func (s *Session) finish() {
 	s.role = closed
 	s.luns.Closed()
-	s.set.all = env.Without(s.set.all, s)
+	s.set.remove(s)
 	s.env.Changed.Soon()
 	for _, done := range s.whenClosed {
 		done()

@@ -38,8 +38,8 @@ func (st *siblingState) channelLost(now time.Duration, err error) {
 
 // siblingsToSpare gives the initiator port IDs under which a login must only add a channel.
 func (s *Session) siblingsToSpare() (ids []PortID) {
-	for _, o := range s.set.all {
-		if o == s || !o.Up() || o.target.TargetID() != s.target.TargetID() {
+	for _, o := range s.set.byTarget[s.target.TargetID()] {
+		if o == s || !o.Up() {
 			continue
 		}
 		id := o.target.InitiatorID(o.local)

@@ -19,6 +19,7 @@ import (
 	"srpd/config"
 	"srpd/initiator"
 	"srpd/internal/control"
+	"srpd/internal/engine"
 	sim "srpd/internal/testing/simtarget"
 	"srpd/nbd"
 	"srpd/reactor"
@@ -39,7 +40,8 @@ const sparseBytes = 2 << 30
 type site struct {
 	testing.TB
 	*Daemon
-	loop    *reactor.Loop
+	loop    engine.Loop
+	kernel  *fakeKernel // Nil for a daemon on real threads and sockets.
 	dir     string
 	records string
 	logger  *zap.Logger
@@ -51,7 +53,9 @@ type site struct {
 	before func()
 }
 
-func newSite(t testing.TB, toml string) *site {
+func newSite(t testing.TB, toml string) *site { return newSiteOn(t, nil, toml) }
+
+func newSiteOn(t testing.TB, kernel *fakeKernel, toml string) *site {
 	// Not t.TempDir, whose names are too long for a socket.
 	dir, err := os.MkdirTemp("", "srpd")
 	if err != nil {
@@ -61,7 +65,7 @@ func newSite(t testing.TB, toml string) *site {
 	if err != nil {
 		t.Fatal(err)
 	}
-	s := &site{TB: t, dir: dir, records: records, logger: zap.NewNop(), before: func() {}}
+	s := &site{TB: t, kernel: kernel, dir: dir, records: records, logger: zap.NewNop(), before: func() {}}
 	t.Cleanup(func() {
 		s.stop()
 		s.must(errors.Join(os.RemoveAll(dir), os.RemoveAll(records)))
@@ -78,31 +82,47 @@ func (s *site) must(err error) {
 	}
 }
 
-// configure writes the config, after the line "[defaults]" and one that asks for sockets.
+// configure writes the config, after the line "[defaults]" and one that gives the kind of export.
 func (s *site) configure(toml string) {
 	toml = strings.NewReplacer("PORT0", s.specs[0], "PORT1", s.specs[1]).Replace(toml)
-	s.must(os.WriteFile(filepath.Join(s.dir, "srpd.toml"), []byte("[defaults]\nexport = 'socket'\n"+toml), 0o600))
+	kind := config.ExportSocket
+	if s.kernel != nil {
+		kind = config.ExportDevice
+	}
+	s.must(os.WriteFile(filepath.Join(s.dir, "srpd.toml"), []byte("[defaults]\nexport = '"+string(kind)+"'\n"+toml), 0o600))
 }
 
 func (s *site) open() (*Daemon, error) {
-	return Open(Options{
+	opts := Options{
 		StateDir: filepath.Join(s.dir, "state"), SocketDir: s.dir, Sysfs: ports.Sysfs(s.dir), Log: s.logger, LogLevel: zap.NewAtomicLevel(),
 		RecordDir: s.records, ConfigCopy: filepath.Join(s.dir, "config.json"),
 		LoadConfig: func() (*config.Config, error) { return config.Load(filepath.Join(s.dir, "srpd.toml")) },
-		NewDialer: func(loop *reactor.Loop) transport.Dialer {
-			s.loop = loop
-			loop.Call(func() {
-				s.fabric = sim.NewFabric(loop)
-				s.target = s.fabric.AddTarget(sim.TargetConfig{Ports: 2})
-				for i, serial := range []string{"first", "second"} {
-					s.luns[i] = s.target.AddLUN(initiator.LUN(i), sim.LUNConfig{Serial: serial, WriteCache: true, SizeBytes: sparseBytes})
-					s.specs[i] = config.FormatTarget(s.target.Spec(i))
-				}
-				s.before()
-			})
-			return s.fabric
-		},
+		NewDialer:  func(loop *reactor.Loop) transport.Dialer { return s.makeFabric(loop, loop) },
+	}
+	if k := s.kernel; k != nil {
+		k.loop = startFakeLoop()
+		opts.Simulation = &Simulation{
+			Simulation: engine.Simulation{
+				Loop: k.loop, Dialer: s.makeFabric(k.loop, k.loop.Clock), Seed: k.seed, Uptime: func() time.Duration { return time.Since(k.booted) },
+			},
+			Drivers: drivers{config.ExportDevice: k}, Subnet: noSubnet{},
+		}
+	}
+	return Open(opts)
+}
+
+func (s *site) makeFabric(loop engine.Loop, sched reactor.Scheduler) *sim.Fabric {
+	s.loop = loop
+	loop.Call(func() {
+		s.fabric = sim.NewFabric(sched)
+		s.target = s.fabric.AddTarget(sim.TargetConfig{Ports: 2})
+		for i, serial := range []string{"first", "second"} {
+			s.luns[i] = s.target.AddLUN(initiator.LUN(i), sim.LUNConfig{Serial: serial, WriteCache: true, SizeBytes: sparseBytes})
+			s.specs[i] = config.FormatTarget(s.target.Spec(i))
+		}
+		s.before()
 	})
+	return s.fabric
 }
 
 func (s *site) start() {
@@ -115,14 +135,19 @@ func (s *site) start() {
 
 func (s *site) stop() {
 	if s.Daemon != nil {
+		s.settle()
 		s.Stop()
 		s.Daemon = nil
+		if s.kernel != nil {
+			s.kernel.loop.Call(func() { close(s.kernel.loop.ended) })
+		}
 		s.must(s.fabric.Finish())
 	}
 }
 
 // kill leaves the state folder and the records as SIGKILL would. atDeath sees the target at that moment.
 func (s *site) kill(atDeath func()) {
+	s.settle()
 	dirs := []string{filepath.Join(s.dir, "state"), s.records}
 	var err error
 	s.gate.Lock()
@@ -143,9 +168,20 @@ func (s *site) kill(atDeath func()) {
 
 func (s *site) stateFile(name string) string { return filepath.Join(s.dir, "state", name) }
 
+// pollEvery divides none of the daemon's periods, so that on a fake clock a test never races with it.
+const pollEvery = 10_000_019 * time.Nanosecond
+
+// settle lets a daemon on a fake clock finish all that is due, since that clock moves only then.
+func (s *site) settle() {
+	if s.kernel != nil {
+		time.Sleep(101 * time.Nanosecond)
+	}
+}
+
 func (s *site) eventually(what string, holds func() bool) {
 	s.Helper()
-	for deadline := time.Now().Add(time.Minute); !holds(); time.Sleep(10 * time.Millisecond) {
+	s.settle()
+	for deadline := time.Now().Add(time.Minute); !holds(); time.Sleep(pollEvery) {
 		if time.Now().After(deadline) {
 			s.Fatalf("waited in vain for %s: %+v", what, s.status())
 		}

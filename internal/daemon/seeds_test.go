@@ -1,8 +1,7 @@
 package daemon
 
-// A seed chooses a history of logins, logouts, reloads, stops and kills among outages, for a client
-// that keeps to one URI as qemu does. Beside it are a second host and a twin of its disk. The daemon
-// has real threads and clocks, so a seed replays the steps but not their timing.
+// A seed chooses a history of logins, logouts, reloads, stops and kills among outages, for one user of one
+// disk. Beside it are a second host and a twin of that disk.
 
 import (
 	"bytes"
@@ -13,15 +12,20 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
 
 	"srpd/config"
+	"srpd/initiator"
 	"srpd/internal/control"
 	sim "srpd/internal/testing/simtarget"
 	"srpd/nbd"
 )
 
 var (
-	seeds     = flag.Int("seeds", 12, "how many histories to run")
+	seeds     = flag.Int("seeds", 30, "how many histories to run")
 	firstSeed = flag.Int("first-seed", 0, "the seed of the first")
 )
 
@@ -46,24 +50,56 @@ type history struct {
 	away    bool // The target is, when a daemon starts.
 
 	id, uri string
-	c       client
+	c       user
+	trace   []string // What the targets have seen. The loop writes it.
 	// newest is what each block must read as.
 	newest   [blocks]byte
 	lastByte byte
 }
 
+// A user has the disk open.
+type user interface {
+	doAt(op nbd.Op, offset int64, data []byte) nbd.Errno
+	Close() error
+}
+
+// These run on a fake clock, with a device that outlives each daemon as a kernel's does. Each runs twice, and
+// the target must see the same commands at the same times.
 func TestSeededHistories(t *testing.T) {
 	for seed := *firstSeed; seed < *firstSeed+*seeds; seed++ {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
-			h := &history{site: loggedIn(t, ""), random: rand.New(rand.NewPCG(uint64(seed), 0))}
-			defer func() {
-				if t.Failed() {
-					t.Logf("%s; steps: %s", h.sharing, strings.Join(h.steps, ", "))
-				}
-			}()
-			h.run()
+			t.Parallel()
+			var traces [2][]string
+			for i := range traces {
+				synctest.Test(t, func(t *testing.T) { traces[i] = runHistory(t, newFakeKernel(uint64(seed)), seed) })
+			}
+			if diff := cmp.Diff(traces[0], traces[1]); diff != "" || len(traces[0]) == 0 {
+				t.Errorf("the replay differs:\n%.3000s", diff)
+			}
 		})
 	}
+}
+
+// Here the user keeps to one URI, as qemu does. With real threads, a seed replays the steps but not their timing.
+func TestSeededHistoriesOnASocket(t *testing.T) {
+	for seed := *firstSeed; seed < *firstSeed+min(*seeds, 4); seed++ {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			t.Parallel()
+			runHistory(t, nil, seed)
+		})
+	}
+}
+
+func runHistory(t *testing.T, kernel *fakeKernel, seed int) (trace []string) {
+	h := &history{site: newSiteOn(t, kernel, ""), random: rand.New(rand.NewPCG(uint64(seed), 0))}
+	defer func() {
+		if t.Failed() {
+			t.Logf("%s; steps: %s", h.sharing, strings.Join(h.steps, ", "))
+		}
+	}()
+	h.run()
+	h.stop()
+	return h.trace
 }
 
 func (h *history) run() {
@@ -95,7 +131,9 @@ func (h *history) run() {
 func (h *history) oneOf(steps map[string]func()) {
 	name := slices.Sorted(maps.Keys(steps))[h.random.IntN(len(steps))]
 	h.steps = append(h.steps, name)
+	h.settle()
 	steps[name]()
+	h.settle()
 }
 
 func (h *history) config() string {
@@ -104,6 +142,9 @@ func (h *history) config() string {
 
 // furnish runs on the loop, for each new target.
 func (h *history) furnish() {
+	h.fabric.Trace = func(format string, args ...any) {
+		h.trace = append(h.trace, time.Now().Format("04:05.000000 ")+fmt.Sprintf(format, args...))
+	}
 	h.target.Map(1, nil)
 	h.luns[0].Poke(h.carried, 0)
 	other := h.fabric.AddTarget(sim.TargetConfig{})
@@ -140,8 +181,18 @@ func (h *history) awaitServing() {
 func (h *history) connect() {
 	h.awaitServing()
 	var err error
-	h.c, err = h.dial(h.uri)
+	if h.kernel != nil {
+		h.c, err = h.kernel.open(initiator.DiskID(h.id))
+	} else {
+		h.c, err = h.dial(h.uri)
+	}
 	h.must(err)
+}
+
+func (h *history) wantFlush(want nbd.Errno, why string) {
+	if got := h.c.doAt(nbd.OpFlush, 0, nil); got != want {
+		h.Fatalf("%s: the flush gave errno %d, want %d", why, got, want)
+	}
 }
 
 func (h *history) write() {
@@ -162,7 +213,7 @@ func (h *history) medium() (first [blocks]byte) {
 }
 
 func (h *history) flush() {
-	h.c.wantFlush(nbd.OK, "with no loss")
+	h.wantFlush(nbd.OK, "with no loss")
 	if h.medium() != h.newest {
 		h.Fatalf("after a flush the medium holds %v, want %v", h.medium(), h.newest)
 	}
@@ -170,7 +221,7 @@ func (h *history) flush() {
 
 func (h *history) check() {
 	data := make([]byte, blocks*blockBytes)
-	errno := h.c.do(nbd.OpRead, data)
+	errno := h.c.doAt(nbd.OpRead, 0, data)
 	for i, want := range h.newest {
 		if errno != nbd.OK || data[i*blockBytes] != want {
 			h.Fatalf("block %d reads as %d with errno %d, want %d", i, data[i*blockBytes], errno, want)
@@ -304,10 +355,10 @@ func (h *history) failover() {
 }
 
 func (h *history) expectLoss() {
-	h.c.wantFlush(nbd.EIO, "after a loss")
+	h.wantFlush(nbd.EIO, "after a loss")
 	h.awaitMarkOf(h.id, "lost")
 	h.oneOf(map[string]func(){"": func() {}, "stop": h.restartCleanly, "kill": h.killAndRestart})
-	h.c.wantFlush(nbd.EIO, "still")
+	h.wantFlush(nbd.EIO, "still")
 	_, err := h.acknowledge(h.id)
 	h.must(err)
 }
@@ -315,14 +366,14 @@ func (h *history) expectLoss() {
 func (h *history) failingFlush() {
 	h.loop.Call(func() { h.intercept(sim.OpSyncCache, sim.Fault{Sense: sim.SenseHardwareError}) })
 	if !strings.Contains(h.sharing, "exclusive") {
-		if errno := h.c.do(nbd.OpWrite, block(h.newest[0])); errno != nbd.EIO || h.device().Lost {
+		if errno := h.c.doAt(nbd.OpWrite, 0, block(h.newest[0])); errno != nbd.EIO || h.device().Lost {
 			h.Fatalf("a write that cannot be stored gave errno %d, and %+v", errno, h.device())
 		}
 		h.loop.Call(func() { h.target.Intercept = nil })
 		return
 	}
 	h.write()
-	h.c.wantFlush(nbd.EIO, "on a failing disk")
+	h.wantFlush(nbd.EIO, "on a failing disk")
 	h.loop.Call(func() { h.target.Intercept = nil })
 	h.expectLoss()
 	h.flush()

@@ -52,8 +52,8 @@ func BenchmarkStatus(b *testing.B) {
 				_, err := s.Login(b.Context(), control.LoginRequest{Target: spec, Name: "a"})
 				s.must(err)
 			}
-			clock := &turnClock{loop: s.loop, began: time.Now(), lags: make([]time.Duration, 0, 1<<16)}
-			s.loop.Call(func() { s.loop.AddPoller(clock) })
+			clock := &turnClock{loop: s.loop.(*reactor.Loop), began: time.Now(), lags: make([]time.Duration, 0, 1<<16)}
+			s.loop.Call(func() { s.loop.(*reactor.Loop).AddPoller(clock) })
 
 			var longest, total []time.Duration
 			for b.Loop() {

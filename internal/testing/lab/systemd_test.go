@@ -138,6 +138,11 @@ func TestSystemd(t *testing.T) {
 		for unit in srpd srv-{a,b}.mount; do systemctl is-active $unit; done
 		if journalctl -b -u srpd | grep -E 'CAP_|not permitted'; then exit 1; fi`, newer)
 
+	if !overUblk() { // Growing one needs calls that the unit's filter must allow.
+		l.Target("target grow 4 48M")
+		step("grew a device", `srpd rescan >/dev/null
+			timeout 60 sh -c "until [ \$(blockdev --getsize64 $(findmnt -no SOURCE /srv/c)) = $((48 << 20)) ]; do sleep 0.3; done"`)
+	}
 	step("ordered services after the devices", `cp /etc/fstab /run/fstab; sed -i '/srv.vol/s/_netdev,nofail,//' /etc/fstab
 		[[ $(srpd doctor | grep _netdev,\ so) == 'fail '*/dev/vg0/vol* ]]; cp /run/fstab /etc/fstab
 		cd /etc/systemd/system; mkdir srpd-wait{,@}.service.d

@@ -1,6 +1,6 @@
 package main
 
-// The commands by which an operator vouches for one device.
+// The commands by which an operator settles a loss, or the identity of a LUN.
 
 import (
 	"context"

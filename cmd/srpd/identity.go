@@ -187,15 +187,15 @@ func identityFor(sysfs ports.Sysfs, port ports.Port, t initiator.Target) portIde
 // generalIdentity works out the names for a stand-in target, and puts words in place of the parts
 // that came from it.
 func generalIdentity(sysfs ports.Sysfs, port ports.Port) portIdentity {
-	var standIn initiator.Target
+	var example initiator.Target
 	if !port.InfiniBand {
-		standIn.Address.Dest = netip.MustParseAddrPort("192.0.2.1:1")
+		example.Address.Dest = netip.MustParseAddrPort("192.0.2.1:1")
 	}
-	id := identityFor(sysfs, port, standIn)
+	id := identityFor(sysfs, port, example)
 	id.Target = ""
 	words := strings.NewReplacer("192.0.2.1", "<the target's own IP address>")
 	if port.InfiniBand {
-		words = strings.NewReplacer("0x"+standIn.InitiatorExt.String(), "0x<the target's port GUID>")
+		words = strings.NewReplacer("0x"+example.InitiatorExt.String(), "0x<the target's port GUID>")
 		id.InitiatorID = ""
 	}
 	for i := range id.ACLNames {

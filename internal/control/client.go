@@ -74,7 +74,7 @@ func read[Result any](c *Client, call func(*Client) (Result, error)) (Result, er
 	if !errors.Is(err, ErrNoPrivilege) {
 		return result, err
 	}
-	public := NewClient(ReadOnlySocket(c.socket))
+	public := NewClient(readOnlySocket(c.socket))
 	public.anyUser = true
 	if _, statErr := os.Stat(public.socket); statErr != nil {
 		return result, err

@@ -28,12 +28,12 @@ func ServePublic(server *http.Server, l net.Listener) error {
 	return server.Serve(netutil.LimitListener(l, maxPublicCallers))
 }
 
-// ReadOnlySocket is the path of the socket that goes with a control socket.
-func ReadOnlySocket(control string) string { return strings.TrimSuffix(control, ".sock") + "-ro.sock" }
+// readOnlySocket is the path of the socket that goes with a control socket.
+func readOnlySocket(control string) string { return strings.TrimSuffix(control, ".sock") + "-ro.sock" }
 
 // ListenReadOnly makes the socket for ReadOnlyHandler, which every user may call.
 func ListenReadOnly(control string) (net.Listener, error) {
-	path := ReadOnlySocket(control)
+	path := readOnlySocket(control)
 	if err := checkSocketPath(path); err != nil {
 		return nil, err
 	}

@@ -32,8 +32,8 @@ func (d *Daemon) Acknowledge(ctx context.Context, req control.DeviceRequest) (co
 		}
 		_ = d.engine.Do(engine.AcknowledgeLoss(id))
 		d.log.Warn("the operator has acknowledged a loss: "+st.Loss.Reason, zap.String("disk", string(id)))
-		if err := d.ledger.record(); err != nil {
-			note = fmt.Sprintf("a restart may bring the loss back until this is mended: %v", err)
+		if err := d.markWriter.record(); err != nil {
+			note = fmt.Sprintf("a restart may bring the loss back until this is fixed: %v", err)
 		}
 		return nil
 	})
@@ -57,7 +57,7 @@ func (d *Daemon) acknowledgeAbsent(ctx context.Context, name string) (_ initiato
 	if _, found = d.model.lossPending[id]; found {
 		d.model.update(func(e *edit) { e.forgetPendingLoss(id) })
 		d.model.removed.addDisk(diskNames{id: id})
-		return id, true, d.ledger.record()
+		return id, true, d.markWriter.record()
 	}
 	if d.model.removed.disk(id).id != "" && len(d.model.view().disksNamed(name)) == 0 {
 		return id, false, nil

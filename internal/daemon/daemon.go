@@ -4,7 +4,7 @@
 // The model (model.go) says what the daemon has been asked to hold. An edit (edit.go) alters it and
 // commands the engine to match; a view (view.go, status.go) reads it beside a snapshot of the engine.
 // Each operation is a type in a file of its own, and is given only the parts that it uses: login, remover,
-// reload, restore, reconciler and reservations. The saver writes the state, and the ledger the losses.
+// reload, restore, reconciler and reservations. The saver writes the state, and the markWriter the losses.
 package daemon
 
 import (
@@ -95,20 +95,20 @@ type Daemon struct {
 
 	configs      *configKeeper
 	saver        *saver
-	ledger       *ledger
+	markWriter   *markWriter
 	remover      *remover
 	reconciler   *reconciler
 	reservations *reservations
 
 	stored    state.State // From Open until Start.
-	reloading turnstile
+	reloading cancelableLock
 	workers   sync.WaitGroup
 }
 
 // Open reads the config and locks and reads the state, but touches no device or target.
 func Open(opts Options) (_ *Daemon, err error) {
 	aliases := &logAliases{}
-	d := &Daemon{opts: opts, log: aliases.annotate(opts.Log), gate: newGate(), reloading: newTurnstile()}
+	d := &Daemon{opts: opts, log: aliases.annotate(opts.Log), gate: newGate(), reloading: newCancelableLock()}
 	d.configs = &configKeeper{read: opts.LoadConfig, copyPath: opts.ConfigCopy, log: d.log}
 	if d.store, err = openStore(opts.StateDir); err != nil {
 		return nil, err
@@ -137,11 +137,11 @@ func Open(opts Options) (_ *Daemon, err error) {
 func (d *Daemon) wire(cfg loadedConfig, aliases *logAliases) {
 	d.model = newModel(d.gate, d.newDrivers(), cfg)
 	d.saver = &saver{model: d.model, store: d.store}
-	d.ledger = &ledger{model: d.model, store: d.store, wake: wake.New()}
-	d.remover = &remover{model: d.model, saver: d.saver, ledger: d.ledger, log: d.log}
+	d.markWriter = &markWriter{model: d.model, store: d.store, wake: wake.New()}
+	d.remover = &remover{model: d.model, saver: d.saver, markWriter: d.markWriter, log: d.log}
 	d.reservations = &reservations{model: d.model, saver: d.saver, log: d.log}
 	d.reconciler = &reconciler{
-		model: d.model, saver: d.saver, ledger: d.ledger, remover: d.remover, reservations: d.reservations,
+		model: d.model, saver: d.saver, markWriter: d.markWriter, remover: d.remover, reservations: d.reservations,
 		configs: d.configs, aliases: aliases, sysfs: d.opts.Sysfs, log: d.log, wake: wake.New(),
 	}
 	d.remover.saveLater = d.reconciler.poke
@@ -196,7 +196,7 @@ func (d *Daemon) startEngine(cfg *config.Config, aliases *logAliases) (*engine.E
 
 func (d *Daemon) pokeWorkers() {
 	d.reconciler.poke()
-	d.ledger.poke()
+	d.markWriter.poke()
 }
 
 func (d *Daemon) openRecord(id initiator.DiskID) initiator.RecordFile {
@@ -220,7 +220,7 @@ func (d *Daemon) Start() error {
 	for _, note := range cfg.Notes {
 		d.log.Warn(text.Clean(note))
 	}
-	r := &restore{model: d.model, store: d.store, ledger: d.ledger, log: d.log, stored: d.stored}
+	r := &restore{model: d.model, store: d.store, markWriter: d.markWriter, log: d.log, stored: d.stored}
 	d.stored = state.State{}
 	if err := r.load(); err != nil {
 		return err
@@ -233,7 +233,7 @@ func (d *Daemon) Start() error {
 	d.reconciler.subnet = d.subnet
 	d.reconciler.poke()
 	d.workers.Go(func() { work(d.gate.life, d.log, d.reconciler.wake, d.reconciler.round) })
-	d.workers.Go(func() { work(d.gate.life, d.log, d.ledger.wake, d.ledger.record) })
+	d.workers.Go(func() { work(d.gate.life, d.log, d.markWriter.wake, d.markWriter.record) })
 	d.workers.Go(func() { watchFolder(d.gate.life, d.store, d.pokeWorkers) })
 	return nil
 }

@@ -86,13 +86,13 @@ func (e *edit) markDisabled(p *path, disabled bool) { p.disabled = disabled }
 
 func (e *edit) applyDisabled(p *path) { e.send(engine.SetEnabled(p.session, !p.disabled)) }
 
-// joinTrial makes a login one of those that decide whether p stays.
-func (e *edit) joinTrial(p *path) { p.logins++ }
+// joinLogin makes a login one of those that decide whether p stays.
+func (e *edit) joinLogin(p *path) { p.logins++ }
 
-// leaveTrial reports whether this login ends the trial: as the first to succeed, or the last to fail.
-func (e *edit) leaveTrial(p *path, succeeded bool) (decided bool) {
+// leaveLogin reports whether this login decides that: as the first to succeed, or the last to fail.
+func (e *edit) leaveLogin(p *path, succeeded bool) (decided bool) {
 	p.logins--
-	if p.stage != onTrial || !succeeded && p.logins > 0 {
+	if p.stage != tentative || !succeeded && p.logins > 0 {
 		return false
 	}
 	if succeeded {
@@ -249,8 +249,8 @@ func (e *edit) remember(id initiator.DiskID, dev device) {
 }
 
 // adopt opens a disk of an earlier daemon.
-func (e *edit) adopt(info initiator.Info, aliases []initiator.Name, homes []engine.Home, left engine.Remains, dev device) {
-	e.send(engine.Adopt(info, aliases, homes, left))
+func (e *edit) adopt(info initiator.Info, aliases []initiator.Name, locations []engine.Location, left engine.Remains, dev device) {
+	e.send(engine.Adopt(info, aliases, locations, left))
 	dev.adopted, dev.wasReadOnly = true, info.ReadOnly
 	e.remember(info.ID, dev)
 }

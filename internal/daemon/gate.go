@@ -2,16 +2,16 @@ package daemon
 
 import "context"
 
-// A turnstile is a lock that a caller can give up waiting for.
-type turnstile chan struct{}
+// A cancelableLock is one that a caller can give up waiting for.
+type cancelableLock chan struct{}
 
-func newTurnstile() turnstile { return make(turnstile, 1) }
+func newCancelableLock() cancelableLock { return make(cancelableLock, 1) }
 
-func (t turnstile) Lock()   { t <- struct{}{} }
-func (t turnstile) Unlock() { <-t }
+func (t cancelableLock) Lock()   { t <- struct{}{} }
+func (t cancelableLock) Unlock() { <-t }
 
 // lockUnless fails if ctx has ended, even if the lock is free.
-func (t turnstile) lockUnless(ctx context.Context) error {
+func (t cancelableLock) lockUnless(ctx context.Context) error {
 	select {
 	case t <- struct{}{}:
 	case <-ctx.Done():
@@ -28,14 +28,14 @@ func (t turnstile) lockUnless(ctx context.Context) error {
 // waited for outside it. Saving the state and making exports happen inside, so nothing that must answer
 // promptly passes through it.
 type gate struct {
-	turnstile
+	cancelableLock
 	// life ends, by shut, when the daemon begins to stop.
 	life context.Context
 	shut context.CancelFunc
 }
 
 func newGate() *gate {
-	g := &gate{turnstile: newTurnstile()}
+	g := &gate{cancelableLock: newCancelableLock()}
 	g.life, g.shut = context.WithCancel(context.Background())
 	return g
 }

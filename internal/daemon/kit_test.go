@@ -151,14 +151,14 @@ func (s *site) kill(atDeath func()) {
 	dirs := []string{filepath.Join(s.dir, "state"), s.records}
 	var err error
 	s.gate.Lock()
-	s.ledger.mu.Lock()
+	s.markWriter.mu.Lock()
 	s.loop.Call(func() {
 		atDeath()
 		for _, dir := range dirs {
 			err = errors.Join(err, os.CopyFS(dir+".killed", os.DirFS(dir)))
 		}
 	})
-	s.ledger.mu.Unlock()
+	s.markWriter.mu.Unlock()
 	s.gate.Unlock()
 	s.stop()
 	for _, dir := range dirs {

@@ -42,8 +42,8 @@ type login struct {
 	notes    []string
 	modified bool
 
-	paths []*path
-	tried []*path // Those of them that were on trial.
+	paths     []*path
+	undecided []*path // Those of them that were tentative.
 }
 
 // Login implements control.Service.
@@ -138,7 +138,7 @@ func (l *login) lookUp() {
 	})
 }
 
-// begin finds the paths that exist, and puts the others on trial.
+// begin finds the paths that exist, and adds the others as tentative.
 func (l *login) begin(ctx context.Context) error {
 	leave, err := l.model.gate.enter(ctx)
 	if err != nil {
@@ -174,12 +174,12 @@ func (l *login) begin(ctx context.Context) error {
 			t = e.addTarget(draft)
 		}
 		for _, spec := range fresh {
-			l.paths = append(l.paths, e.connect(t, spec, onTrial))
+			l.paths = append(l.paths, e.connect(t, spec, tentative))
 		}
 		for _, p := range l.paths {
-			if p.stage == onTrial {
-				e.joinTrial(p)
-				l.tried = append(l.tried, p)
+			if p.stage == tentative {
+				e.joinLogin(p)
+				l.undecided = append(l.undecided, p)
 			}
 		}
 	})
@@ -268,7 +268,7 @@ func (l *login) recovering() bool {
 
 // end remembers and exports what the login has found, or else leaves nothing of it behind.
 func (l *login) end(ctx context.Context, err error) ([]export.Export, error) {
-	ctx = context.WithoutCancel(ctx) // A trial has to end, even if the caller has gone.
+	ctx = context.WithoutCancel(ctx) // A tentative path has to be decided, even if the caller has gone.
 	leave, gateErr := l.model.gate.enter(ctx)
 	if gateErr != nil {
 		return nil, gateErr
@@ -279,7 +279,7 @@ func (l *login) end(ctx context.Context, err error) ([]export.Export, error) {
 	for _, p := range l.paths {
 		before[p.target] = *p.target
 	}
-	decided, err := l.endTrials(cmp.Or(err, l.checkReadOnly(v)))
+	decided, err := l.decideTentative(cmp.Or(err, l.checkReadOnly(v)))
 	var exports []export.Export
 	if err == nil {
 		l.rename()
@@ -334,7 +334,7 @@ func (l *login) logFailure(paths []*path, err error) {
 func (l *login) undo(ctx context.Context, paths []*path) {
 	switch {
 	case len(paths) == 0:
-	case paths[0].stage == onTrial: // No export was made for them.
+	case paths[0].stage == tentative: // No export was made for them.
 		var wait func()
 		l.model.update(func(e *edit) { wait = e.disconnect(paths, nil) })
 		wait()
@@ -343,11 +343,11 @@ func (l *login) undo(ctx context.Context, paths []*path) {
 	}
 }
 
-// endTrials takes the login's outcome so far. It returns the paths whose trial that ends, and the outcome now.
-func (l *login) endTrials(err error) (decided []*path, _ error) {
+// decideTentative takes the login's outcome so far. It returns the paths that this decides, and the outcome now.
+func (l *login) decideTentative(err error) (decided []*path, _ error) {
 	l.model.update(func(e *edit) {
-		for _, p := range l.tried {
-			if e.leaveTrial(p, err == nil) {
+		for _, p := range l.undecided {
+			if e.leaveLogin(p, err == nil) {
 				decided = append(decided, p)
 			}
 		}
@@ -367,10 +367,10 @@ func (l *login) endTrials(err error) (decided []*path, _ error) {
 
 // checkReadOnly refuses a read-only path to a device that may be mounted for writing.
 func (l *login) checkReadOnly(v view) error {
-	if !slices.ContainsFunc(l.tried, func(p *path) bool { return p.stage == onTrial && p.target.effective().ReadOnly }) {
+	if !slices.ContainsFunc(l.undecided, func(p *path) bool { return p.stage == tentative && p.target.effective().ReadOnly }) {
 		return nil
 	}
-	for _, id := range v.disksOf(l.tried) {
+	for _, id := range v.disksOf(l.undecided) {
 		if e := v.devices[id].export; e != nil && !v.snapshot.Disk(id).ReadOnly {
 			return invalid("%s is the same disk, and is logged in for writing; log out of it first", e.Path())
 		}

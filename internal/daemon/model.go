@@ -132,9 +132,9 @@ func (t *target) freePathName() string {
 type pathStage uint8
 
 const (
-	// A path of a first login is on trial: it is neither remembered nor exported until one of the
+	// A path of a first login is tentative: it is neither remembered nor exported until one of the
 	// logins that wait for it succeeds.
-	onTrial pathStage = iota
+	tentative pathStage = iota
 	accepted
 	loggedOut
 )
@@ -146,7 +146,7 @@ type path struct {
 	target   *target
 	spec     initiator.Target
 	stage    pathStage
-	logins   int // That wait for its trial.
+	logins   int // That wait for it while it is tentative.
 	disabled bool
 	ruled    initiator.Sharing // What the discovery rules say of it.
 }

@@ -34,9 +34,9 @@ func (m *model) lunOptions(p *path) func(initiator.LUN, string) config.Options {
 	}
 }
 
-// settingsOf keeps a path on trial from making a disk read-only that others are writing.
+// settingsOf keeps a tentative path from making a disk read-only that others are writing.
 func (m *model) settingsOf(p *path) initiator.Settings {
-	mayProtect := p.stage != onTrial
+	mayProtect := p.stage != tentative
 	s := p.options().Settings
 	if t := p.target; t.origin == control.OriginConfig || t.name != discovery.NameOf(p.spec) {
 		s.TargetName = t.name
@@ -58,7 +58,7 @@ type pathLUN struct {
 	lun initiator.LUN
 }
 
-// lunsOf leaves out the paths that are on trial.
+// lunsOf leaves out the paths that are tentative.
 func (v view) lunsOf(id initiator.DiskID) (luns []pathLUN) {
 	for _, lun := range v.snapshot.Disk(id).Paths {
 		if p := v.bySession[lun.Session]; p != nil && p.stage == accepted {

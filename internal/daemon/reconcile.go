@@ -24,7 +24,7 @@ import (
 type reconciler struct {
 	model        *model
 	saver        *saver
-	ledger       *ledger
+	markWriter   *markWriter
 	remover      *remover
 	reservations *reservations
 	configs      *configKeeper
@@ -66,10 +66,10 @@ type unexported struct {
 	info    initiator.Info
 	serving bool
 	alias   string
-	options config.Options // Zero if it has no path that is past its trial.
+	options config.Options // Zero if it has only tentative paths.
 }
 
-// unexported lists the disks with no export that are remembered, or have a path past its trial.
+// unexported lists the disks with no export that are remembered, or have a path that is accepted.
 func (v view) unexported() (all []unexported) {
 	aliases := v.aliases()
 	for _, st := range v.snapshot.Disks {
@@ -108,8 +108,8 @@ func (r *reconciler) reconcile() error {
 		awaitKeys()
 		return saveErr
 	}
-	_ = r.ledger.record() // Marks are made while there is room. The ledger sees to a failure.
-	r.ledger.poke()
+	_ = r.markWriter.record() // Marks are made while there is room. The markWriter sees to a failure.
+	r.markWriter.poke()
 	errs := []error{saveErr}
 	inKernel := r.model.orphans()
 	var attempts []*attempt

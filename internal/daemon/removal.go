@@ -19,10 +19,10 @@ var errInterrupted = errors.New("another command has taken the device by force")
 
 // A remover ends paths, and the devices that no other path serves.
 type remover struct {
-	model  *model
-	saver  *saver
-	ledger *ledger
-	log    *zap.Logger
+	model      *model
+	saver      *saver
+	markWriter *markWriter
+	log        *zap.Logger
 	// saveLater is for a save that has failed.
 	saveLater func()
 }
@@ -212,10 +212,10 @@ func (b *batch) commit(going []*closingDisk) error {
 			}
 		}
 	})
-	_ = r.ledger.record()
+	_ = r.markWriter.record()
 	if err := r.saver.save(); err != nil {
 		r.saveLater()
-		return fmt.Errorf("logged out, but a restart may log in again until this is mended: %w", err)
+		return fmt.Errorf("logged out, but a restart may log in again until this is fixed: %w", err)
 	}
 	return nil
 }

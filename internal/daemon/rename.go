@@ -12,7 +12,7 @@ import (
 // rename gives the target of a repeated login its new name, or else says why not. It belongs inside the gate.
 func (l *login) rename() {
 	t := l.paths[0].target
-	if l.Name == "" || l.Name == t.name || len(l.tried) > 0 && t.origin != control.OriginConfig {
+	if l.Name == "" || l.Name == t.name || len(l.undecided) > 0 && t.origin != control.OriginConfig {
 		return
 	}
 	if obstacle := l.model.obstacleToName(t, l.Name); obstacle != "" {

@@ -141,7 +141,7 @@ func (rs *reservations) change(ctx context.Context, id initiator.DiskID, r reser
 	repeated := err == nil && now.Key == own.Key && now.State == own.State
 	if r.action == control.ActionRegister && !repeated || r.action == control.ActionUnregister || r.action == control.ActionClear {
 		if saveErr := rs.model.gate.do(context.WithoutCancel(ctx), rs.saver.save); saveErr != nil {
-			notes = append(notes, text.Clean(fmt.Sprintf("a restart may find the device preempted until this is mended: %v", saveErr)))
+			notes = append(notes, text.Clean(fmt.Sprintf("a restart may find the device preempted until this is fixed: %v", saveErr)))
 		}
 	}
 	if n := seen.Count(own.Key); r.action == control.ActionUnregister && n > 0 {

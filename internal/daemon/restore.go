@@ -17,11 +17,11 @@ import (
 
 // A restore brings back the stored targets and disks, and adds the configured ones.
 type restore struct {
-	model   *model
-	store   *state.Dir
-	records state.Records
-	ledger  *ledger
-	log     *zap.Logger
+	model      *model
+	store      *state.Dir
+	records    state.Records
+	markWriter *markWriter
+	log        *zap.Logger
 
 	stored     state.State
 	unflushed  state.Unflushed
@@ -63,7 +63,7 @@ func (r *restore) run() error {
 		known = append(known, record.ID)
 	}
 	r.inKernel = r.model.drivers.orphans(known)
-	r.ledger.mu.Lock()
+	r.markWriter.mu.Lock()
 	// One edit, so that every disk is expected before any session logs in.
 	err := r.model.tryUpdate(func(e *edit) {
 		for _, id := range r.stored.Unfenced {
@@ -82,15 +82,15 @@ func (r *restore) run() error {
 		}
 		r.restoreUnknown(e)
 	})
-	r.ledger.mu.Unlock()
+	r.markWriter.mu.Unlock()
 	if err != nil {
 		return err
 	}
 	for _, unknown := range r.inKernel {
 		r.log.Warn(unknown.path() + " is an srpd device that this state folder does not know; if no other daemon serves it, log in to its target to take it over")
 	}
-	_ = r.ledger.record() // The ledger sees to a failure.
-	r.ledger.poke()
+	_ = r.markWriter.record() // The markWriter sees to a failure.
+	r.markWriter.poke()
 	return nil
 }
 
@@ -146,8 +146,8 @@ func (r *restore) restoreUnknown(e *edit) {
 func (r *restore) restoreTargets(e *edit) {
 	needed := map[string]bool{} // It has an entry for each path with a disk.
 	for _, record := range r.stored.Disks {
-		for _, home := range record.Homes {
-			needed[home.Path] = needed[home.Path] || r.inKernel[record.ID].exist()
+		for _, location := range record.Locations {
+			needed[location.Path] = needed[location.Path] || r.inKernel[record.ID].exist()
 		}
 	}
 	r.paths = map[string]*path{}
@@ -199,17 +199,17 @@ func (r *restore) restoreDisk(e *edit, record state.Disk) {
 	for _, o := range r.inKernel[id].devices { // It may have grown since the state was last saved.
 		record.SizeBytes = max(record.SizeBytes, o.SizeBytes)
 	}
-	var homes []engine.Home
+	var locations []engine.Location
 	dev := device{wasInKernel: inKernel, attachment: attachment{kind: record.Export}}
-	for _, home := range record.Homes {
-		p := r.paths[home.Path]
+	for _, location := range record.Locations {
+		p := r.paths[location.Path]
 		if p == nil {
 			continue
 		}
 		o := p.target.effective()
-		if inKernel || len(o.LUNs) == 0 || slices.Contains(o.LUNs, home.LUN) {
-			if !home.Unproven {
-				homes = append(homes, engine.Home{Session: p.session, LUN: home.LUN})
+		if inKernel || len(o.LUNs) == 0 || slices.Contains(o.LUNs, location.LUN) {
+			if !location.Unproven {
+				locations = append(locations, engine.Location{Session: p.session, LUN: location.LUN})
 			}
 			dev.kind = cmp.Or(dev.kind, o.Export)
 		}
@@ -219,11 +219,11 @@ func (r *restore) restoreDisk(e *edit, record state.Disk) {
 	// With no user left there is nothing to resume, so a LUN with no identity is simply found anew.
 	unflushed := left.Kept || len(left.Writes) > 0
 	findAnew := record.Fingerprint == "" && !onSocket && !unflushed
-	if inKernel || !findAnew && (len(homes) > 0 || left.Lost || unflushed) {
+	if inKernel || !findAnew && (len(locations) > 0 || left.Lost || unflushed) {
 		if onSocket && !r.unflushed.Unused[id] {
 			dev.clientsDueBy = time.Now().Add(clientGrace)
 		}
-		e.adopt(record.Info(), record.Names(), homes, left, dev)
+		e.adopt(record.Info(), record.Names(), locations, left, dev)
 		return
 	}
 	if left.Lost {

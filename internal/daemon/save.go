@@ -33,7 +33,7 @@ func (s *saver) saveClaiming(claims map[initiator.DiskID]initiator.Key) error {
 	return s.store.Save(now)
 }
 
-// targetRecords leaves out the paths that are on trial.
+// targetRecords leaves out the paths that are tentative.
 func (v view) targetRecords() []state.Target {
 	records := []state.Target{}
 	for _, t := range v.targets {
@@ -59,13 +59,13 @@ func (v view) diskRecords() []state.Disk {
 		if !v.remembers(st.ID) {
 			continue
 		}
-		homes := []state.Home{}
+		locations := []state.Location{}
 		for _, lun := range st.Paths {
 			if p := v.bySession[lun.Session]; p != nil && p.stage == accepted {
-				homes = append(homes, state.Home{Path: p.name, LUN: lun.LUN})
+				locations = append(locations, state.Location{Path: p.name, LUN: lun.LUN})
 			}
 		}
-		records = append(records, state.NewDisk(st.Info, st.Aliases, v.devices[st.ID].kind, homes))
+		records = append(records, state.NewDisk(st.Info, st.Aliases, v.devices[st.ID].kind, locations))
 	}
 	return records
 }

@@ -34,7 +34,7 @@ func (e *exam) daemon() {
 		e.device(control.Device{ID: l.ID, State: control.DeviceUp, Lost: true, LossReason: l.Reason})
 	}
 	if e.Status.StateError != "" {
-		e.add(Fail, "state", e.Status.StateError, "make room in the state folder, or mend its filesystem; srpd keeps trying")
+		e.add(Fail, "state", e.Status.StateError, "make room in the state folder, or repair its filesystem; srpd keeps trying")
 	}
 	if e.Status.MetricsError != "" {
 		e.add(Warn, "metrics", e.Status.MetricsError, "free the port, or change metrics_listen and restart; srpd keeps trying")

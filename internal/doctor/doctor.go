@@ -1,4 +1,4 @@
-// Package doctor judges whether a host is fit to run srpd, and says how to mend it.
+// Package doctor judges whether a host is fit to run srpd, and says how to repair it.
 package doctor
 
 import (

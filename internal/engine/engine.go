@@ -100,7 +100,7 @@ func Start(opts Options) (*Engine, error) {
 		return e, nil
 	}
 	var err error
-	if e.fronts, err = startLoops(min(opts.Threads, MaxThreads)); err != nil {
+	if e.fronts, err = startLoops(min(opts.Threads, maxThreads)); err != nil {
 		return nil, err
 	}
 	loop := e.fronts.loops[0]

@@ -32,21 +32,21 @@ type Client interface {
 }
 
 type fronts struct {
-	loops  []*reactor.Loop  // The engine's is first.
-	routes []*reactor.Front // To each loop; nil for the engine's.
-	home   *reactor.Mailbox
-	forced bool
+	loops       []*reactor.Loop  // The engine's is first.
+	routes      []*reactor.Front // To each loop; nil for the engine's.
+	engineInbox *reactor.Mailbox
+	forced      bool
 
 	// Owned by the engine's loop.
-	seats       []*seat
+	clients     []*placedClient
 	placedAt    time.Duration
 	busyThen    time.Duration // The engine's loop's.
 	stopPlacing func()
 	turn        int // Of forced moves.
 }
 
-// A seat is a client, and where it is served.
-type seat struct {
+// A placedClient is a client, with where it is served.
+type placedClient struct {
 	client Client
 	load
 	movedTo int
@@ -96,9 +96,9 @@ func (f *fronts) addLoop(withMailbox bool) error {
 		loop.Close()
 		return err
 	case len(f.loops) == 0:
-		f.home, f.routes = inbox, append(f.routes, nil)
+		f.engineInbox, f.routes = inbox, append(f.routes, nil)
 	default:
-		f.routes = append(f.routes, &reactor.Front{Loop: loop, Inbox: inbox, Home: f.home})
+		f.routes = append(f.routes, &reactor.Front{Loop: loop, Inbox: inbox, Home: f.engineInbox})
 	}
 	f.loops = append(f.loops, loop)
 	return nil
@@ -109,8 +109,8 @@ func (f *fronts) close() {
 	for _, loop := range slices.Backward(f.loops) {
 		loop.Close()
 	}
-	if f.home != nil {
-		f.home.Close()
+	if f.engineInbox != nil {
+		f.engineInbox.Close()
 		for _, route := range f.routes[1:] {
 			route.Inbox.Close()
 		}
@@ -123,8 +123,8 @@ func (d *Disk) Place(c Client) (remove func()) {
 	if len(f.loops) == 1 {
 		return func() {}
 	}
-	s := &seat{client: c}
-	if f.seats = append(f.seats, s); len(f.seats) == 1 {
+	s := &placedClient{client: c}
+	if f.clients = append(f.clients, s); len(f.clients) == 1 {
 		f.placedAt, f.busyThen, f.stopPlacing = d.loop.Now(), d.loop.Busy(), d.loop.Every(placeEvery, f.place)
 	}
 	if f.forced {
@@ -133,7 +133,7 @@ func (d *Disk) Place(c Client) (remove func()) {
 		f.move(s)
 	}
 	return func() {
-		if f.seats = slices.DeleteFunc(f.seats, func(o *seat) bool { return o == s }); len(f.seats) == 0 {
+		if f.clients = slices.DeleteFunc(f.clients, func(o *placedClient) bool { return o == s }); len(f.clients) == 0 {
 			f.stopPlacing()
 		}
 	}
@@ -144,7 +144,7 @@ func (f *fronts) place() {
 	period := max(now-f.placedAt, placeEvery)
 	engineBusy := float64(busy-f.busyThen) / float64(period)
 	f.placedAt, f.busyThen = now, busy
-	for _, s := range f.seats {
+	for _, s := range f.clients {
 		socketTime, serial := s.client.TakeUsage()
 		s.share, s.serial = float64(socketTime)/float64(period), serial
 		if f.forced {
@@ -152,14 +152,14 @@ func (f *fronts) place() {
 		}
 	}
 	if !f.forced {
-		place(f.seats, len(f.loops), engineBusy)
+		place(f.clients, len(f.loops), engineBusy)
 	}
-	for _, s := range f.seats {
+	for _, s := range f.clients {
 		f.move(s)
 	}
 }
 
-func (f *fronts) move(s *seat) {
+func (f *fronts) move(s *placedClient) {
 	if s.loop != s.movedTo {
 		s.movedTo = s.loop
 		s.client.MoveTo(f.routes[s.loop])

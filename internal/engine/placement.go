@@ -22,8 +22,8 @@ const (
 	minGain    = 0.1
 )
 
-// MaxThreads bounds Options.Threads.
-const MaxThreads = 64
+// maxThreads bounds Options.Threads.
+const maxThreads = 64
 
 // A load is a client's work in the last period.
 type load struct {
@@ -34,17 +34,17 @@ type load struct {
 
 // A placement is the loads on all loops.
 type placement struct {
-	seats  []*seat
-	totals []float64 // By loop.
-	room   float64   // What the engine's loop has for socket calls.
+	clients []*placedClient
+	totals  []float64 // By loop.
+	room    float64   // What the engine's loop has for socket calls.
 }
 
-// place sets each seat's loop, given the share of the period for which the engine's was busy. There
+// place sets each client's loop, given the share of the period for which the engine's was busy. There
 // must be at least two loops.
-func place(seats []*seat, loops int, engineBusy float64) {
-	var totals [MaxThreads]float64
-	p := placement{seats: seats, totals: totals[:loops]}
-	for _, s := range seats {
+func place(clients []*placedClient, loops int, engineBusy float64) {
+	var totals [maxThreads]float64
+	p := placement{clients: clients, totals: totals[:loops]}
+	for _, s := range clients {
 		p.totals[s.loop] += s.share
 	}
 	p.room = max(1-max(engineBusy-p.totals[0], 0), minRoom)
@@ -55,7 +55,7 @@ func place(seats []*seat, loops int, engineBusy float64) {
 	p.balance()
 }
 
-func (p placement) move(s *seat, to int) {
+func (p placement) move(s *placedClient, to int) {
 	p.totals[s.loop] -= s.share
 	p.totals[to] += s.share
 	s.loop = to
@@ -63,7 +63,7 @@ func (p placement) move(s *seat, to int) {
 
 // crowding is the load that the engine's loop would have with s on it, as far as that delays s. A
 // serial client never waits behind itself.
-func (p placement) crowding(s *seat) float64 {
+func (p placement) crowding(s *placedClient) float64 {
 	others := p.totals[0]
 	if s.loop == 0 {
 		others -= s.share
@@ -75,7 +75,7 @@ func (p placement) crowding(s *seat) float64 {
 }
 
 func (p placement) bringHome() {
-	for _, s := range p.seats {
+	for _, s := range p.clients {
 		if s.loop != 0 && (s.share < quiet/2 || p.crowding(s) < roomy/2) {
 			p.move(s, 0)
 		}
@@ -84,8 +84,8 @@ func (p placement) bringHome() {
 
 func (p placement) sendOut() {
 	for {
-		var heaviest *seat
-		for _, s := range p.seats {
+		var heaviest *placedClient
+		for _, s := range p.clients {
 			if s.loop == 0 && s.share >= quiet && p.crowding(s) > roomy && (heaviest == nil || s.share > heaviest.share) {
 				heaviest = s
 			}
@@ -103,9 +103,9 @@ func (p placement) balance() {
 	if p.totals[from] < overworked {
 		return
 	}
-	var best *seat
+	var best *placedClient
 	bestGain := minGain
-	for _, s := range p.seats {
+	for _, s := range p.clients {
 		if gain := min(s.share, p.totals[from]-p.totals[to]-s.share); s.loop == from && gain >= bestGain {
 			best, bestGain = s, gain
 		}

@@ -6,15 +6,15 @@ import (
 	"testing"
 )
 
-func seatsOf(loads []load) (seats []*seat) {
+func seatsOf(loads []load) (clients []*placedClient) {
 	for _, l := range loads {
-		seats = append(seats, &seat{load: l})
+		clients = append(clients, &placedClient{load: l})
 	}
-	return seats
+	return clients
 }
 
-func loopsOf(seats []*seat) (loops []int) {
-	for _, s := range seats {
+func loopsOf(clients []*placedClient) (loops []int) {
+	for _, s := range clients {
 		loops = append(loops, s.loop)
 	}
 	return loops
@@ -37,18 +37,18 @@ func TestPlacement(t *testing.T) {
 		"an overworked front sheds one":      {[]load{{1, 0.5, false}, {1, 0.3, false}, {2, 0.1, false}}, []int{1, 2, 2}},
 		"but not to swap the overwork":       {[]load{{1, 0.9, false}}, []int{1}},
 	} {
-		seats := seatsOf(c.loads)
-		if place(seats, 3, 0); !slices.Equal(loopsOf(seats), c.want) {
-			t.Errorf("%s: placed on %v, want %v", name, loopsOf(seats), c.want)
+		clients := seatsOf(c.loads)
+		if place(clients, 3, 0); !slices.Equal(loopsOf(clients), c.want) {
+			t.Errorf("%s: placed on %v, want %v", name, loopsOf(clients), c.want)
 		}
 	}
 }
 
 func TestManyLightClientsLeaveToo(t *testing.T) {
-	seats := seatsOf(slices.Repeat([]load{{share: 0.01}}, 80))
-	place(seats, 3, 0)
+	clients := seatsOf(slices.Repeat([]load{{share: 0.01}}, 80))
+	place(clients, 3, 0)
 	var counts [3]int
-	for _, s := range seats {
+	for _, s := range clients {
 		counts[s.loop]++
 	}
 	if counts != [3]int{12, 34, 34} {
@@ -57,10 +57,10 @@ func TestManyLightClientsLeaveToo(t *testing.T) {
 }
 
 func TestLightClientsLeaveAnEngineThatIsBusyWithOtherWork(t *testing.T) {
-	seats := seatsOf([]load{{0, 0.05, false}, {0, 0.05, false}, {0, 0, false}})
+	clients := seatsOf([]load{{0, 0.05, false}, {0, 0.05, false}, {0, 0, false}})
 	for range 2 {
-		if place(seats, 3, 0.9); !slices.Equal(loopsOf(seats), []int{1, 2, 0}) {
-			t.Fatalf("placed on %v", loopsOf(seats))
+		if place(clients, 3, 0.9); !slices.Equal(loopsOf(clients), []int{1, 2, 0}) {
+			t.Fatalf("placed on %v", loopsOf(clients))
 		}
 	}
 }
@@ -73,13 +73,13 @@ func TestSteadyLoadsComeToRest(t *testing.T) {
 		for range 1 + random.IntN(12) {
 			loads = append(loads, load{random.IntN(loops), random.Float64() / float64(int(1)<<random.IntN(10)), random.IntN(3) == 0})
 		}
-		seats := seatsOf(loads)
-		for range 2 * len(seats) {
-			place(seats, loops, 0)
+		clients := seatsOf(loads)
+		for range 2 * len(clients) {
+			place(clients, loops, 0)
 		}
-		before := loopsOf(seats)
-		if place(seats, loops, 0); !slices.Equal(loopsOf(seats), before) {
-			t.Fatalf("seed %d: %v still moves from %v to %v", seed, loads, before, loopsOf(seats))
+		before := loopsOf(clients)
+		if place(clients, loops, 0); !slices.Equal(loopsOf(clients), before) {
+			t.Fatalf("seed %d: %v still moves from %v to %v", seed, loads, before, loopsOf(clients))
 		}
 	}
 }

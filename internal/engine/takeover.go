@@ -11,17 +11,17 @@ type Remains struct {
 	LossReason string
 }
 
-// A Home is where a disk was last seen.
-type Home struct {
+// A Location is where a disk was last seen.
+type Location struct {
 	Session SessionID
 	LUN     initiator.LUN
 }
 
-// Adopt takes over a disk of an earlier daemon. It belongs in the same Do as the Connect of its homes.
-func Adopt(info initiator.Info, aliases []initiator.Name, homes []Home, r Remains) Command {
+// Adopt takes over a disk of an earlier daemon. It belongs in the same Do as the Connect of its locations.
+func Adopt(info initiator.Info, aliases []initiator.Name, locations []Location, r Remains) Command {
 	return Command{func(e *Engine) error {
 		var at []initiator.Location
-		for _, h := range homes {
+		for _, h := range locations {
 			if s := e.sessions[h.Session]; s != nil {
 				at = append(at, initiator.Location{Session: s, LUN: h.LUN})
 			}

@@ -18,7 +18,7 @@ type Disk struct {
 	Vendor      string           `json:"vendor"`
 	Model       string           `json:"model"`
 	Serial      string           `json:"serial"`
-	Homes       []Home           `json:"homes"`
+	Locations   []Location       `json:"homes"`
 
 	Export  config.Export `json:"export,omitempty"`
 	Aliases []Name        `json:"aliases,omitempty"`
@@ -27,8 +27,8 @@ type Disk struct {
 	Witnesses []Witness `json:"witnesses,omitempty"`
 }
 
-// A Home is a LUN on a named path.
-type Home struct {
+// A Location is a LUN on a named path.
+type Location struct {
 	Path string        `json:"path"`
 	LUN  initiator.LUN `json:"lun"`
 	// Unproven is only read, from version 2. Something has to vouch for such a LUN anew.
@@ -57,8 +57,8 @@ type Twin struct {
 }
 
 // NewDisk records a disk.
-func NewDisk(i initiator.Info, aliases []initiator.Name, kind config.Export, homes []Home) Disk {
-	d := Disk{i.ID, i.Fingerprint, i.BlockBytes, i.SizeBytes, i.ReadOnly, i.WWID, i.Vendor, i.Model, i.Serial, homes, kind, nil, nil}
+func NewDisk(i initiator.Info, aliases []initiator.Name, kind config.Export, locations []Location) Disk {
+	d := Disk{i.ID, i.Fingerprint, i.BlockBytes, i.SizeBytes, i.ReadOnly, i.WWID, i.Vendor, i.Model, i.Serial, locations, kind, nil, nil}
 	for _, n := range aliases {
 		d.Aliases = append(d.Aliases, Name{n.Fingerprint, n.WWID, n.Serial})
 	}

@@ -142,14 +142,14 @@ func parse(data []byte) (s State, err error) {
 }
 
 // migrateHomes doubts those of version 1, which merged paths on their names alone. A disk that is
-// left with no proven home is the LUN that it was first found at.
+// left with no proven location is the LUN that it was first found at.
 func (s State) migrateHomes() {
 	for _, d := range s.Disks {
-		for i := range d.Homes {
-			d.Homes[i].Unproven = d.Homes[i].Unproven || s.Version == 1
+		for i := range d.Locations {
+			d.Locations[i].Unproven = d.Locations[i].Unproven || s.Version == 1
 		}
-		if len(d.Homes) > 0 && !slices.ContainsFunc(d.Homes, func(h Home) bool { return !h.Unproven }) {
-			d.Homes[0].Unproven = false
+		if len(d.Locations) > 0 && !slices.ContainsFunc(d.Locations, func(h Location) bool { return !h.Unproven }) {
+			d.Locations[0].Unproven = false
 		}
 	}
 }

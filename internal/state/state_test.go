@@ -45,7 +45,7 @@ func TestVersion1OpensWhole(t *testing.T) {
 		t.Fatal(err)
 	}
 	d := s.Disks[0]
-	s.Disks[0] = NewDisk(d.Info(), d.Names(), d.Export, d.Homes)
+	s.Disks[0] = NewDisk(d.Info(), d.Names(), d.Export, d.Locations)
 	s.Registrations = NewRegistrations(s.Keys())
 	s.Targets[0].Policy = NewPolicy(s.Targets[0].Policy.Settings())
 	fresh := open(t, nil)
@@ -68,7 +68,7 @@ func TestVersion2OpensWhole(t *testing.T) {
 		t.Fatal(err)
 	}
 	d := s.Disks[0]
-	s.Disks[0] = NewDisk(d.Info(), d.Names(), d.Export, d.Homes)
+	s.Disks[0] = NewDisk(d.Info(), d.Names(), d.Export, d.Locations)
 	s.Targets[0].Policy = NewPolicy(s.Targets[0].Policy.Settings())
 	fresh := open(t, nil)
 	if err := fresh.Save(s); err != nil {

@@ -8,9 +8,9 @@ import (
 	"srpd/internal/wake"
 )
 
-// The ledger keeps each disk's mark in step with the engine, so that a loss outlives a reboot.
+// The markWriter keeps each disk's mark in step with the engine, so that a loss outlives a reboot.
 // It works outside the gate, so that no operation can keep it waiting.
-type ledger struct {
+type markWriter struct {
 	model *model
 	store *state.Dir
 	wake  wake.Signal
@@ -21,7 +21,7 @@ type ledger struct {
 }
 
 // poke asks for a round, and never blocks.
-func (l *ledger) poke() { l.wake.Raise() }
+func (w *markWriter) poke() { w.wake.Raise() }
 
 func markOf(lost bool, reason string, atRisk bool) state.Mark {
 	switch {
@@ -43,11 +43,11 @@ func (m *model) pendingMarks() map[initiator.DiskID]state.Mark {
 }
 
 // record stores the marks.
-func (l *ledger) record() error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
+func (w *markWriter) record() error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
 	var marks map[initiator.DiskID]state.Mark
-	l.model.inspect(func(v view) {
+	w.model.inspect(func(v view) {
 		marks = v.pendingMarks()
 		for _, st := range v.snapshot.Disks {
 			if v.remembers(st.ID) {
@@ -55,5 +55,5 @@ func (l *ledger) record() error {
 			}
 		}
 	})
-	return l.store.SetMarks(marks)
+	return w.store.SetMarks(marks)
 }

@@ -331,11 +331,13 @@ func TestUnregisterDoesNotFreeAPreemptedHostToReset(t *testing.T) {
 	equal(t, "resets", b.lun.Resets, 0)
 }
 
-func TestATargetThatCannotStoreItsKeysStillServesARegisteredHost(t *testing.T) {
-	b := registered(t, setup{target: sim.TargetConfig{Ports: 2}})
-	b.lun.Reservations.CannotStore = true
-	b.port(0).Cut()
-	b.port(1).Cut()
+func TestATargetWithNoFolderForKeysTakesThemWithoutAPTPL(t *testing.T) {
+	b := loggedIn(t, setup{target: sim.TargetConfig{Ports: 2}})
+	b.lun.Reservations.NoFolder = true
+	b.register(nil)
+	b.wantPorts(2)
+	equal(t, "warnings", b.logged("will not outlast its restart"), 1)
+	b.takeOver(b.disk.Leftovers(), func() {})
 	b.succeed(5*time.Second, b.write(0, 4*kib, 1))
 }
 
@@ -379,14 +381,6 @@ func TestATwinIsNeitherRegisteredNorTakenForAPreemption(t *testing.T) {
 	equal(t, "ports on the twin", twin.Reservations.Count(uint64(ourKey)), 0)
 }
 
-func TestATargetThatForgetsItsKeysPreempts(t *testing.T) {
-	b := loggedIn(t, setup{})
-	b.lun.Reservations.NoPersist = true
-	b.register(nil)
-	b.target.Restart()
-	b.awaitPreempted()
-	b.wantPorts(0)
-}
 
 func TestKeysAndTypesAsPeopleWriteThem(t *testing.T) {
 	for text, want := range map[string]initiator.Key{"a1": 0xa1, " 0XA1 ": 0xa1, "10": 0x10, "0xffffffffffffffff": 1<<64 - 1,

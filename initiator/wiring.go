@@ -22,6 +22,7 @@ func (w wiring) Inspected(*path.Path)           { w.d.member.VetPaths() }
 func (w wiring) ChannelLost(p *path.Path)       { w.d.store.Fence.ChannelLost(p) }
 func (w wiring) ResponseLost(p *path.Path)      { w.d.store.CacheMayBeLost(p) }
 func (w wiring) CacheCameOn()                   { w.d.store.CacheCameOn() }
+func (w wiring) InDemand() bool                 { return w.d.queue.InDemand() || w.d.store.Keeping() }
 func (w wiring) Grew()                          { w.d.member.Samples().Resize(w.d.g.Info.SizeBytes) }
 
 func (w wiring) Admits(p *path.Path) bool {
@@ -87,6 +88,7 @@ func (w wiring) Gone() {
 // For reservations.
 
 func (w wiring) RefuseWrites(err error) { w.d.store.RefuseWrites(err) }
+func (w wiring) PendingMemory() []byte  { return w.d.store.KeyMemory() }
 func (w wiring) Writing() bool          { return w.d.queue.Writing() }
 
 // For holes.

@@ -27,6 +27,8 @@ const (
 	samplesAt   = 32
 	reasonAt    = 256 // It ends at a zero byte.
 	reasonBytes = 1024
+	keysAt      = 1280
+	keysBytes   = 1024
 )
 
 var native = binary.NativeEndian
@@ -141,6 +143,9 @@ func (r *Record) AcknowledgeLoss() { r.header[lostAt] = 0 }
 
 // Samples is room that the caller may use until Close.
 func (r *Record) Samples() []byte { return r.header[samplesAt:][:SampleBytes] }
+
+// Keys is more, for what is pending about reservations.
+func (r *Record) Keys() []byte { return r.header[keysAt:][:keysBytes] }
 
 // publish is a store that neither tears nor overtakes those before it. b is aligned.
 func publish(b []byte, v uint64) { (*atomic.Uint64)(unsafe.Pointer(&b[0])).Store(v) }

@@ -80,6 +80,9 @@ func New(c Config, newQueue func(queue.Store) *queue.Queue) *Store {
 // SampleMemory is room in the record that the caller may use until CloseRecord.
 func (s *Store) SampleMemory() []byte { return s.record.Samples() }
 
+// KeyMemory is more, which moves at CloseRecord.
+func (s *Store) KeyMemory() []byte { return s.record.Keys() }
+
 // RecoveryPending implements queue.Store.
 func (s *Store) RecoveryPending() bool { return s.Fence.Wanted() || s.kept.suspect }
 

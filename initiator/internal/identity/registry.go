@@ -61,6 +61,9 @@ func (r *Registry) namesakes(p *path.Path) []*Member {
 	return slices.DeleteFunc(slices.Clone(r.byName[nameOf(p).Key()]), func(m *Member) bool { return m.g == p.Group() || !m.HasName(p) })
 }
 
+// HasNamesake implements path.Registry.
+func (r *Registry) HasNamesake(p *path.Path) bool { return len(r.namesakes(p)) > 0 }
+
 // Namesakes lists the disks that an unconfirmed LUN may be.
 func (r *Registry) Namesakes(p *path.Path) (ids []env.DiskID) {
 	for _, m := range r.namesakes(p) {

@@ -57,6 +57,8 @@ type Owner interface {
 	// Holding reports whether I/O has been waiting since the last tick, and ResetDue whether a LUN RESET is coming.
 	Holding() bool
 	ResetDue() bool
+	// InDemand reports whether somebody wants I/O of the disk.
+	InDemand() bool
 
 	// Inspected says that the path is up, and Interrupted that it has not been so throughout.
 	Inspected(*Path)
@@ -86,6 +88,7 @@ type Group struct {
 	owner      Owner
 	log        func(env.Level, string)
 	work       step.Step
+	served     bool // Some path has been up.
 	protected  bool // As the target last said.
 	turn       int  // Rotates the choice among equal paths.
 	complaints complaints

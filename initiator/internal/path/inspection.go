@@ -106,7 +106,7 @@ func (p *Path) inspect(depth inspect.Depth) {
 
 // InspectForScan is for a login or a rescan, which ends when all such have.
 func (p *Path) InspectForScan() {
-	p.awaited = true
+	p.awaited, p.activation = true, activation{}
 	p.inspect(inspect.Thorough)
 }
 
@@ -149,7 +149,7 @@ func (p *Path) stopInspecting() { p.standing, p.inspectAt, p.awaited = Unknown, 
 
 func (p *Path) forgetInspections() {
 	p.stopInspecting()
-	p.inspection, p.pause, p.changeKnown = nil, 0, false
+	p.inspection, p.pause, p.changeKnown, p.activation = nil, 0, false, activation{}
 }
 
 func (p *Path) endInspection(v *inspect.Inspection, err error) {
@@ -218,6 +218,9 @@ func (p *Path) Judge() {
 		p.SetState(Refused, g.owner.NameChange(p))
 	case p.state == Unconfirmed && g == nil:
 	case unfit != "":
+		if p.info.Inquiry.ExplicitALUA && p.info.Access == inspect.Standby && (p.announced || p.activation.yielded) {
+			p.activation.yielded, unfit = true, unfit+reasonYielded
+		}
 		p.SetState(NotReady, unfit)
 		if !p.info.Access.Passive() || g != nil && g.owner.Holding() {
 			p.inspectLater()
@@ -229,7 +232,7 @@ func (p *Path) Judge() {
 		if !p.announced {
 			p.Logf(env.Info, "LUN %v is up", p.LUN)
 		}
-		p.pause, p.modeInDoubt, p.announced = 0, false, true
+		p.pause, p.modeInDoubt, p.announced, g.served = 0, false, true, true
 		p.SetState(Up, "")
 		g.owner.Inspected(p)
 		g.Refresh()

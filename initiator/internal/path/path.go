@@ -56,7 +56,8 @@ type Path struct {
 	upAt, voidedAt descriptors.Tag
 
 	knowledge
-	rest rest
+	rest       rest
+	activation activation
 }
 
 // Traffic is a path's share of its disk's I/O.
@@ -222,6 +223,7 @@ func (p *Path) channelLost() {
 func (p *Path) tick(now time.Duration) {
 	p.tickInspection(now)
 	p.tickRest(now)
+	p.tickActivation(now)
 	if t := &p.Traffic; t.Commands > 0 && now-t.HeardAt >= quietFor && !p.polling && p.Responsive() {
 		p.polling = true
 		p.Query(scsi.TestUnitReady(), 0, func([]byte, scsi.Result) { p.polling, t.HeardAt = false, p.env.Now() })

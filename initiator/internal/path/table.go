@@ -17,6 +17,8 @@ type Registry interface {
 	// Admit is for a candidate. It reports whether that has to wait for a fact which is on its way.
 	// acceptSwaps lets a LUN that has replaced another become a new disk.
 	Admit(p *Path, acceptSwaps bool) (undecided bool)
+	// HasNamesake reports whether some disk has the name of a LUN that is no path of it.
+	HasNamesake(*Path) bool
 	// Closed says that the table's session has been.
 	Closed(*Table)
 }
@@ -110,7 +112,9 @@ func (t *Table) Scanned() bool { return t.stage == scanDone }
 
 // Starting implements session.LUNs.
 func (t *Table) Starting() bool {
-	return slices.ContainsFunc(t.paths, func(p *Path) bool { return p.group == nil && p.state == NotReady && !p.info.Access.Passive() })
+	return slices.ContainsFunc(t.paths, func(p *Path) bool {
+		return p.group == nil && p.state == NotReady && (!p.info.Access.Passive() || p.activatable() && !t.registry.HasNamesake(p))
+	})
 }
 
 // Busy implements session.LUNs.

@@ -7,6 +7,9 @@ import (
 	"srpd/initiator/internal/path"
 )
 
+// demandLasts is how long a refused request shows that the disk is wanted.
+const demandLasts = 10 * time.Second
+
 type holdState uint8
 
 const (
@@ -17,13 +20,19 @@ const (
 
 // A hold times an outage.
 type hold struct {
-	state holdState
-	since time.Duration // Zero while the disk serves.
-	err   error         // Once it is over.
+	state     holdState
+	since     time.Duration // Zero while the disk serves.
+	refusedAt time.Duration // Of the latest request that failed for that reason.
+	err       error         // Once it is over.
 }
 
 // HoldError is what I/O fails with, once the hold is over.
 func (q *Queue) HoldError() error { return q.hold.err }
+
+// InDemand reports whether requests are open, or have lately been refused because the hold is over.
+func (q *Queue) InDemand() bool {
+	return q.admission.lent > 0 || q.admission.waiting() || q.hold.refusedAt != 0 && q.g.Now()-q.hold.refusedAt < demandLasts
+}
 
 // Held reports whether the disk cannot serve.
 func (q *Queue) Held() bool {

@@ -82,6 +82,9 @@ func (r *Request) Begin(op env.Op, offset, length int64, fua bool) (ready bool, 
 		offset, length = 0, 0
 	}
 	if err := q.check(op, offset, length); err != nil {
+		if q.hold.err != nil {
+			q.hold.refusedAt = q.g.Now()
+		}
 		q.countRefusal(op, offset, err)
 		return false, err
 	}

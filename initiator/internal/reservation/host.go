@@ -6,11 +6,10 @@ package reservation
 //
 //	none, withdrawn, preempted → claiming    Register is called
 //	claiming                   → registered  one path is; the others follow by themselves (port.go)
-//	registered                 → preempted   the LUN no longer lists the key
+//	registered                 → restoring   the LUN lacks the key, for a reason that is no host's doing
+//	restoring                  → registered  one path is, and still nobody has reserved the LUN
+//	registered, restoring      → preempted   the LUN lacks the key for any other reason
 //	registered, preempted      → withdrawn   Unregister or Clear is called
-//
-// A target that has lost its registrations cannot be told from one on which they were cleared, so
-// that too is a preemption.
 
 import (
 	"errors"
@@ -62,6 +61,8 @@ type Owner interface {
 	// Writing reports whether a write is in flight.
 	Writing() bool
 	HoldReason() string
+	// PendingMemory outlives the process, and starts as zeroes. Its length is a multiple of 8.
+	PendingMemory() []byte
 }
 
 // A Host is this host's standing with one disk's reservations.
@@ -73,11 +74,15 @@ type Host struct {
 	records path.Records[port]
 	// claiming says that the key may be registered although the LUN does not list it.
 	claiming bool
-	// unsure names the ports that may have been registered just after a preemption.
-	unsure []string
+	// neverListed says that an earlier process stored the key, and had not seen a REGISTER succeed.
+	neverListed bool
+	// volatile says that the target cannot keep keys through a restart.
+	volatile bool
 
-	seen   Reservations
-	readAt time.Duration // Of the next; 0 means none.
+	seen Reservations
+	// generation counts the changes of keys since the target started, as last read.
+	generation uint32
+	readAt     time.Duration // Of the next; 0 means none.
 	// probeWanted says that recovery waits for the keys, which then count until freshUntil.
 	probeWanted bool
 	freshUntil  time.Duration
@@ -90,7 +95,7 @@ type Host struct {
 
 // New takes what Saved gave when the disk was last open.
 func New(g *path.Group, owner Owner, saved Registration) *Host {
-	h := &Host{Registration: saved, g: g, owner: owner}
+	h := &Host{Registration: saved, g: g, owner: owner, neverListed: len(saved.Ports) == 0}
 	if h.registered() || h.Preempted() {
 		h.readSoon()
 	}
@@ -138,7 +143,8 @@ func (h *Host) Close() (keep bool) {
 }
 
 func (h *Host) setRegistration(next Registration) {
-	h.Registration, h.claiming, h.freshUntil = next, false, 0
+	h.Registration, h.claiming, h.neverListed, h.freshUntil = next, false, false, 0
+	h.pending().setRestoring(false)
 	for _, p := range h.g.Paths {
 		h.Recheck(p)
 	}
@@ -152,9 +158,9 @@ func (h *Host) readSoon() {
 }
 
 // learnReservations takes in what a path that is known to lead to the disk has read.
-func (h *Host) learnReservations(now Reservations) {
-	before := h.seen
-	h.seen, h.readAt = now, 0
+func (h *Host) learnReservations(now Reservations, generation uint32) {
+	before, restarted := h.seen, generation < h.generation || generation == 0 && len(now.Keys) == 0
+	h.seen, h.generation, h.readAt = now, generation, 0
 	if !now.equal(before) {
 		h.g.Changed.Soon()
 	}
@@ -165,6 +171,12 @@ func (h *Host) learnReservations(now Reservations) {
 	case !h.registered() || h.claiming:
 	case len(now.Keys) == 0 && len(h.calls) > 0 && h.calls[0].clearSent:
 		h.setRegistration(Registration{Key: h.Key, State: KeyWithdrawn})
+	case h.pending().restoring():
+		if now.Type != 0 { // Whoever has reserved it may have found this host absent, and taken it for fenced.
+			h.notePreemption()
+		}
+	case now.Count(h.Key) == 0 && now.Type == 0 && (restarted || h.neverListed):
+		h.restore()
 	case now.Count(h.Key) == 0:
 		h.notePreemption()
 	case (now.Type != before.Type || now.Holder != before.Holder) && (now.Type.onePath() || before.Type.onePath()):
@@ -172,6 +184,15 @@ func (h *Host) learnReservations(now Reservations) {
 			h.Recheck(p)
 		}
 	}
+}
+
+// restore registers the key again. A fence leaves a reservation, and none stands, so any host may write.
+func (h *Host) restore() {
+	if !h.neverListed {
+		h.g.Logf(env.Warn, "the target has lost its keys in a restart, so key %v is registered again; any reservation must be taken anew", h.Key)
+	}
+	h.setRegistration(Registration{Key: h.Key, State: KeyRegistered})
+	h.pending().setRestoring(true)
 }
 
 func (h *Host) notePreemption() {

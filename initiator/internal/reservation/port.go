@@ -63,7 +63,7 @@ func (h *Host) PortStatus(p *path.Path) (registered, waits bool, problem error) 
 // registerNext reports whether it has begun a transaction.
 func (h *Host) registerNext() bool {
 	now := h.g.Now()
-	if !h.registered() && len(h.unsure) > 0 {
+	if !h.registered() && h.pending().unsure() > 0 {
 		return h.withdrawUnsure()
 	}
 	x := h.begin(func(p *path.Path) bool {
@@ -116,48 +116,42 @@ func (e *registering) readKeys(then func(Reservations)) {
 }
 
 func (e *registering) probe() {
-
 	h := e.host
 	e.register(e.key, e.key, func(result scsi.Result) {
-		switch known := slices.Contains(h.Ports, e.ports); {
-		case result.Action() == scsi.Done && (known || h.claiming):
+		switch {
+		case result.Action() == scsi.Done && (slices.Contains(h.Ports, e.ports) || h.claiming):
 			e.accept()
 		case result.Action() == scsi.Done:
-			e.markUnsure()
+			h.pending().setUnsure(e.ports, true)
 			e.settle(false)
 		case result.Status == scsi.ReservationConflict:
-			e.readKeys(func(now Reservations) { e.join(now, known) })
-		case known && result.Action() != scsi.Unsupported && h.port(e.path).problem != nil:
-			// LIO fails this when it cannot store its keys. The LUN's list, and its conflicts, must then do.
-			e.accept()
+			e.readKeys(e.join)
 		default:
 			e.refused(result)
 		}
 	})
 }
 
-func (e *registering) markUnsure() {
-
-	h := e.host
-	h.unsure = append(env.Without(h.unsure, e.ports), e.ports)
-}
-
 // join registers a port that is not.
-func (e *registering) join(now Reservations, known bool) {
-
+func (e *registering) join(now Reservations) {
 	h := e.host
-	switch listed := now.Count(e.key); {
+	known := slices.Contains(h.Ports, e.ports)
+	wasUnsure, othersUnsure := h.pending().isUnsure(e.ports), h.pending().unsure()
+	if wasUnsure {
+		othersUnsure--
+	}
+	switch {
 	case known && !h.port(e.path).asked:
 		e.putOff(errPortLost, false)
 		return
-	case h.claiming:
-	case listed <= len(env.Without(h.unsure, e.ports)), !known && h.knownPortsInDoubt():
+	case h.claiming, h.pending().restoring():
+	case now.Count(e.key) <= othersUnsure, !known && h.knownPortsInDoubt():
 		e.putOff(errPortUnsure, false)
 		return
 	}
-	sure, unsure := h.Ports, h.unsure
+	sure := h.Ports
 	h.Ports, h.port(e.path).asked = env.Without(h.Ports, e.ports), false
-	e.markUnsure()
+	h.pending().setUnsure(e.ports, true)
 	e.register(0, e.key, func(result scsi.Result) {
 		switch {
 		case result.Action() == scsi.Done && h.claiming:
@@ -169,7 +163,8 @@ func (e *registering) join(now Reservations, known bool) {
 		case result.Action() == scsi.Done:
 			e.settle(true)
 		case result.Status == scsi.ReservationConflict:
-			h.Ports, h.unsure = sure, unsure
+			h.Ports = sure
+			h.pending().setUnsure(e.ports, wasUnsure)
 			e.putOff(errPortTaken, now.Count(e.key) == 0) // Otherwise an older session may have the registration.
 		default:
 			e.refused(result)
@@ -177,8 +172,8 @@ func (e *registering) join(now Reservations, known bool) {
 	})
 }
 
-// knownPortsInDoubt reports whether some that are up have yet to show that they are registered, and
-// none has. The key in the list may then be one that an earlier process added just after a preemption.
+// knownPortsInDoubt reports whether some that are up have yet to show that they are registered, and none
+// has. It covers for a list of unsure ports that has gone with a reboot.
 func (h *Host) knownPortsInDoubt() bool {
 	known := func(p *path.Path) bool { return p.AboutToServe() && slices.Contains(h.Ports, portsOf(p)) }
 	return h.g.Any(known) && !h.g.Any(func(p *path.Path) bool { return h.port(p).registered })
@@ -189,7 +184,7 @@ func (e *registering) settle(added bool) {
 	h := e.host
 	e.readKeys(func(now Reservations) {
 		switch listed := now.Count(e.key); {
-		case listed > len(h.unsure), listed > 0 && !added && len(h.Ports) == 0:
+		case listed > h.pending().unsure(), listed > 0 && (!added || h.pending().restoring()) && len(h.Ports) == 0:
 			e.accept()
 		case listed == 1 && added:
 			e.end()
@@ -222,7 +217,9 @@ func (e *registering) askSurePort() {
 }
 
 func (h *Host) notePorts(ports string) {
-	h.unsure, h.claiming = env.Without(h.unsure, ports), false
+	h.claiming, h.neverListed = false, false
+	h.pending().setUnsure(ports, false)
+	h.pending().setRestoring(false)
 	if !slices.Contains(h.Ports, ports) {
 		h.Ports = append(slices.Clone(h.Ports), ports)
 		h.g.Changed.Soon()
@@ -267,7 +264,7 @@ func (e *registering) admit(admitted bool) {
 
 // withdrawUnsure removes a registration that may have been made for a key which the disk no longer has.
 func (h *Host) withdrawUnsure() bool {
-	x := h.begin(func(p *path.Path) bool { return slices.Contains(h.unsure, portsOf(p)) })
+	x := h.begin(func(p *path.Path) bool { return h.pending().isUnsure(portsOf(p)) })
 	if x == nil {
 		return false
 	}
@@ -276,7 +273,7 @@ func (h *Host) withdrawUnsure() bool {
 			x.refused(result)
 			return
 		}
-		h.unsure = env.Without(h.unsure, portsOf(x.path))
+		h.pending().setUnsure(portsOf(x.path), false)
 		h.readSoon()
 		x.end()
 	})

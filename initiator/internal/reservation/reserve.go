@@ -51,7 +51,8 @@ func (h *Host) register(key Key, goneBy time.Duration, done Done) {
 		}
 		c.before = new(h.Registration)
 		h.setRegistration(Registration{Key: key, State: KeyRegistered})
-		h.claiming, h.unsure = true, nil
+		h.claiming, h.volatile = true, false
+		clear(h.pending())
 		x.end()
 		return nil
 	}}, checkKey(key))
@@ -90,7 +91,7 @@ func (c *call) awaitPaths(x *transaction) error {
 // claimRefused takes back a REGISTER that has failed, since on LIO it may have taken effect all the same.
 func (h *Host) claimRefused(err error) {
 	c := h.calls[0]
-	if len(h.unsure) > 0 {
+	if h.pending().unsure() > 0 {
 		state := KeyWithdrawn
 		if c.before.State == KeyPreempted {
 			state = KeyPreempted
@@ -102,7 +103,7 @@ func (h *Host) claimRefused(err error) {
 
 // abandonClaim keeps the key if a REGISTER may have taken effect. The LUN's list will tell.
 func (h *Host) abandonClaim(c *call) {
-	if len(h.unsure) == 0 {
+	if h.pending().unsure() == 0 {
 		h.setRegistration(*c.before)
 	} else {
 		h.setRegistration(h.Registration)
@@ -130,20 +131,25 @@ func (h *Host) Unregister(done Done) {
 	}}, nil)
 }
 
-// Reserve takes the reservation, if nobody has it.
+// Reserve takes the reservation, if nobody has it. If this host has it by a path that is not up, and it
+// admits no other, it moves to one that is.
 func (h *Host) Reserve(t Type, done Done) {
 	h.enqueue(&call{done: done, needsKey: true, round: func(c *call, x *transaction, now Reservations) error {
 		switch {
 		case now.Type == 0:
 			return c.send(x, scsi.ReserveOut{Action: scsi.Reserve, Type: byte(t)}, func() {})
-		case now.Type == t && now.heldBy(h.OwnKey()):
+		case now.Type != t || !now.heldBy(h.OwnKey()):
+			return fmt.Errorf("%w: %v", ErrConflict, now)
+		case h.g.Any(h.admitted):
 			return errSucceeded
+		case h.g.Any(h.awaitsFirstTry):
+			return c.wait(x, errRegistering)
 		}
-		return fmt.Errorf("%w: %v", ErrConflict, now)
+		return c.takeOver(x, now)
 	}}, checkType(t))
 }
 
-// Release gives this host's reservation up. Only the path that took it can, so each is tried.
+// Release gives this host's reservation up. Only the path that took it can, so each is tried, and then it is moved.
 func (h *Host) Release(done Done) {
 	h.enqueue(&call{done: done, needsKey: true, round: func(c *call, x *transaction, now Reservations) error {
 		switch held := now.heldBy(h.OwnKey()); {
@@ -156,8 +162,22 @@ func (h *Host) Release(done Done) {
 		case h.g.Any(h.awaitsFirstTry):
 			return c.wait(x, errRegistering)
 		}
-		return errors.New("only the path that took the reservation can release it, and that path is not up")
+		return c.takeOver(x, now)
 	}}, nil)
+}
+
+// takeOver moves this host's reservation to the transaction's path, by preempting its own key. That removes
+// the registrations of its other ports, which then register as new ones do.
+func (c *call) takeOver(x *transaction, now Reservations) error {
+	h := x.host
+	h.Ports = []string{portsOf(x.path)}
+	h.g.Changed.Soon()
+	return c.send(x, scsi.ReserveOut{Action: scsi.Preempt, Type: byte(now.Type), ActionKey: uint64(h.Key)}, func() {
+		c.served = nil
+		for _, p := range h.g.Paths {
+			h.Recheck(p)
+		}
+	})
 }
 
 // Clear removes the reservation and the key of every host. Each of the others is then preempted.

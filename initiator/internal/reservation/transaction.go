@@ -104,7 +104,7 @@ func (x *transaction) readKeys(then func(Reservations)) {
 			for _, k := range keys {
 				now.Keys = append(now.Keys, Key(k))
 			}
-			x.host.learnReservations(now)
+			x.host.learnReservations(now, scsi.ParseGeneration(list))
 			then(now)
 			return nil
 		})
@@ -120,18 +120,23 @@ func (x *transaction) send(out scsi.ReserveOut, then func(scsi.Result)) {
 		case !x.live():
 			x.end()
 		case out.Persist && result.Action() == scsi.Unsupported:
-			out.Persist = false
+			out.Persist, x.host.volatile = false, true
 			x.send(out, then)
+		case out.Persist && result.Sense.CannotStoreKeys():
+			// It may have taken effect, so the next step begins anew.
+			x.host.volatile = true
+			x.host.g.Logf(env.Warn, "the target cannot store keys, so they will not outlast its restart; on LIO, make the folder pr under its dbroot")
+			x.end()
 		default:
 			then(result)
 		}
 	})
 }
 
-// register changes the port's key. Zero stands for none, on either side. It always asks for APTPL,
-// because the latest REGISTER of any host decides that for all.
+// register changes the port's key. Zero stands for none, on either side. It asks for APTPL
+// every time, because the latest REGISTER of any host decides that for all.
 func (x *transaction) register(from, to Key, then func(scsi.Result)) {
-	x.send(scsi.ReserveOut{Action: scsi.Register, Key: uint64(from), ActionKey: uint64(to), Persist: true}, then)
+	x.send(scsi.ReserveOut{Action: scsi.Register, Key: uint64(from), ActionKey: uint64(to), Persist: !x.host.volatile}, then)
 }
 
 func (x *transaction) refused(r scsi.Result) {

@@ -48,6 +48,11 @@ func ReportLUNs(n int) CDB {
 	return c
 }
 
+// ActivatePortGroup is SET TARGET PORT GROUPS, which makes one group active and optimized.
+func ActivatePortGroup(group uint16) (CDB, []byte) {
+	return CDB{0: 0xa4, 1: 0x0a, 9: 8}, be.AppendUint16([]byte{0, 0, 0, 0, byte(Optimized), 0}, group)
+}
+
 // ReportPortGroups is REPORT TARGET PORT GROUPS, for n bytes.
 func ReportPortGroups(n int) CDB {
 	c := CDB{0: 0xa3, 1: 0x0a}

@@ -38,8 +38,10 @@ type InquiryData struct {
 	Disk bool // A direct-access device.
 	// Disconnected says that it cannot be reached by this port, as SCST says of one that is
 	// unavailable or offline.
-	Disconnected  bool
-	ALUA          bool
+	Disconnected bool
+	ALUA         bool
+	// ExplicitALUA says that hosts may set the states of port groups.
+	ExplicitALUA  bool
 	Vendor, Model string
 }
 
@@ -54,7 +56,10 @@ func ParseInquiry(b []byte) (InquiryData, error) {
 	if len(b) < 32 {
 		return InquiryData{}, malformed("INQUIRY")
 	}
-	return InquiryData{Disk: true, Disconnected: b[0] == disconnected, ALUA: b[5]&0x30 != 0, Vendor: Text(b[8:16]), Model: Text(b[16:32])}, nil
+	return InquiryData{
+		Disk: true, Disconnected: b[0] == disconnected, ALUA: b[5]&0x30 != 0, ExplicitALUA: b[5]&0x20 != 0,
+		Vendor: Text(b[8:16]), Model: Text(b[16:32]),
+	}, nil
 }
 
 // NotADisk reports whether b answers an INQUIRY, of any page, for something other than a disk.

@@ -14,6 +14,9 @@ func ParseKeys(b []byte) (keys []uint64, err error) {
 	return keys, nil
 }
 
+// ParseGeneration takes an answer that ParseKeys has accepted. The target counts each change of keys, from zero at its start.
+func ParseGeneration(b []byte) uint32 { return be.Uint32(b) }
+
 // AllKeysListed reports whether an answer to READ KEYS arrived whole.
 func AllKeysListed(b []byte) bool {
 	return len(b) >= 8 && uint64(be.Uint32(b[4:])) <= uint64(len(b)-8)
@@ -73,3 +76,6 @@ func (o ReserveOut) Encode() (CDB, []byte) {
 func (s Sense) Preempted() bool {
 	return s.Key == UnitAttention && (s.Code == 0x2a03 || s.Code == 0x2a05)
 }
+
+// CannotStoreKeys reports whether it is LIO's answer to APTPL when it has no folder for the keys.
+func (s Sense) CannotStoreKeys() bool { return s.Key == NotReady && s.Code == 0x0800 }

@@ -166,13 +166,6 @@ func TestFenceAgentOutwaitsAStuckWrite(t *testing.T) {
 	front, stale, fresh := l.Open(device, os.O_RDWR), Stamp(Buffer(Block), 0, 1), Stamp(Buffer(Block), 0, 2)
 	defer front.Close()
 
-	// Without its folder, LIO fails a REGISTER that has taken effect.
-	l.Sh(`rm -rf "$(</sys/kernel/config/target/dbroot)/pr"`)
-	l.wantExit(1, "srpd reservation register --key a1 "+device, "2/08/00")
-	l.write(front, stale, 0)
-	l.Srpd("reservation", "show", device)
-	l.wantKeys("a1", 0)
-
 	peer := l.startRival()
 	l.Sh("ln -sf $(command -v srpd) /run/fence_srpd")
 	agent := func(action, key string) string {
@@ -207,4 +200,31 @@ func TestFenceAgentOutwaitsAStuckWrite(t *testing.T) {
 	}
 	l.wantExit(2, agent("status", "b2"), "OFF")
 	l.Sh(agent("monitor", ""))
+}
+
+func TestReservationOutlivesItsPathAndTheTargetsKeys(t *testing.T) {
+	l := Start(t, LocalPair)
+	l.Target("target lun 0 16M")
+	l.Sh(`rm -rf "$(</sys/kernel/config/target/dbroot)/pr"`) // So LIO refuses APTPL.
+	device := l.Login(Spec)[0]
+	front := l.Open(device, os.O_RDWR)
+	defer front.Close()
+	l.Srpd("reservation", "register", "--key", "a1", device)
+	l.Srpd("reservation", "reserve", "--type", "write-exclusive", device)
+	l.wantExit(0, "srpd events", "the target cannot store keys")
+
+	holder := l.Device(device).Paths[0].Path
+	l.Login(Spec1)
+	l.Srpd("logout", "--force", holder)
+	l.Srpd("reservation", "reserve", "--type", "write-exclusive", device)
+	l.write(front, Stamp(Buffer(Block), 0, 1), 0)
+	l.wantKeys("a1", 1)
+	l.Srpd("reservation", "release", device)
+	l.wantExit(0, "srpd reservation show "+device, "not reserved")
+
+	l.Target("target unlun 0; target lun 0 16M")
+	l.write(front, Stamp(Buffer(Block), 0, 2), 0)
+	l.Await("the key to be registered again", Patience, func() bool { return strings.Contains(l.Srpd("events"), "lost its keys in a restart") })
+	l.write(front, Stamp(Buffer(Block), 0, 3), 0)
+	l.wantKeys("a1", 1)
 }

@@ -29,6 +29,7 @@ const (
 	OpReadCapacity16 Op = 0x9e
 	OpReportLUNs     Op = 0xa0
 	OpReportGroups   Op = 0xa3
+	OpSetGroups      Op = 0xa4
 
 	opManagement Op = 0x100
 	OpAbortTask     = opManagement | 0x01

@@ -95,6 +95,21 @@ func (t *Target) reportGroups(extended bool) []byte {
 	return data
 }
 
+func (k *task) setGroups() Sense {
+	t := k.Port.target
+	if !t.config.ExplicitALUA || k.CDB[1] != 0x0a || be.Uint32(k.CDB[6:]) != 8 || len(k.data) != 8 || Access(k.data[4]) != Optimized {
+		return k.misuse("SET TARGET PORT GROUPS is malformed, or the target has not offered it")
+	}
+	for _, p := range t.ports {
+		if be.Uint16(k.data[6:]) == uint16(p.group()) {
+			p.SetAccess(Optimized)
+		} else {
+			p.SetAccess(Standby)
+		}
+	}
+	return Sense{}
+}
+
 // group differs from the relative port number, so that mixing them up shows.
 func (p *Port) group() byte { return byte(0x10 + p.index) }
 
@@ -107,6 +122,9 @@ func (k *task) inquiry() []byte {
 		}
 		if k.Port.target.config.ALUA {
 			data[5] = 0x10
+		}
+		if k.Port.target.config.ExplicitALUA {
+			data[5] = 0x20
 		}
 		return data
 	}
@@ -201,7 +219,7 @@ func (l *LUN) designators(page []byte, p *Port) []byte {
 }
 
 func (l *LUN) readKeys() []byte {
-	data := be.AppendUint64(nil, uint64(8*(len(l.Keys)+len(l.Reservations.registrants)))) // The generation is left at zero.
+	data := be.AppendUint32(be.AppendUint32(nil, l.Reservations.generation), uint32(8*(len(l.Keys)+len(l.Reservations.registrants))))
 	for _, g := range l.Reservations.registrants {
 		data = be.AppendUint64(data, g.key)
 	}

@@ -42,13 +42,16 @@ type registrant struct {
 type Reservations struct {
 	// NoPersist refuses APTPL.
 	NoPersist bool
-	// CannotStore fails each REGISTER after it has taken effect, as LIO does without its folder for them.
+	// NoFolder fails a REGISTER with APTPL after it has taken effect, as LIO does without its folder for keys.
+	NoFolder bool
+	// CannotStore does so for every REGISTER.
 	CannotStore bool
 
 	registrants []*registrant
 	holder      *registrant
 	kind        byte
 	persist     bool
+	generation  uint32
 }
 
 // Count says how many ports are registered under a key.
@@ -72,6 +75,7 @@ func (r *Reservations) Holder() (key uint64, kind byte) {
 // Seize is a host outside the simulation that registers a key and preempts the victim.
 func (l *LUN) Seize(key, victim uint64, kind byte) {
 	g := &registrant{key: key}
+	l.Reservations.generation++
 	l.Reservations.registrants = append(l.Reservations.registrants, g)
 	if l.preempt(g, victim, kind); l.Reservations.kind == 0 {
 		l.Reservations.holder, l.Reservations.kind = g, kind
@@ -85,7 +89,8 @@ func (r *Reservations) holds(g *registrant) bool {
 }
 
 func (r *Reservations) losePower() {
-	if !r.persist {
+	r.generation = 0
+	if !r.persist || r.NoFolder {
 		r.registrants, r.holder, r.kind = nil, nil, 0
 	}
 }
@@ -171,7 +176,10 @@ func (k *task) reserveOut() (Status, Sense) {
 	case action == ActionPreempt:
 		l.preempt(g, actionKey, kind)
 	}
-	if action == ActionRegister && r.CannotStore {
+	if action != ActionReserve && action != ActionRelease {
+		r.generation++
+	}
+	if action == ActionRegister && (r.CannotStore || r.NoFolder && r.persist) {
 		return StatusCheck, SenseBackendFailed
 	}
 	return StatusGood, Sense{}

@@ -25,7 +25,7 @@ func (k *task) misuse(problem string) Sense {
 }
 
 func (k *task) check() Sense {
-	if k.Bytes > 0 && k.out != (k.Op.Modifies() || k.Op == OpReserveOut || k.Op == OpModeSelect6) {
+	if k.Bytes > 0 && k.out != (k.Op.Modifies() || k.Op == OpReserveOut || k.Op == OpModeSelect6 || k.Op == OpSetGroups) {
 		return k.misuse("its data goes the wrong way")
 	}
 	if k.Op == OpReportLUNs || k.Op == OpInquiry && (k.lun != nil || k.LUN == 0) {
@@ -58,7 +58,7 @@ func (k *task) checkAccess() Sense {
 	switch access := k.Port.access; {
 	case access <= NonOptimized || k.Op == OpReportGroups && (access != Offline || k.Port.target.config.Kind == SCST):
 	case access == Standby:
-		if k.Op != OpModeSense6 && k.Op != OpReadCapacity10 && k.Op != OpReadCapacity16 {
+		if k.Op != OpSetGroups && k.Op != OpModeSense6 && k.Op != OpReadCapacity10 && k.Op != OpReadCapacity16 {
 			return notReady(0x0b)
 		}
 	case access == Unavailable, access == Offline && k.Port.target.config.Kind == SCST:
@@ -128,6 +128,8 @@ func (k *task) execute() Sense {
 		k.writeSame()
 	case k.Op == OpUnmap:
 		return k.unmap()
+	case k.Op == OpSetGroups:
+		return k.setGroups()
 	case k.Op == OpModeSelect6:
 		return k.modeSelect()
 	case k.Op == OpStartStop:

@@ -43,6 +43,8 @@ type TargetConfig struct {
 	MaxIUBytes  int // 0 means 8276, or 4160 for illumos.
 	NoImmediate bool
 	ALUA        bool // Each port is a group of its own.
+	// ExplicitALUA lets a host make a group active, which makes the others standby.
+	ExplicitALUA bool
 }
 
 type power uint8

@@ -79,7 +79,9 @@ func TestWhatIsInDoubtIsNoHole(t *testing.T) {
 			return b.extents(0, 16*kib)
 		},
 	} {
-		t.Run(name, func(t *testing.T) { equal(t, "the extents", ask(loggedIn(t, setup{lun: reportsHoles, settings: exclusive}))(), allData) })
+		t.Run(name, func(t *testing.T) {
+			equal(t, "the extents", ask(loggedIn(t, setup{lun: reportsHoles, settings: exclusive}))(), allData)
+		})
 	}
 }
 

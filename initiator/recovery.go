@@ -80,7 +80,7 @@ func (d *Disk) tick(now time.Duration) {
 	storeDue := d.store.Tick(now)
 	d.queue.TickMemory(now)
 	d.keys.Tick(now)
-	joining := func(p *path.Path) bool { return p.State() == path.Up && !(d.store.Linked(p) && p.Vetted()) }
+	joining := func(p *path.Path) bool { return p.State() == path.Up && (!d.store.Linked(p) || !p.Vetted()) }
 	if storeDue || d.g.Phase != path.Serving || d.queue.Len() > 0 || d.g.Any(joining) || d.holes.Waiting() {
 		d.g.Wake()
 	}

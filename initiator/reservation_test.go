@@ -381,7 +381,6 @@ func TestATwinIsNeitherRegisteredNorTakenForAPreemption(t *testing.T) {
 	equal(t, "ports on the twin", twin.Reservations.Count(uint64(ourKey)), 0)
 }
 
-
 func TestKeysAndTypesAsPeopleWriteThem(t *testing.T) {
 	for text, want := range map[string]initiator.Key{"a1": 0xa1, " 0XA1 ": 0xa1, "10": 0x10, "0xffffffffffffffff": 1<<64 - 1,
 		"": 0, "0": 0, "0x": 0, "-1": 0, "g": 0, "1_0": 0, "0x10000000000000000": 0} {

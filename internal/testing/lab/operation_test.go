@@ -22,7 +22,7 @@ func TestAScriptCanTellWhatBecameOfADevice(t *testing.T) {
 	l.Srpd("rescan")
 	l.Await("list to give the device's size", Patience, func() bool {
 		d := l.Device(device)
-		return d.SizeBytes == int64(l.number(sysBlock(device, "size")))*512 && max(d.SizeBytes, d.LUNSizeBytes) == 32<<20
+		return d.SizeBytes == l.number(sysBlock(device, "size"))*512 && max(d.SizeBytes, d.LUNSizeBytes) == 32<<20
 	})
 
 	user := l.Open(device, os.O_RDONLY)

@@ -42,8 +42,8 @@ func TestAConfiguredKeyIsRegisteredOnlyOnce(t *testing.T) {
 	s := newSite(t, "reservation_key = 'a1'\nluns = [0]")
 	s.login(s.specs[0])
 	s.wantPorts(1)
-	s.loop.Call(func() { s.luns[0].Seize(0xb2, 0xa1, 5) })
 	s.kill(func() {})
+	s.before = func() { s.luns[0].Seize(0xb2, 0xa1, 5) } // Each start has a new target.
 	s.start()
 	s.await(strings.Split(s.summary(), " ")[0] + " login up up; first preempted up")
 	if errno := s.client(0).do(nbd.OpWrite, block(1)); errno != nbd.EIO {

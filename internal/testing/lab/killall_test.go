@@ -43,7 +43,7 @@ func waitsInResize(pid int) bool {
 	return strings.Contains(string(stack), "nbd_genl_reconfigure")
 }
 
-// One LUN is always under load, and grows. The others come and go through a second target name.
+// One LUN is always under load, and grows. The others come and go through a second port.
 func TestEveryProcessIsKilledAmongLoginsResizesAndLogouts(t *testing.T) {
 	l := Start(t, LocalPair)
 	const visitors = 2
@@ -100,7 +100,7 @@ func TestEveryProcessIsKilledAmongLoginsResizesAndLogouts(t *testing.T) {
 			t.Fatalf("login gave %v, and the kernel has %d devices", devices, inKernel())
 		}
 	}
-	loggedIn := func() bool { return len(l.Status().Targets) > 1 }
+	loggedIn := func() bool { return len(l.paths()) > 1 }
 
 	steps := []func(){
 		func() {

@@ -79,7 +79,7 @@ func serve(loop reactor.Dispatcher, fd int, backend Backend, heldLimit int64, en
 // Drain reads no more requests, and closes the socket when those in hand have been answered.
 func (c *Conn) Drain() {
 	c.draining = true
-	c.relay.ground()
+	c.relay.pin()
 	if !c.relay.receive.lent {
 		c.dropIncoming()
 	}
@@ -111,7 +111,7 @@ func (c *Conn) StalledFor() time.Duration {
 func (c *Conn) event(events reactor.Events) {
 	if c.relay.away() {
 		if events&reactor.Closed != 0 {
-			c.relay.ground()
+			c.relay.pin()
 		}
 		return
 	}
@@ -194,7 +194,7 @@ func (c *Conn) close(err error) {
 			s.abandon()
 		}
 	}
-	if c.relay.ground(); !c.relay.away() {
+	if c.relay.pin(); !c.relay.away() {
 		c.release()
 	}
 	c.soon()

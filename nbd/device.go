@@ -51,7 +51,7 @@ const (
 
 // Failures that callers tell apart.
 var (
-	ErrNoModule = errors.New("this kernel has no NBD driver loaded: run 'modprobe nbd', or use --export socket")
+	errNoModule = errors.New("this kernel has no NBD driver loaded: run 'modprobe nbd', or use --export socket")
 	// ErrOldKernel is a driver without backend identifiers. Its devices could not be found again
 	// after a restart, nor told from a stranger's.
 	ErrOldKernel = errors.New("this kernel's NBD driver keeps no backend identifier: use Linux 5.14 or later, or --export socket")
@@ -259,7 +259,7 @@ func dial() (*genetlink.Conn, genetlink.Family, error) {
 		return conn, family, nil
 	}
 	if _ = conn.Close(); errors.Is(err, os.ErrNotExist) {
-		return nil, family, ErrNoModule
+		return nil, family, errNoModule
 	}
 	return nil, family, fmt.Errorf("look up the NBD driver: %w", err)
 }

@@ -44,7 +44,7 @@ type socketCall struct {
 type relay struct {
 	at, wanted *reactor.Front // Nil is home. The front may read at while it holds a letter or a call.
 	recalling  bool
-	grounded   bool // The socket stays at home from now on.
+	pinned     bool // The socket stays at home from now on.
 
 	receive, send    socketCall
 	direct, offered  int // Of those two.
@@ -89,15 +89,15 @@ func (c *Conn) bindLetters() {
 
 func (r *relay) away() bool { return r.at != nil }
 
-// ground brings the socket home for good.
-func (r *relay) ground() {
-	r.grounded = true
+// pin brings the socket home for good.
+func (r *relay) pin() {
+	r.pinned = true
 	r.move()
 }
 
 // move takes the next step towards where the socket is wanted. The way between fronts is through home.
 func (r *relay) move() {
-	if r.grounded {
+	if r.pinned {
 		r.wanted = nil
 	}
 	switch {
@@ -139,7 +139,7 @@ func (c *Conn) takeBack(k *socketCall) {
 	k.lent = false
 	c.usage.SocketTime += k.spent
 	if k.failed {
-		c.relay.ground()
+		c.relay.pin()
 	}
 	c.soon()
 }

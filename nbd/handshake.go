@@ -177,8 +177,8 @@ func (h *handshake) option() (over bool) {
 	return false
 }
 
-// infoName takes the name from an INFO or GO option. The list of wishes after it changes nothing.
+// infoName takes the name from an INFO or GO option. The list of requests after it changes nothing.
 func infoName(data []byte) (name []byte, ok bool) {
-	name, wishes, ok := cutCounted(data)
-	return name, ok && len(wishes) >= 2 && len(wishes) == 2+2*int(binary.BigEndian.Uint16(wishes))
+	name, requests, ok := cutCounted(data)
+	return name, ok && len(requests) >= 2 && len(requests) == 2+2*int(binary.BigEndian.Uint16(requests))
 }

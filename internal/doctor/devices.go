@@ -75,7 +75,7 @@ func (e *exam) exports() {
 	}
 	for _, d := range e.Status.Devices {
 		if d.Warning != "" {
-			fix := `if that is not meant, mend it and run "srpd rescan"`
+			fix := `if that is not meant, repair it and run "srpd rescan"`
 			if d.LUNSizeBytes > 0 {
 				fix = fmt.Sprintf(`unmount it, then "srpd detach %s" and "srpd attach %[1]s"`, d.ID)
 			}

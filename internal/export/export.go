@@ -90,7 +90,7 @@ type Provisional interface {
 	Provisional() bool
 }
 
-// Health is what an export has not been able to mend. The zero value is nothing.
+// Health is what an export has not been able to repair. The zero value is nothing.
 type Health struct {
 	Warning string
 	// Unserved says that requests do not reach the disk.

@@ -121,7 +121,7 @@ func (d Device) prepare(s Setup) (warning string, err error) {
 	}
 	if err := d.UpdatePartitions(); errors.Is(err, errOverlap) {
 		warning = err.Error()
-	} else if err != nil && !errors.Is(err, errPartitionInUse) { // As with any disk, that is for its user to mend.
+	} else if err != nil && !errors.Is(err, errPartitionInUse) { // As with any disk, that is for its user to repair.
 		return "", err
 	}
 	if s.Fresh {

@@ -58,7 +58,7 @@ func (h *Host) Keep(ctx context.Context, info initiator.Info, r export.Request, 
 	if namesErr != nil {
 		log.Warn("the device may lack some of its links", zap.Error(namesErr))
 	}
-	want := wish{device: o.Device, readOnly: info.ReadOnly, optimalBytes: info.Geometry.OptimalIOBytes}
+	want := deviceState{device: o.Device, readOnly: info.ReadOnly, optimalBytes: info.Geometry.OptimalIOBytes}
 	if o.Fresh {
 		want.connects = 1
 	}
@@ -87,13 +87,13 @@ func (k *Keeper) Device() Device {
 func (k *Keeper) Path() string { return k.Device().Path() }
 
 // Protect says whether the disk is read-only.
-func (k *Keeper) Protect(readOnly bool) { k.change(func(w *wish) { w.readOnly = readOnly }) }
+func (k *Keeper) Protect(readOnly bool) { k.change(func(w *deviceState) { w.readOnly = readOnly }) }
 
 // Replace gives the disk a new device, since another program has taken the last away. event says how.
 func (k *Keeper) Replace(d Device, event string) {
 	k.warn(zap.ErrorLevel, fmt.Sprintf("%s at %s, so whatever had %s open has lost its disk; close or unmount that, and use %s",
 		event, time.Now().Format(time.DateTime), k.Path(), d.Path()))
-	k.change(func(w *wish) { w.device, w.connects = d, w.connects+1 })
+	k.change(func(w *deviceState) { w.device, w.connects = d, w.connects+1 })
 }
 
 // Configure implements export.Export.

@@ -40,9 +40,9 @@ type keeper struct {
 	done  chan struct{}
 
 	mu         sync.Mutex
-	want       wish
-	have       wish // As of the last round that succeeded.
-	failures   int  // In a row.
+	want       deviceState
+	have       deviceState // As of the last round that succeeded.
+	failures   int         // In a row.
 	err        error
 	event      string // A warning that stays until the first rescan after it was shown.
 	eventShown bool
@@ -52,8 +52,8 @@ type keeper struct {
 	protected bool
 }
 
-// A wish is what a device should be like.
-type wish struct {
+// A deviceState is what a device should be like, or is.
+type deviceState struct {
 	device       Device
 	connects     int // How many devices this daemon has made for the disk.
 	readOnly     bool
@@ -61,18 +61,18 @@ type wish struct {
 }
 
 // freshTuning adds what an administrator may change later: read-ahead of two optimal transfers, as Linux gives a SCSI disk.
-func (w wish) freshTuning() []Attribute {
+func (w deviceState) freshTuning() []Attribute {
 	const defaultKiB, mostKiB = 128, 32 << 10
 	readAhead := strconv.FormatInt(min(max(2*w.optimalBytes>>10, defaultKiB), mostKiB), 10)
 	return append([]Attribute{{File: "queue/read_ahead_kb", Value: readAhead}}, tuning...)
 }
 
-func newKeeper(agent blockAgent, log *zap.Logger, want wish, protected bool) *keeper {
+func newKeeper(agent blockAgent, log *zap.Logger, want deviceState, protected bool) *keeper {
 	return &keeper{agent: agent, log: log, wake: wake.New(), done: make(chan struct{}), want: want, protected: protected}
 }
 
 // change never waits for a job, so the loop may call it.
-func (k *keeper) change(edit func(*wish)) {
+func (k *keeper) change(edit func(*deviceState)) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	edit(&k.want)
@@ -85,7 +85,7 @@ func (k *keeper) run(ctx context.Context) {
 		k.mu.Lock()
 		want, have := k.want, k.have
 		k.mu.Unlock()
-		err := k.mend(ctx, want, have)
+		err := k.apply(ctx, want, have)
 		if ctx.Err() != nil {
 			return
 		}
@@ -104,7 +104,7 @@ func (k *keeper) run(ctx context.Context) {
 	}
 }
 
-func (k *keeper) mend(ctx context.Context, want, have wish) (err error) {
+func (k *keeper) apply(ctx context.Context, want, have deviceState) (err error) {
 	if fresh := want.connects != have.connects; fresh {
 		k.protected = want.readOnly
 		err = k.prepare(ctx, want.device, Setup{Tuning: want.freshTuning(), Fresh: true, ReadOnly: want.readOnly})
@@ -150,7 +150,7 @@ func (k *keeper) dropShownEvent() {
 	}
 }
 
-func (k *keeper) record(did wish, err error) (failures int) {
+func (k *keeper) record(did deviceState, err error) (failures int) {
 	if err != nil && k.failures == 0 {
 		k.log.Warn("cannot set the device up; trying again", zap.Error(err))
 	}
@@ -164,7 +164,7 @@ func (k *keeper) record(did wish, err error) (failures int) {
 	return k.failures
 }
 
-// settled reports whether the device is as wished, and gives an error that a second try has not mended.
+// settled reports whether the device is as wanted, and gives an error that a second try has not cured.
 func (k *keeper) settled() (bool, error) {
 	k.mu.Lock()
 	want, have, failures, err := k.want, k.have, k.failures, k.err

@@ -62,7 +62,7 @@ func (a *fakeAgent) SetReadOnly(_ context.Context, _ Device, on bool) error {
 	return a.setFlag(on)
 }
 
-func startKeeper(t *testing.T, a *fakeAgent, want wish, protected bool) *keeper {
+func startKeeper(t *testing.T, a *fakeAgent, want deviceState, protected bool) *keeper {
 	want.device = a.device
 	k := newKeeper(a, zap.NewNop(), want, protected)
 	go k.run(t.Context())
@@ -104,7 +104,7 @@ func TestKeeperMendsWhatItFinds(t *testing.T) {
 				if err := a.setFlag(c.flag); err != nil {
 					t.Fatal(err)
 				}
-				k := startKeeper(t, a, wish{connects: c.connects, readOnly: c.readOnly}, c.ours)
+				k := startKeeper(t, a, deviceState{connects: c.connects, readOnly: c.readOnly}, c.ours)
 				await(t, "it to settle", k.isSettled)
 				if a.readOnly() != c.wantRO || !a.has(tuning[len(tuning)-1]) {
 					t.Errorf("read-only is %v and tuned is %v", a.readOnly(), a.has(tuning[len(tuning)-1]))
@@ -119,11 +119,11 @@ func TestKeeperMendsWhatItFinds(t *testing.T) {
 
 func TestKeeperFollowsTheDiskAndNamesALastingFailure(t *testing.T) {
 	a := newFakeAgent(t)
-	k := startKeeper(t, a, wish{connects: 1}, false)
+	k := startKeeper(t, a, deviceState{connects: 1}, false)
 	await(t, "it to settle", k.isSettled)
 
 	a.deaths.Store(1 << 20)
-	k.change(func(w *wish) { w.readOnly = true })
+	k.change(func(w *deviceState) { w.readOnly = true })
 	await(t, "the failure", func() bool { _, err := k.settled(); return err != nil })
 	if !strings.Contains(k.Warning(), errEndedEarly.Error()) {
 		t.Errorf("the warning is %q", k.Warning())
@@ -135,13 +135,13 @@ func TestKeeperFollowsTheDiskAndNamesALastingFailure(t *testing.T) {
 		t.Fatal(err)
 	}
 	await(t, "the flag to be set again", a.readOnly)
-	k.change(func(w *wish) { w.readOnly = false })
+	k.change(func(w *deviceState) { w.readOnly = false })
 	await(t, "the flag to be cleared", func() bool { return k.isSettled() && !a.readOnly() })
 }
 
 func TestReadAheadIsTwoOptimalTransfers(t *testing.T) {
 	for optimal, kib := range map[int64]string{0: "128", 4096: "128", 1 << 20: "2048", 1 << 30: "32768"} {
-		if got := (wish{optimalBytes: optimal}).freshTuning()[0]; got != (Attribute{File: "queue/read_ahead_kb", Value: kib}) {
+		if got := (deviceState{optimalBytes: optimal}).freshTuning()[0]; got != (Attribute{File: "queue/read_ahead_kb", Value: kib}) {
 			t.Errorf("%d optimal bytes give %v, want %s KiB", optimal, got, kib)
 		}
 	}

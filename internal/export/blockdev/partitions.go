@@ -20,7 +20,7 @@ type Scan string
 
 // The kinds of Scan.
 const (
-	ScanOnOpen    Scan = ""           // The kernel, by itself.
+	scanOnOpen    Scan = ""           // The kernel, by itself.
 	ScanOnRequest Scan = "on request" // The kernel, when it is asked.
 	ScanNever     Scan = "never"      // srpd, which then tells the kernel of each partition.
 )
@@ -33,7 +33,7 @@ var (
 
 // UpdatePartitions makes the kernel's partitions those of the device's table. It waits for I/O.
 func (d Device) UpdatePartitions() error {
-	if d.Scan == ScanOnOpen {
+	if d.Scan == scanOnOpen {
 		return nil
 	}
 	file, err := d.open(os.O_RDONLY | unix.O_DIRECT)

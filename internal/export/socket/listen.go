@@ -98,7 +98,7 @@ func (s *server) setGroup(group int) error {
 	return os.Chmod(s.path, 0o660)
 }
 
-// Health looks at the way to the socket, which is not the daemon's to mend.
+// Health looks at the way to the socket, which is not the daemon's to repair.
 func (s *server) Health() export.Health {
 	if _, err := os.Lstat(s.path); err != nil {
 		return export.Health{Warning: "its socket has been deleted, so no new client can connect; restart srpd"}

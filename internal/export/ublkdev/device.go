@@ -115,7 +115,7 @@ func (d *device) supervise(ctx context.Context) {
 	defer close(d.done)
 	for {
 		var again <-chan time.Time
-		if !d.mend() {
+		if !d.repair() {
 			again = time.After(retryFailed)
 		}
 		select {
@@ -127,8 +127,8 @@ func (d *device) supervise(ctx context.Context) {
 	}
 }
 
-// mend reports whether there is nothing to try again.
-func (d *device) mend() (settled bool) {
+// repair reports whether there is nothing to try again.
+func (d *device) repair() (settled bool) {
 	var info initiator.Info
 	active, gone := false, false
 	d.loop.Call(func() {

@@ -17,8 +17,8 @@ const (
 	stuckAfter = 5 * time.Second
 )
 
-// ErrStuck is a call that was not made.
-var ErrStuck = errors.New("the kernel takes no NBD command until a device that is being resized has answered its requests")
+// errStuck is a call that was not made.
+var errStuck = errors.New("the kernel takes no NBD command until a device that is being resized has answered its requests")
 
 func (d Dir) openLock() (*os.File, error) {
 	open := func() (*os.File, error) {
@@ -50,7 +50,7 @@ func (d Dir) Netlink(call func() error) error {
 	for !tryLock(file, unix.LOCK_SH) {
 		// Counted from the start of the resize, so that many calls in a row wait only once.
 		if info, err := file.Stat(); err != nil || time.Since(info.ModTime()).Abs() > stuckAfter {
-			return ErrStuck
+			return errStuck
 		}
 		time.Sleep(lockPoll)
 	}
@@ -84,7 +84,7 @@ func (d Dir) lockAlone(ctx context.Context) (*os.File, error) {
 		_ = unix.Flock(int(file.Fd()), unix.LOCK_UN)
 	}
 	_ = file.Close()
-	return nil, ErrStuck
+	return nil, errStuck
 }
 
 // unlock does not rely on the close, since a child that is starting may have a copy of the descriptor.

@@ -25,7 +25,7 @@ func TestCallsAndResizesExcludeEachOther(t *testing.T) {
 	must(t, os.Chtimes(lock.Name(), time.Time{}, time.Now().Add(10*lockPoll-stuckAfter)))
 	called := false
 	call := func() error { called = true; return nil }
-	if err := dir.Netlink(call); called || !errors.Is(err, ErrStuck) {
+	if err := dir.Netlink(call); called || !errors.Is(err, errStuck) {
 		t.Fatalf("during a resize: called is %v, with %v", called, err)
 	}
 	unlock(lock)

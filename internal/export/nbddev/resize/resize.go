@@ -97,7 +97,7 @@ func (d Dir) Abandon(device nbd.Device, call func() error) error {
 			w.answerAll(pending, refuse)
 			w.close()
 		}
-		if err := d.Netlink(call); !errors.Is(err, ErrStuck) || ctx.Err() != nil {
+		if err := d.Netlink(call); !errors.Is(err, errStuck) || ctx.Err() != nil {
 			return err
 		}
 	}

@@ -193,7 +193,6 @@ func TestFailAnswersEachRequestOnce(t *testing.T) {
 	})
 }
 
-
 func TestATagAndTheDescriptorStayWhileAFrontCopies(t *testing.T) {
 	b := newBench(t, true)
 	b.gate.Lock()

@@ -123,7 +123,7 @@ func (r *ring) Poll() (found bool) {
 // A channel is a device's character node. It implements kernel.
 type channel struct {
 	ring        *ring
-	seat        int // In the ring's channels.
+	slot        int // In the ring's channels.
 	fd          int
 	queue       *Queue
 	mapping     []byte
@@ -132,14 +132,14 @@ type channel struct {
 	failure     error // Why the first of those ended.
 }
 
-func commandFor(command uint32, fd, seat int, t tag, result int32) ioEntry {
-	return ioEntry{entry: entry{opcode: opCommand, fd: int32(fd), command: command, userData: uint64(seat*Depth) + uint64(t)}, tag: t, result: result}
+func commandFor(command uint32, fd, slot int, t tag, result int32) ioEntry {
+	return ioEntry{entry: entry{opcode: opCommand, fd: int32(fd), command: command, userData: uint64(slot*Depth) + uint64(t)}, tag: t, result: result}
 }
 
 // fetchAll makes one call, since a device that was killed with only some tags fetched cannot be recovered.
-func fetchAll(r *uring[ioEntry], fd, seat int) {
+func fetchAll(r *uring[ioEntry], fd, slot int) {
 	for t := range tag(Depth) {
-		r.queue(commandFor(commandFetch, fd, seat, t, 0))
+		r.queue(commandFor(commandFetch, fd, slot, t, 0))
 	}
 	for r.unsubmitted() > 0 {
 		r.submit()
@@ -149,9 +149,9 @@ func fetchAll(r *uring[ioEntry], fd, seat int) {
 // start fetches before it maps. After a kill between the two in the other order, no process could map again.
 func (c *channel) start() (err error) {
 	r := c.ring
-	c.seat = slices.Index(r.channels[:], nil)
-	r.channels[c.seat] = c
-	fetchAll(r.uring, c.fd, c.seat)
+	c.slot = slices.Index(r.channels[:], nil)
+	r.channels[c.slot] = c
+	fetchAll(r.uring, c.fd, c.slot)
 	pages := (int(unsafe.Sizeof(*c.descriptors))-1)/os.Getpagesize() + 1
 	if c.mapping, err = unix.Mmap(c.fd, 0, pages*os.Getpagesize(), unix.PROT_READ, unix.MAP_SHARED); err == nil {
 		c.descriptors = (*[Depth]descriptor)(unsafe.Pointer(&c.mapping[0]))
@@ -172,13 +172,13 @@ func (c *channel) completed(t tag, result int32) {
 		c.failure = unix.Errno(-result)
 	}
 	if c.endedTags == Depth {
-		c.ring.channels[c.seat] = nil
+		c.ring.channels[c.slot] = nil
 		c.queue.deviceGone()
 	}
 }
 
 func (c *channel) answer(t tag, result int32) {
-	c.ring.queue(commandFor(commandCommit, c.fd, c.seat, t, result))
+	c.ring.queue(commandFor(commandCommit, c.fd, c.slot, t, result))
 	if r := c.ring; !r.due {
 		r.due = true
 		r.loop.Defer(r.flushLater)

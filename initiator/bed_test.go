@@ -38,7 +38,7 @@ var (
 )
 
 // A bed is an initiator and one simulated target with LUN 0, on a fake clock. When the test ends it
-// checks that no rule was broken and that everything came home.
+// checks that no rule was broken and that everything came back.
 type bed struct {
 	*sim.Clock
 	setup
@@ -107,7 +107,7 @@ func (b *bed) shutDown() {
 	b.within(time.Minute, "the initiator closes", func() bool { return closed })
 	b.Run(time.Second)
 	if pages, pool := b.in.Outstanding(); pages != 0 || pool != 0 {
-		b.t.Errorf("%d pages and %d bytes of the pool never came home", pages, pool)
+		b.t.Errorf("%d pages and %d bytes of the pool never came back", pages, pool)
 	}
 }
 
@@ -155,12 +155,12 @@ func (b *bed) adopt(left initiator.Leftovers, between func()) {
 	b.shutDown()
 	between()
 	b.in, b.sessions = initiator.New(b.Clock, b.fabric, b.options), nil
-	var homes []initiator.Location
+	var locations []initiator.Location
 	for port := range max(b.setup.target.Ports, 1) {
-		homes = append(homes, initiator.Location{Session: b.connect(port)})
+		locations = append(locations, initiator.Location{Session: b.connect(port)})
 	}
 	var err error
-	if b.disk, err = b.in.Adopt(status.Info, status.Aliases, homes, left); err != nil {
+	if b.disk, err = b.in.Adopt(status.Info, status.Aliases, locations, left); err != nil {
 		b.t.Fatal(err)
 	}
 }

@@ -15,7 +15,7 @@ import (
 type script struct {
 	bytes  []byte
 	at     int
-	events int // Senses given. Each is owed a survey of every LUN, but no more.
+	events int // Senses given. Each is owed an inspection of every LUN, but no more.
 }
 
 func (s *script) next() byte {
@@ -78,7 +78,7 @@ func (s *script) fault(c sim.Command) (f sim.Fault) {
 }
 
 // faceHostileTarget checks that every request ends, that srpd neither spins nor grows, and that
-// everything comes home. What the requests return is the target's to decide.
+// everything comes back. What the requests return is the target's to decide.
 func faceHostileTarget(t *testing.T, decisions []byte) {
 	const hold = 2 * time.Second
 	s := &script{bytes: decisions}

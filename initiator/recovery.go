@@ -57,7 +57,7 @@ func (d *Disk) advance() path.Phase {
 		return d.settle()
 	case path.Fencing: // The reset's outcome moves on.
 	case path.Replaying:
-		return d.store.ContinueReplay()
+		return d.store.Replay.Continue()
 	}
 	return d.g.Phase
 }
@@ -69,7 +69,7 @@ func (d *Disk) settle() path.Phase {
 	case !d.g.Any((*path.Path).Usable):
 		return path.Settling
 	}
-	return d.store.StartReplay()
+	return d.store.Replay.Start()
 }
 
 func (d *Disk) tick(now time.Duration) {

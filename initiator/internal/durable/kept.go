@@ -106,7 +106,7 @@ func (s *Store) tickKept(now time.Duration) {
 // DropKept gives the writes up, which is a loss if there are any.
 func (s *Store) DropKept(why string) {
 	log := &s.record.Log
-	s.cancelReplay()
+	s.Replay.cancel()
 	if log.Bytes() > 0 {
 		s.Lose(fmt.Sprintf("%d bytes were unflushed, and %s", log.Bytes(), why))
 	}

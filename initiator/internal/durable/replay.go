@@ -15,15 +15,18 @@ import (
 // maxReplays bounds the commands under way, whose buffers are outside the disk's share.
 const maxReplays = 16
 
-type replayer struct {
+// A Replayer is one disk's.
+type Replayer struct {
+	store    *Store
 	unsent   []Write
 	waiting  deque.Deque[*queue.Command]
 	commands int // That have not ended.
 	count    uint64
 }
 
-// replayObjection says why the kept writes may not be written again, or "" if they may.
-func (s *Store) replayObjection() (objection string, known bool) {
+// objection says why the kept writes may not be written again, or "" if they may.
+func (r *Replayer) objection() (objection string, known bool) {
+	s := r.store
 	inUse, useKnown := s.inUse()
 	switch {
 	case !s.Keeping():
@@ -48,9 +51,10 @@ func (s *Store) replayObjection() (objection string, known bool) {
 	return "", true
 }
 
-// StartReplay returns the phase that follows.
-func (s *Store) StartReplay() path.Phase {
-	objection, known := s.replayObjection()
+// Start returns the phase that follows.
+func (r *Replayer) Start() path.Phase {
+	s := r.store
+	objection, known := r.objection()
 	switch {
 	case objection != "":
 		s.DropKept(objection)
@@ -58,30 +62,30 @@ func (s *Store) StartReplay() path.Phase {
 	case !known || !s.Fenced() && s.Keeping():
 		return path.Settling
 	}
-	s.kept.suspect, s.replay.unsent = false, s.record.Log.Newest()
+	s.kept.suspect, r.unsent = false, s.record.Log.Newest()
 	var bytes int64
-	for _, w := range s.replay.unsent {
+	for _, w := range r.unsent {
 		bytes += w.Length
 	}
 	if bytes > 0 {
-		s.replay.count++
-		s.g.Logf(env.Info, "replaying %d unflushed bytes in %d writes", bytes, len(s.replay.unsent))
+		r.count++
+		s.g.Logf(env.Info, "replaying %d unflushed bytes in %d writes", bytes, len(r.unsent))
 	}
 	return path.Replaying
 }
 
-// ContinueReplay returns the phase that follows.
-func (s *Store) ContinueReplay() path.Phase {
-	r := &s.replay
+// Continue returns the phase that follows.
+func (r *Replayer) Continue() path.Phase {
+	s := r.store
 	if s.RecoveryPending() {
-		s.cancelReplay()
+		r.cancel()
 		s.suspectCache()
 		return path.Settling
 	}
 	if len(r.unsent)+r.waiting.Len() > 0 && (s.g.Info.ReadOnly || s.keys.Preempted()) {
 		s.suspectCache() // The next round gives them up.
 	}
-	for len(r.unsent) > 0 && r.commands < maxReplays && s.queueReplay(r.unsent[0]) {
+	for len(r.unsent) > 0 && r.commands < maxReplays && r.enqueue(r.unsent[0]) {
 		r.unsent = r.unsent[1:]
 	}
 	for r.waiting.Len() > 0 && !s.RecoveryPending() {
@@ -100,7 +104,8 @@ func (s *Store) ContinueReplay() path.Phase {
 	return path.Serving
 }
 
-func (s *Store) queueReplay(w Write) bool {
+func (r *Replayer) enqueue(w Write) bool {
+	s := r.store
 	op, size := env.Write, w.Length
 	if w.Kind == Zeroes {
 		op, size = env.Zero, min(w.Length, queue.ZeroBytes)
@@ -108,14 +113,14 @@ func (s *Store) queueReplay(w Write) bool {
 	buf, ok := s.q.Memory().Overdraw(size)
 	if ok {
 		clear(buf.Bytes()[copy(buf.Bytes(), w.Data):])
-		s.replay.commands++
-		s.replay.waiting.PushBack(new(s.q.NewCommand(replayOwner{s: s}, op, w.Offset, w.Length, buf)))
+		r.commands++
+		r.waiting.PushBack(new(s.q.NewCommand(replayOwner{s: s}, op, w.Offset, w.Length, buf)))
 	}
 	return ok
 }
 
-func (s *Store) cancelReplay() {
-	r := &s.replay
+func (r *Replayer) cancel() {
+	s := r.store
 	for r.waiting.Len() > 0 {
 		r.waiting.Pop().Finish(nil)
 	}
@@ -135,7 +140,7 @@ func (replayOwner) Moved(c *queue.Command, bytes int64) { c.Advance(bytes) }
 
 func (o replayOwner) Requeue(c *queue.Command) {
 	if g := o.s.g; g.Phase == path.Replaying && !g.Closed {
-		o.s.replay.waiting.PushFront(c)
+		o.s.Replay.waiting.PushFront(c)
 	} else {
 		c.Finish(nil) // The next round of recovery is planned afresh.
 	}
@@ -145,7 +150,7 @@ func (o replayOwner) Ended(c *queue.Command, err error) {
 	if err != nil {
 		o.s.Lose(fmt.Sprintf("an unflushed write cannot be replayed: %v", err))
 	}
-	o.s.replay.commands--
+	o.s.Replay.commands--
 	c.Release()
 	o.s.g.Wake()
 }

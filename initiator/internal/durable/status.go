@@ -38,7 +38,7 @@ func (s *Store) Status() Status {
 	log := &s.record.Log
 	st := Status{
 		Unfenced: s.Fence.Unfenced(), AtRisk: log.MemoryBytes() > 0, Stored: s.AllStored(), UnflushedBytes: log.Bytes(),
-		Replays: s.replay.count, Flushes: s.flush.stats, FlushWait: s.commits.stats, WaitingFlushes: s.flush.waiting.Len(),
+		Replays: s.Replay.count, Flushes: s.flush.stats, FlushWait: s.commits.stats, WaitingFlushes: s.flush.waiting.Len(),
 	}
 	st.Loss.Serial = s.losses
 	if st.Loss.Reason, st.Lost = s.record.Loss(); st.Lost {

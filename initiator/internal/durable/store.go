@@ -46,7 +46,8 @@ type Config struct {
 
 // A Store is one disk's.
 type Store struct {
-	Fence Fencer
+	Fence  Fencer
+	Replay Replayer
 
 	g      *path.Group
 	q      *queue.Queue
@@ -59,7 +60,6 @@ type Store struct {
 	commits commits
 	flush   flusher
 	kept    kept
-	replay  replayer
 
 	lostAt time.Duration
 	losses uint64
@@ -70,6 +70,7 @@ func New(c Config, newQueue func(queue.Store) *queue.Queue) *Store {
 	s := &Store{g: c.Group, keys: c.Keys, budget: c.Budget, inUse: c.InUse}
 	s.q = newQueue(s)
 	s.Fence = Fencer{g: s.g, q: s.q, keys: s.keys, store: s}
+	s.Replay.store = s
 	s.flush.command = s.newFlush()
 	s.record, s.found = Open(c.File, c.LogBytes)
 	s.record.Log.MayGrow = func() bool { return s.budget.usedBytes < s.budget.LimitBytes && !s.g.Pool.HostIsShort() }

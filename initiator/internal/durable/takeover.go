@@ -84,7 +84,7 @@ func (s *Store) restoreWrite(w KeptWrite) bool {
 
 // CloseRecord removes it, or leaves it as a kill would.
 func (s *Store) CloseRecord(remove bool) {
-	s.cancelReplay()
+	s.Replay.cancel()
 	s.record.Close(remove)
 	s.flush.covers.entries, s.kept.suspect = 0, false
 	s.countLogMemory()

@@ -109,8 +109,10 @@ func (m *Member) AddName(n Name) {
 
 func (m *Member) dropNames() {
 	for _, n := range m.names {
-		if m.registry.byName[n.Key()] = env.Without(m.registry.byName[n.Key()], m); len(m.registry.byName[n.Key()]) == 0 {
-			delete(m.registry.byName, n.Key())
+		index, key := m.registry.byName, n.Key()
+		index[key] = env.Without(index[key], m)
+		if len(index[key]) == 0 {
+			delete(index, key)
 		}
 	}
 }

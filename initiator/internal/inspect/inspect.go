@@ -145,7 +145,8 @@ func (v *Inspection) likelyBytes(page scsi.Page) int {
 
 func (v *Inspection) ask(q *question) {
 	cdb := q.cdb
-	if v.asked = q.length; q.vpd {
+	v.asked = q.length
+	if q.vpd {
 		v.asked = v.likelyBytes(q.page)
 		cdb = scsi.VPD(q.page, v.asked)
 	}
@@ -219,7 +220,8 @@ func (v *Inspection) parse(q *question, data []byte) (again bool, err error) {
 	}
 	if n := min(scsi.PageBytes(data, q.page), maxBytes); q.vpd && n > 0 {
 		// The second try counts as a restart, or a page that kept growing would be asked for without end.
-		if v.pageBytes[q.page] = n; n > v.asked && v.restarts < maxRestarts {
+		v.pageBytes[q.page] = n
+		if n > v.asked && v.restarts < maxRestarts {
 			if v.asked > headerBytes {
 				v.restarts++
 			}

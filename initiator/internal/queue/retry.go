@@ -41,7 +41,7 @@ type retries struct {
 	recheckedOn []*path.Path  // They refused the command, and were inspected for that.
 	unsupported bool          // Some path does not know its form, which is no fault.
 	rewritten   bool
-	restarted   bool // So a round that succeeds is no progress, and only a flush ends the trouble.
+	restarted   bool // So a round that succeeds is no progress, and only a flush ends the retries.
 	reported    bool
 	conflicted  bool
 }

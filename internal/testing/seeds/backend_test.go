@@ -42,6 +42,9 @@ func (w *world) fillPool() {
 }
 
 func (w *world) killHead() {
+	if w.impostors {
+		return // A block that cannot be read does not differ.
+	}
 	p := w.port("dead head")
 	p.SetBackendDead(true)
 	for _, v := range w.volumes {

@@ -61,7 +61,7 @@ func TestRulesFileMustBeARegularFile(t *testing.T) {
 		t.Fatal(err)
 	}
 	for _, path := range []string{fifo, filepath.Dir(fifo), "/dev/null"} {
-		if _, err := LoadRules(path); err == nil || !strings.Contains(err.Error(), "not a regular file") {
+		if _, err := loadRules(path); err == nil || !strings.Contains(err.Error(), "not a regular file") {
 			t.Errorf("%s: got %v", path, err)
 		}
 	}

@@ -70,16 +70,8 @@ func (r Rules) first(t *initiator.Target) Rule {
 	return Rule{}
 }
 
-// LoadRules reads a regular file of at most 1 MiB. A missing file is an error, where srp_daemon would
+// readRules reads a regular file of at most 1 MiB. A missing file is an error, where srp_daemon would
 // allow everything: a mistyped path should not log in to the whole subnet.
-func LoadRules(path string) (Rules, error) {
-	data, err := readRules(path)
-	if err != nil {
-		return nil, err
-	}
-	return parseRulesFile(path, data)
-}
-
 func readRules(path string) ([]byte, error) {
 	data, err := readRegular(path, maxRulesBytes)
 	if err != nil {

@@ -120,16 +120,16 @@ func TestRuleErrorsNameTheLine(t *testing.T) {
 
 func TestLoadRules(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "srp_daemon.conf")
-	if _, err := LoadRules(path); !errors.Is(err, fs.ErrNotExist) {
+	if _, err := loadRules(path); !errors.Is(err, fs.ErrNotExist) {
 		t.Errorf("missing file: %v", err)
 	}
-	if _, err := LoadRules(writeTestFile(t, t.TempDir(), "long", make([]byte, maxRulesBytes+1))); err == nil || !strings.Contains(err.Error(), "1 MiB") {
+	if _, err := loadRules(writeTestFile(t, t.TempDir(), "long", make([]byte, maxRulesBytes+1))); err == nil || !strings.Contains(err.Error(), "1 MiB") {
 		t.Errorf("endless file: %v", err)
 	}
 	if err := os.WriteFile(path, []byte(sampleRules), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	rules, err := LoadRules(path)
+	rules, err := loadRules(path)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -159,4 +159,12 @@ func FuzzParseRules(f *testing.F) {
 			t.Fatalf("a last newline changed the result: %v", err)
 		}
 	})
+}
+
+func loadRules(path string) (Rules, error) {
+	data, err := readRules(path)
+	if err != nil {
+		return nil, err
+	}
+	return parseRulesFile(path, data)
 }

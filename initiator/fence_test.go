@@ -207,3 +207,21 @@ func TestResetOfAStrangerIsNoFence(t *testing.T) {
 	b.target.Unstick()
 	b.succeed(2*time.Second, old)
 }
+
+// On LIO a write can arrive during another host's reset, and so be older than its notice and still run.
+func TestAWriteThatOutlivesAPeersResetIsFenced(t *testing.T) {
+	b := loggedIn(t, setup{})
+	b.fault = func(c sim.Command) sim.Fault {
+		if c.Op == sim.OpAbortTask {
+			return sim.Fault{Status: sim.StatusBusy}
+		}
+		return sim.Fault{Stuck: c.Op.IsWrite() && b.count(c.Op) == 1}
+	}
+	old := b.write(0, 512, 1)
+	b.Run(10 * ms)
+	b.lun.Attention(sim.SenseReset)
+	b.held(3*time.Second, old)
+	b.target.Unstick()
+	b.succeed(5*time.Second, old)
+	equal(t, "resets", b.lun.Resets, 1)
+}

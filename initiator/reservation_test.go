@@ -141,7 +141,7 @@ func TestARegisterThatFailsLateIsTakenBack(t *testing.T) {
 	var o outcome
 	b.disk.Register(ourKey, o.hear)
 	b.within(time.Second, "the call ends", func() bool { return o.ended })
-	mentions(t, fmt.Sprint(o.err), "2/08/00")
+	mentions(t, fmt.Sprint(o.err), "4/44/00")
 	b.ok(b.write(0, 4*kib, 1))
 	b.Run(2 * time.Second)
 	b.wantPorts(0)
@@ -338,7 +338,10 @@ func TestATargetWithNoFolderForKeysTakesThemWithoutAPTPL(t *testing.T) {
 	b.wantPorts(2)
 	equal(t, "warnings", b.logged("will not outlast its restart"), 1)
 	b.takeOver(b.disk.Leftovers(), func() {})
-	b.succeed(5*time.Second, b.write(0, 4*kib, 1))
+	b.Run(time.Second)
+	b.ok(b.write(0, 4*kib, 1))
+	b.ask(nil, b.disk.Unregister)
+	b.wantPorts(0)
 }
 
 func TestANewPathDoesNotUndoAPreemption(t *testing.T) {

@@ -217,7 +217,7 @@ func (ch *Channel) Fail(err error) {
 func (ch *Channel) dead() {
 	for s := ch.sent.RemoveHead(); s != nil; s = ch.sent.RemoveHead() {
 		t := ch.retire(s)
-		t.owner.Unanswered(ch, t.beforeReset && t.abortRefused)
+		t.owner.Unanswered(ch, t.endedByReset && t.abortRefused)
 	}
 	for _, b := range ch.quarantined {
 		b.EndQuarantine()
@@ -288,7 +288,7 @@ func (ch *Channel) receive(iu []byte) {
 				ch.movedAt = ch.heardAt
 			}
 			if m.Status == byte(scsi.CheckCondition) && scsi.ParseSense(m.Sense).Reset() {
-				ch.resetReported(t)
+				ch.resetReported(t, scsi.ParseSense(m.Sense))
 			}
 			t.owner.Answered(ch, m)
 		}

@@ -18,6 +18,9 @@ import (
 // before its abort and after.
 const afterReset = 300 * time.Millisecond
 
+// scstReset is the unit attention that follows a LUN RESET on SCST.
+const scstReset scsi.Code = 0x2900
+
 // Escalate is the Overdue of a command. A unit aborts one command at a time, so that a stuck LUN
 // cannot take every credit.
 func (ch *Channel) Escalate(t *Task) {
@@ -25,7 +28,7 @@ func (ch *Channel) Escalate(t *Task) {
 	case t.abortRefused:
 		// After a reset that the target has reported, a task that it does not know has ended.
 		ch.sent.Remove(t.send)
-		ch.abandon(t.send, t.beforeReset)
+		ch.abandon(t.send, t.endedByReset)
 	case u.stage != idle:
 	case ch.room(management) == 0:
 		ch.Fail(fmt.Errorf("a command to LUN %v timed out, with no credit left to abort it", scsi.SwapLUN(uint64(u.lun))))
@@ -152,11 +155,13 @@ func (ch *Channel) AbandonBefore(reset *Task) {
 }
 
 // resetReported shortens the wait for commands older than the one that met the unit attention.
-// SCST's reset drops the queued commands of other hosts with no answer.
-func (ch *Channel) resetReported(by *Task) {
+// SCST's reset drops the queued commands of other hosts with no answer. It also holds new commands until it
+// has ended, so none that is older than its notice still runs. Other targets run those, and their notice differs.
+func (ch *Channel) resetReported(by *Task, sense scsi.Sense) {
 	for _, s := range ch.sent.AppendTo(nil) {
 		if t := s.Request; t.unit != nil && t.lun == by.lun && t.tag < by.tag && t.kind != managing {
 			t.beforeReset, t.deadline = true, min(t.deadline, ch.now()+afterReset)
+			t.endedByReset = t.endedByReset || sense.Code == scstReset
 		}
 	}
 }

@@ -34,6 +34,7 @@ type Task struct {
 
 	abortRefused bool
 	beforeReset  bool
+	endedByReset bool
 }
 
 // Tag names the latest send. Later ones have higher tags.

@@ -72,6 +72,6 @@ func (p *Path) activate() {
 			p.Logf(env.Warn, "SET TARGET PORT GROUPS failed for LUN %v: %v", p.LUN, r)
 			p.activation.yielded = r.Definite()
 		}
-		p.InspectSoon()
+		p.inspect(inspect.Thorough)
 	})
 }

@@ -122,11 +122,13 @@ func (x *transaction) send(out scsi.ReserveOut, then func(scsi.Result)) {
 		case out.Persist && result.Action() == scsi.Unsupported:
 			out.Persist, x.host.volatile = false, true
 			x.send(out, then)
-		case out.Persist && result.Sense.CannotStoreKeys():
-			// It may have taken effect, so the next step begins anew.
-			x.host.volatile = true
-			x.host.g.Logf(env.Warn, "the target cannot store keys, so they will not outlast its restart; on LIO, make the folder pr under its dbroot")
-			x.end()
+		case out.Action == scsi.Register && result.Sense.CannotStoreKeys():
+			// LIO says so after the REGISTER has taken effect, with APTPL or without.
+			if out.Persist {
+				x.host.volatile = true
+				x.host.g.Logf(env.Warn, "the target cannot store keys, so they will not outlast its restart; on LIO, make the folder pr under its dbroot")
+			}
+			then(scsi.Result{Status: scsi.Good})
 		default:
 			then(result)
 		}

@@ -77,5 +77,5 @@ func (s Sense) Preempted() bool {
 	return s.Key == UnitAttention && (s.Code == 0x2a03 || s.Code == 0x2a05)
 }
 
-// CannotStoreKeys reports whether it is LIO's answer to APTPL when it has no folder for the keys.
+// CannotStoreKeys reports whether it is LIO's answer to a REGISTER when it has no folder for the keys.
 func (s Sense) CannotStoreKeys() bool { return s.Key == NotReady && s.Code == 0x0800 }

@@ -48,7 +48,8 @@ func (w *world) readAndFlush(v *volume) {
 				w.clock.RunUntil(time.Second, w.broken)
 			}
 			w.acknowledge(w.active, v)
-			c.begin(op, first, min(v.longest, len(v.blocks)-first), false)
+			// A long read by a slow path can itself outlast a short hold.
+			c.begin(op, first, max(min(v.longest, len(v.blocks)-first)>>(tries/10), 1), false)
 			w.await("the last requests end", func() bool { return w.busy == 0 })
 		}
 	}

@@ -42,9 +42,9 @@ type registrant struct {
 type Reservations struct {
 	// NoPersist refuses APTPL.
 	NoPersist bool
-	// NoFolder fails a REGISTER with APTPL after it has taken effect, as LIO does without its folder for keys.
+	// NoFolder fails each REGISTER after it has taken effect, as LIO does without its folder for keys.
 	NoFolder bool
-	// CannotStore does so for every REGISTER.
+	// CannotStore does so with an error that does not show it.
 	CannotStore bool
 
 	registrants []*registrant
@@ -179,8 +179,11 @@ func (k *task) reserveOut() (Status, Sense) {
 	if action != ActionReserve && action != ActionRelease {
 		r.generation++
 	}
-	if action == ActionRegister && (r.CannotStore || r.NoFolder && r.persist) {
+	switch {
+	case action == ActionRegister && r.NoFolder:
 		return StatusCheck, SenseBackendFailed
+	case action == ActionRegister && r.CannotStore:
+		return StatusCheck, SenseHardwareError
 	}
 	return StatusGood, Sense{}
 }

@@ -25,7 +25,7 @@ log_level = "debug"
 name = "array"
 paths = [
   "` + specByIP + `",
-  "` + specNative + `,ch_count=2",
+  "` + specNative + `,comp_vector=2",
 ]
 hold = "forever"
 command_timeout = "1min"
@@ -80,7 +80,7 @@ func TestEveryKey(t *testing.T) {
 			}, ExportSocket, 0}},
 			{"plain", []initiator.Target{mustTarget(t, "id_ext=1,ioc_guid=1,dest=192.0.2.2:1")}, defaults},
 		},
-		Notes: []string{"f:11: ch_count is ignored: srpd uses one channel for each path"},
+		Notes: []string{"f:11: comp_vector is ignored: one thread serves every channel"},
 	}
 	for name, file := range map[string]string{
 		"plain":            wholeFile,

@@ -40,7 +40,7 @@ func checkSampleRules(t *testing.T, rules Rules) {
 		{"one key of two matches", ruleTarget(2, 1, 0xffff), false, nil},
 		{"limited membership differs", ruleTarget(2, 1, 0x0001), false, nil},
 		{"options", ruleTarget(2, 1, 0x8001), true, func(t *initiator.Target) {
-			t.QueueSize, t.MaxTransferBytes, t.Address.RetryCount = 128, 16<<20, 2
+			t.QueueSize, t.MaxTransferBytes, t.Address.RetryCount, t.Channels = 128, 16<<20, 2, 4
 		}},
 	} {
 		want := c.target

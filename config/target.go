@@ -224,6 +224,7 @@ func FormatTarget(t initiator.Target) string {
 		}
 	}
 	limit("max_it_iu_size", t.MaxIUBytes)
+	limit("ch_count", t.Channels)
 	limit("queue_size", t.QueueSize)
 	limit("max_cmd_per_lun", t.MaxPerLUN)
 	limit("max_sect", t.MaxTransferBytes/sectorBytes)

@@ -87,9 +87,11 @@ func setTargetKey(t *initiator.Target, key, value string) (note string, err erro
 	case "cmd_sg_entries", "sg_tablesize", "allow_ext_sg":
 		_, err = parseCount(value, 0, math.MaxInt32)
 		note = key + " is ignored: srpd lays out its own buffers"
-	case "ch_count", "comp_vector":
+	case "ch_count":
+		t.Channels, err = parseCount(value, 0, math.MaxInt32)
+	case "comp_vector":
 		_, err = parseCount(value, 0, math.MaxInt32)
-		note = key + " is ignored: srpd uses one channel for each path"
+		note = key + " is ignored: one thread serves every channel"
 	default:
 		return "", unknownTargetKey(key)
 	}

@@ -34,7 +34,7 @@ var targetSpellings = []struct{ name, in, want, note string }{
 	{"limits", specByIP + ",tl_retry_count=2,max_cmd_per_lun=031", specByIP + ",max_cmd_per_lun=31,tl_retry_count=2", ""},
 	{"repeated limit", specByIP + ",queue_size=8,queue_size=0x10", specByIP + ",queue_size=16", `queue_size is given twice: "8" is ignored`},
 	{"tiny transfers", specByIP + ",max_sect=1", specByIP + ",max_sect=8", "max_sect is raised"},
-	{"channels", specByIP + ",ch_count=4", specByIP, "ch_count is ignored"},
+	{"channels", specByIP + ",ch_count=4,comp_vector=1", specByIP + ",ch_count=4", "comp_vector is ignored"},
 	{"vector", specByIP + ",comp_vector=0", specByIP, "comp_vector is ignored"},
 	{"entries", specByIP + ",cmd_sg_entries=255", specByIP, "cmd_sg_entries is ignored"},
 	{"table", specByIP + ",sg_tablesize=2048", specByIP, "sg_tablesize is ignored"},

@@ -147,7 +147,7 @@ func (in *Initiator) Close(done func()) {
 	}
 	for _, s := range in.set.All() {
 		in.sessions[s].Close(one)
-		if ch := s.Channel(); ch != nil {
+		if ch := s.Channels(); ch != nil {
 			ch.Fail(nil)
 		}
 	}

@@ -87,7 +87,7 @@ func TestStuckLUN0CostsTheOthersNothing(t *testing.T) {
 				b.succeed(10*ms, start(other, initiator.OpWrite, 0, 512, 1, false))
 			}
 			b.addDisk(2, sim.LUNConfig{SizeBytes: mib})
-			equal(t, "logins", b.port(0).Logins, 2)
+			equal(t, "reconnects", b.sessions[0].Status().Reconnects, 1)
 			b.target.Unstick()
 			b.succeed(2*time.Second, w)
 		})

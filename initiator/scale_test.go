@@ -30,7 +30,7 @@ func TestMappingOneLUNBeside256IsCheapAndPausesNothing(t *testing.T) {
 	if n := len(b.seen); n > 8*len(disks) {
 		t.Errorf("%d commands for %d writes", n, len(disks))
 	}
-	equal(t, "logins", b.port(0).Logins, 1)
+	equal(t, "reconnects", b.sessions[0].Status().Reconnects, 0)
 }
 
 func TestLUNThatReturnsIsUsedWithin2SecondsBeside256(t *testing.T) {

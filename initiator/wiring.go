@@ -56,7 +56,7 @@ func (w wiring) Overwriting(start, end int64, data bool) {
 
 func (w wiring) FreeQuarantine(memory *buffers.Account) {
 	for _, s := range w.d.in.set.All() {
-		if s.Up() && s.Channel().Quarantines(memory) {
+		if s.Up() && s.Channels().Quarantines(memory) {
 			s.Renew()
 		}
 	}

@@ -1,4 +1,4 @@
-// Package channel is one SRP connection: its login, credits, tasks, probes and task management.
+// Package channel is the SRP connections of a session: their login, credits, tasks, probes and task management.
 // It knows a LUN only as a Unit, and nothing of disks. A channel is thrown away at its first fault.
 package channel
 
@@ -43,7 +43,7 @@ type Timeouts struct {
 // Management is how long each rung of error recovery may take.
 func (t Timeouts) Management() time.Duration { return t.Command / 6 }
 
-// A Session is what a channel needs of its owner, and what it tells it.
+// A Session is what a group needs of its owner, and what it tells it.
 type Session interface {
 	Timeouts() Timeouts
 	// ProbeLUN names a LUN that is likely to answer.
@@ -53,14 +53,14 @@ type Session interface {
 	Routed(local transport.Endpoint)
 	LoggedIn(took time.Duration)
 	LoginFailed(err error)
-	// Lost runs the moment that a channel which was up fails. err is nil if that was asked for.
+	// Lost runs the moment that a group which was up fails. err is nil if that was asked for.
 	Lost(age time.Duration, err error)
-	// Dead runs when the queue pair is gone, and every task has come back.
+	// Dead runs when every queue pair is gone, and every task has come back.
 	Dead()
 	AsyncEvent(lun descriptors.LUN, sense scsi.Sense)
 }
 
-// Config describes a channel.
+// Config describes each channel of a group.
 type Config struct {
 	Sched   reactor.Scheduler
 	Session Session
@@ -81,6 +81,7 @@ const (
 
 // A Channel is one connection: its credits, its descriptors and what is in flight on it.
 type Channel struct {
+	group   *Group
 	config  Config
 	session Session
 	conn    transport.Conn
@@ -90,13 +91,16 @@ type Channel struct {
 	sent    descriptors.List[*Task]
 
 	state          state
-	since          time.Duration // When it was dialled, and then when it came up.
+	since          time.Duration   // When it was dialled, and then when it came up.
+	upAfter        descriptors.Tag // The last that any channel had sent by then.
+	local          transport.Endpoint
 	immediateBytes int
 
-	credits     int
-	mostCredits int // The most that the target has shown it will give.
-	inFlight    int
-	maxInFlight int
+	credits      int
+	mostCredits  int // The most that the target has shown it will give.
+	inFlight     int
+	maxInFlight  int
+	exposedBytes int64 // Of the tasks in flight.
 
 	batch   []*send // Built in this turn, and not yet posted.
 	post    step.Step
@@ -120,15 +124,16 @@ type reply struct {
 	tag descriptors.Tag
 }
 
-// Dial starts a login. It sets the depths of req.
-func Dial(dialer transport.Dialer, req transport.DialRequest, config Config) *Channel {
-	ch := &Channel{config: config, session: config.Session, since: config.Sched.Now(), maxInFlight: maxCommands}
+// dial starts a login. It sets the depths of req.
+func dial(g *Group, req transport.DialRequest) *Channel {
+	config := g.config
+	ch := &Channel{group: g, config: config, session: config.Session, since: config.Sched.Now(), maxInFlight: maxCommands}
 	if n := config.QueueSize; n > 0 {
 		ch.maxInFlight = min(n, maxCommands)
 	}
 	ch.post.Bind(config.Sched, ch.postBatch)
 	req.SendDepth, req.RecvDepth = sendDepth, ch.maxInFlight+spareDescriptors
-	ch.conn = dialer.Dial(req, ch)
+	ch.conn = g.dialer.Dial(req, ch)
 	ch.queues = descriptors.NewConnection(ch.conn, sendDepth)
 	return ch
 }
@@ -137,12 +142,6 @@ func (ch *Channel) now() time.Duration { return ch.config.Sched.Now() }
 
 // Up reports whether the channel is logged in.
 func (ch *Channel) Up() bool { return ch.state == up }
-
-// Credits is how many more commands the target would take.
-func (ch *Channel) Credits() int { return ch.credits }
-
-// InFlight counts the tasks that await a response.
-func (ch *Channel) InFlight() int { return ch.inFlight }
 
 // Register implements buffers.Registrar.
 func (ch *Channel) Register(mem []byte) (transport.Region, error) {
@@ -158,8 +157,14 @@ func (ch *Channel) Deregister(r transport.Region) {
 
 // Connected implements transport.Handler.
 func (ch *Channel) Connected(local transport.Endpoint, privateData []byte) {
-	ch.session.Routed(local)
+	first := ch.group.first
+	ch.local = local
 	granted, err := srp.ParseLoginResponse(privateData)
+	if ch == first {
+		ch.session.Routed(local)
+	} else if local.GID != first.local.GID {
+		err = errors.New("the route has moved to another local port") // So the initiator's name differs.
+	}
 	if err != nil {
 		ch.Fail(err)
 		return
@@ -180,39 +185,44 @@ func (ch *Channel) Connected(local transport.Endpoint, privateData []byte) {
 		return
 	}
 	now, dialled := ch.now(), ch.since
-	ch.state, ch.since = up, now
+	ch.state, ch.since, ch.upAfter = up, now, *ch.config.LastTag
 	ch.heardAt, ch.answeredAt, ch.movedAt = now, now, now
 	ch.addCredits(granted.Credits)
-	ch.session.LoggedIn(now - dialled)
+	if ch == first {
+		ch.session.LoggedIn(now - dialled)
+	}
 }
 
 // Failed implements transport.Handler.
 func (ch *Channel) Failed(local transport.Endpoint, err error) {
-	if local != (transport.Endpoint{}) {
+	if local != (transport.Endpoint{}) && ch == ch.group.first {
 		ch.session.Routed(local)
 	}
 	ch.Fail(err)
 }
 
-// Fail ends the channel; err is nil if that was asked for. Tasks stay where they are until the
-// queue pair is dead, because until then their memory is the target's.
+// Fail ends the channel's group, unless this is a further channel that never came up.
 func (ch *Channel) Fail(err error) {
-	if ch.state == failed {
-		return
+	switch {
+	case ch.state == failed:
+	case ch.Up() || ch == ch.group.first:
+		ch.group.Fail(err)
+	default:
+		ch.stop()
+		ch.close()
 	}
-	wasUp := ch.Up()
+}
+
+// stop leaves tasks where they are until the queue pair is dead, because until then their memory is the target's.
+func (ch *Channel) stop() {
 	ch.state = failed
 	for _, s := range ch.batch {
 		ch.sent.Add(s)
 	}
 	ch.batch = nil
-	if wasUp {
-		ch.session.Lost(ch.now()-ch.since, err)
-	} else if err != nil {
-		ch.session.LoginFailed(err)
-	}
-	ch.queues.Close(ch.dead)
 }
+
+func (ch *Channel) close() { ch.queues.Close(ch.dead) }
 
 func (ch *Channel) dead() {
 	for s := ch.sent.RemoveHead(); s != nil; s = ch.sent.RemoveHead() {
@@ -226,7 +236,7 @@ func (ch *Channel) dead() {
 	ch.ring.Destroy()
 	ch.sends.Destroy()
 	ch.freeScratch()
-	ch.session.Dead()
+	ch.group.channelDead(ch)
 }
 
 // postBatch sends everything that this turn has built, in one call.
@@ -246,7 +256,8 @@ func (ch *Channel) postBatch() {
 
 // Completed implements transport.Handler.
 func (ch *Channel) Completed(done []transport.Completion) {
-	ch.heardAt, ch.unackedAt = ch.now(), 0
+	ch.heardAt = ch.now()
+	ch.group.first.heardAt, ch.group.first.unackedAt = ch.heardAt, 0
 	ch.wakeStarved()
 	for _, c := range done {
 		if c.Opcode == transport.OpRecv {
@@ -280,7 +291,7 @@ func (ch *Channel) receive(iu []byte) {
 	ch.addCredits(m.Credits)
 	switch m.Kind {
 	case srp.Response:
-		ch.answeredAt = ch.heardAt
+		ch.group.first.answeredAt = ch.heardAt
 		ch.confirm(m.Tag)
 		if s := ch.sent.FindByTag(m.Tag); s != nil {
 			t := ch.retire(s)
@@ -290,7 +301,12 @@ func (ch *Channel) receive(iu []byte) {
 			if m.Status == byte(scsi.CheckCondition) && scsi.ParseSense(m.Sense).Reset() {
 				ch.resetReported(t, scsi.ParseSense(m.Sense))
 			}
+			// Its owner may send t again at once.
+			u, clean := t.unit, t.attends && m.Status == byte(scsi.Good) && !m.HasCode
 			t.owner.Answered(ch, m)
+			if clean && ch.Up() {
+				ch.group.rehome(u, m.Tag)
+			}
 		}
 	case srp.Logout:
 		ch.Fail(fmt.Errorf("%w: %s", ErrLoggedOut, srp.LogoutReason(m.Reason)))

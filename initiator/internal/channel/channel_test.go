@@ -16,7 +16,7 @@ func TestAnUnansweredQueryIsAbortedAndAskedAgainOnALiveConnection(t *testing.T) 
 	p := r.Group.Paths[0]
 	r.Fault = func(c simtarget.Command) simtarget.Fault { return simtarget.Fault{Drop: len(r.Seen) == 1} }
 	status := scsi.TaskAborted
-	p.Session.Channel().Ask(p.Unit, scsi.ReadKeys(8), 8, func(_ []byte, result scsi.Result) { status = result.Status })
+	p.Channel().Ask(p.Unit, scsi.ReadKeys(8), 8, func(_ []byte, result scsi.Result) { status = result.Status })
 	r.Run(7 * time.Second)
 	if aborts := r.Count(parttest.Is(simtarget.OpAbortTask)); status != scsi.Good || aborts != 1 || r.Target.Port(0).Logins != 1 {
 		t.Errorf("status %v after %d aborts and %d logins", status, aborts, r.Target.Port(0).Logins)
@@ -27,7 +27,7 @@ func TestMoreQueriesThanCreditsAllEndAndNoTagIsUsedTwice(t *testing.T) {
 	r := parttest.New(t, 1, policy.Settings{})
 	p, answered := r.Group.Paths[0], 0
 	for range 1000 {
-		p.Session.Channel().Ask(p.Unit, scsi.TestUnitReady(), 0, func(_ []byte, result scsi.Result) {
+		p.Channel().Ask(p.Unit, scsi.TestUnitReady(), 0, func(_ []byte, result scsi.Result) {
 			if result.Status == scsi.Good {
 				answered++
 			}

@@ -1,5 +1,13 @@
 package channel
 
+const (
+	// maxExposedBytes bounds the data of a channel's commands. Linux's target needs a place in its send queue
+	// for every few pages, and drops a response when that is full. ib_srp's defaults allow 31 MiB.
+	maxExposedBytes = 24 << 20
+	// unitExposedBytes is every LUN's due, whatever a stuck one holds.
+	unitExposedBytes = 1 << 20
+)
+
 // A class is a kind of task, by its claim on the last credits.
 type class uint8
 
@@ -50,8 +58,13 @@ func (ch *Channel) addCredits(delta int32) {
 	ch.mostCredits = max(ch.mostCredits, ch.credits)
 }
 
-// Room says how many more commands could be sent now.
-func (ch *Channel) Room() int { return ch.room(ordinary) }
+// Room says how many more commands could be sent to a unit now.
+func (ch *Channel) Room(u *Unit) int {
+	if ch.exposedBytes >= maxExposedBytes && u.exposedBytes >= unitExposedBytes {
+		return 0
+	}
+	return ch.room(ordinary)
+}
 
 // AwaitRoom has the unit woken when there may be more.
 func (ch *Channel) AwaitRoom(u *Unit) {

@@ -22,8 +22,8 @@ const (
 )
 
 type liveness struct {
-	heardAt    time.Duration // Any completion.
-	answeredAt time.Duration // Any response.
+	heardAt    time.Duration // Any completion; for the first of a group, on any channel.
+	answeredAt time.Duration // Any response, likewise.
 	unackedAt  time.Duration // When a probe left, if nothing has been heard since.
 	movedAt    time.Duration // When a command was last answered, or there was room for one.
 	probes     int
@@ -31,24 +31,24 @@ type liveness struct {
 	scratch    []*send
 }
 
-// Watch enforces every deadline. Call it at each tick.
-func (ch *Channel) Watch(now time.Duration) {
-	timeouts := ch.session.Timeouts()
-	half := timeouts.Path / 2
+func (ch *Channel) watchWire(now time.Duration) {
+	half := ch.session.Timeouts().Path / 2
 	switch {
 	case ch.unackedAt != 0:
 		if now-ch.unackedAt >= half {
 			ch.Fail(fmt.Errorf("the path was silent for %v", (now - ch.heardAt).Round(100*time.Millisecond)))
-			return
 		}
 	// While the target takes probes without answering, space them out to make the credits last.
 	case now-ch.heardAt >= half<<max(ch.probes-1, 0) && ch.probes < maxProbes && ch.room(probing) > 0:
 		ch.probe(now)
 	}
+}
+
+func (ch *Channel) watchTasks(now time.Duration) {
 	if ch.room(ordinary) > 0 {
 		ch.movedAt = now
 	}
-	if ch.inFlight == ch.probes && ch.Choked() || now-ch.movedAt >= chokedTimeouts*timeouts.Command {
+	if ch.inFlight == ch.probes && ch.Choked() || now-ch.movedAt >= chokedTimeouts*ch.session.Timeouts().Command {
 		ch.Fail(errors.New("the target gives no credits"))
 		return
 	}
@@ -78,9 +78,6 @@ func (ch *Channel) probe(now time.Duration) {
 	cdb := scsi.Inquiry(0)
 	ch.beginCommand(&p.Task, p, nil, asking, &cdb, ch.session.Timeouts().Command)
 }
-
-// RoundTrip is how long the latest probe or list of LUNs took. An idle channel sends a probe every half path timeout.
-func (ch *Channel) RoundTrip() time.Duration { return ch.roundTrip }
 
 func (p *probe) Answered(ch *Channel, _ *srp.Message) {
 	ch.probes, ch.roundTrip = ch.probes-1, ch.now()-p.sentAt

@@ -32,6 +32,7 @@ type Task struct {
 	sentAt   time.Duration
 	deadline time.Duration
 
+	attends      bool // The target answers it with a unit attention, if there is one.
 	abortRefused bool
 	beforeReset  bool
 	endedByReset bool
@@ -93,6 +94,8 @@ func (ch *Channel) Send(t *Task, o Owner, u *Unit, c *Command) error {
 	if err == nil {
 		srp.PutDirect(ch.beginCommand(t, o, u, kind, &c.CDB, c.Timeout), c.Out, addr, key, int(c.Data.Len()))
 		t.exposed = c.Data
+		ch.exposedBytes += c.Data.Len()
+		u.exposedBytes += c.Data.Len()
 	}
 	return err
 }
@@ -100,6 +103,7 @@ func (ch *Channel) Send(t *Task, o Owner, u *Unit, c *Command) error {
 func (ch *Channel) beginCommand(t *Task, o Owner, u *Unit, k kind, cdb *scsi.CDB, timeout time.Duration) []byte {
 	iu := ch.begin(t, o, u, k, timeout)
 	srp.PutCommand(iu, t.tag, t.lun, cdb)
+	t.attends = k != asking || *cdb == scsi.TestUnitReady()
 	return iu
 }
 
@@ -132,6 +136,8 @@ func (ch *Channel) retire(s *send) *Task {
 	ch.inFlight--
 	if u := t.unit; u != nil {
 		u.inFlight--
+		ch.exposedBytes -= t.exposed.Len()
+		u.exposedBytes -= t.exposed.Len()
 		u.owner.Wake()
 	}
 	return t
@@ -188,11 +194,6 @@ func (ch *Channel) Oldest(u *Unit) time.Duration {
 func (ch *Channel) Quarantine(b buffers.Buffer) {
 	b.Quarantine()
 	ch.quarantined = append(ch.quarantined, b)
-}
-
-// Quarantines reports whether the channel holds a buffer of the account.
-func (ch *Channel) Quarantines(a *buffers.Account) bool {
-	return slices.ContainsFunc(ch.quarantined, func(b buffers.Buffer) bool { return b.Account() == a })
 }
 
 // Result reads a command's outcome. A response code means that the target did not like the IU.

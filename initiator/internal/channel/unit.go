@@ -36,11 +36,13 @@ const (
 
 // A Unit is one LUN, as the successive channels of a session see it.
 type Unit struct {
-	owner    UnitOwner
-	lun      descriptors.LUN
-	inFlight int
-	starved  bool
-	paused   bool
+	owner        UnitOwner
+	lun          descriptors.LUN
+	channel      *Channel // If it has left the first of its group.
+	inFlight     int
+	exposedBytes int64
+	starved      bool
+	paused       bool
 
 	stage stage
 	abort *abort // The one that is awaited.
@@ -69,4 +71,6 @@ func (u *Unit) Stalled() bool { return u.stage == stalled }
 func (u *Unit) HoldsWrites() bool { return len(u.running) > 0 }
 
 // ChannelLost forgets what belonged to the last channel.
-func (u *Unit) ChannelLost() { u.starved, u.stage, u.abort, u.running = false, idle, nil, nil }
+func (u *Unit) ChannelLost() {
+	u.channel, u.starved, u.stage, u.abort, u.running = nil, false, idle, nil, nil
+}

@@ -194,7 +194,7 @@ func (s *Store) endFlush() {
 	case f.state != flushAnswered:
 	case s.kept.suspect || p.Group() != s.g || !s.Linked(p) || p.ModeInDoubt() || p.Voided(tag):
 		s.voidFlush()
-	case p.Session.Channel().AnsweredBefore(p.Unit, tag):
+	case p.Channel().AnsweredBefore(p.Unit, tag):
 		// The log goes first: a replay after a kill must not land on a write that has been answered.
 		s.record.Log.Forget(f.covers.entries)
 		s.record.SetUntracked(f.next.untracked)

@@ -171,7 +171,7 @@ func (g *Group) Pick(match func(*Path) bool) *Path {
 	for i := range g.Paths {
 		p := g.Paths[(g.turn+i)%len(g.Paths)]
 		if match(p) && p.Rank() == first.Rank() &&
-			(best == nil || p.Session.Channel().InFlight() < best.Session.Channel().InFlight()) && p.TakesCommand() {
+			(best == nil || p.Session.Channels().InFlight() < best.Session.Channels().InFlight()) && p.TakesCommand() {
 			best = p
 		}
 	}

@@ -53,7 +53,7 @@ func (i inspected) Distrust()                                  { i.p.distrust() 
 func (i inspected) Inspected(v *inspect.Inspection, err error) { i.p.endInspection(v, err) }
 
 func (i inspected) Ask(cdb scsi.CDB, length int, done func([]byte, scsi.Result)) {
-	i.p.Session.Channel().Ask(i.p.Unit, cdb, length, done)
+	i.p.Channel().Ask(i.p.Unit, cdb, length, done)
 }
 
 // Info is from the latest thorough inspection that ended well. The caller must not change it.

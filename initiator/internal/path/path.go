@@ -80,6 +80,9 @@ func newPath(t *Table, lun env.LUN) *Path {
 	return p
 }
 
+// Channel carries the path's tasks. It may be used while the session is up.
+func (p *Path) Channel() *channel.Channel { return p.Session.Channels().For(p.Unit) }
+
 // Table holds the paths of its session.
 func (p *Path) Table() *Table { return p.table }
 
@@ -141,8 +144,8 @@ func (p *Path) TakesCommand() bool {
 	if p.env.Now() < p.Traffic.PausedUntil {
 		return false
 	}
-	ch, commands := p.Session.Channel(), p.Traffic.Commands
-	room := ch.Room()
+	ch, commands := p.Channel(), p.Traffic.Commands
+	room := ch.Room(p.Unit)
 	if p.table.Len() > 1 && commands > 0 {
 		// Cap a LUN at half the free credits, so that a stalled one cannot starve the others.
 		room -= commands - 1

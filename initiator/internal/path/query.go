@@ -15,7 +15,7 @@ const MaxAttentions = 16
 
 // Query asks the LUN something outside an inspection, and starts one if the answer calls for it.
 func (p *Path) Query(cdb scsi.CDB, length int, done func([]byte, scsi.Result)) {
-	p.Session.Channel().Ask(p.Unit, cdb, length, func(data []byte, r scsi.Result) {
+	p.Channel().Ask(p.Unit, cdb, length, func(data []byte, r scsi.Result) {
 		p.react(r)
 		done(data, r)
 	})
@@ -23,7 +23,7 @@ func (p *Path) Query(cdb scsi.CDB, length int, done func([]byte, scsi.Result)) {
 
 // Tell is Query for a command with data. It is sent once at most, and only if it is still wanted.
 func (p *Path) Tell(cdb scsi.CDB, data []byte, wanted func() bool, done func(scsi.Result)) {
-	p.Session.Channel().Tell(p.Unit, cdb, data, wanted, func(r scsi.Result) {
+	p.Channel().Tell(p.Unit, cdb, data, wanted, func(r scsi.Result) {
 		p.react(r)
 		done(r)
 	})
@@ -79,7 +79,7 @@ func (p *Path) HandleSense(sense scsi.Sense) {
 // MayEndConnection allows the last step of error recovery, unless it would cost a working LUN its
 // session, or lose sight of a write that is still running.
 func (p *Path) MayEndConnection() bool {
-	return (!p.table.serves(p) || p.Session.Channel().Choked()) &&
+	return (!p.table.serves(p) || p.Channel().Choked()) &&
 		(!p.table.HoldsWrites() || p.group != nil && p.group.Policy.Fence == policy.FenceNone)
 }
 
@@ -103,6 +103,6 @@ func (e unitEvents) Aborting() {
 
 func (e unitEvents) Stalled() {
 	if e.MayEndConnection() {
-		e.Session.Channel().Fail(fmt.Errorf("a command to LUN %v timed out and could not be aborted", e.LUN))
+		e.Channel().Fail(fmt.Errorf("a command to LUN %v timed out and could not be aborted", e.LUN))
 	}
 }

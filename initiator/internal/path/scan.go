@@ -154,7 +154,7 @@ func (t *Table) listLUNs() {
 		length = shortListBytes
 	}
 	t.listing, t.listedAt, t.due = l, l.began, l.began+scanEvery
-	t.session.Channel().Ask(l.unit, scsi.ReportLUNs(length), length, func(data []byte, r scsi.Result) {
+	t.session.Channels().For(l.unit).Ask(l.unit, scsi.ReportLUNs(length), length, func(data []byte, r scsi.Result) {
 		if t.listing == l {
 			t.listing = nil
 			t.listed(l, data, r)

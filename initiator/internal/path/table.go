@@ -49,6 +49,9 @@ func (t *Table) Paths() []*Path { return t.paths }
 // Len counts them.
 func (t *Table) Len() int { return len(t.paths) }
 
+// Vendor implements session.LUNs.
+func (t *Table) Vendor() string { return t.latest.Inquiry.Vendor }
+
 // Lookup returns nil if there is no path to the LUN.
 func (t *Table) Lookup(lun env.LUN) *Path {
 	if i, known := t.find(lun); known {
@@ -156,7 +159,7 @@ func (lun0Events) Aborting()              {}
 func (lun0Events) ResponseLost()          {}
 
 func (e lun0Events) Stalled() {
-	if (!e.t.serves(nil) || e.t.session.Channel().Choked()) && !e.t.HoldsWrites() {
-		e.t.session.Channel().Fail(errors.New("the target did not answer REPORT LUNS"))
+	if (!e.t.serves(nil) || e.t.session.Channels().For(e.t.lun0).Choked()) && !e.t.HoldsWrites() {
+		e.t.session.Channels().Fail(errors.New("the target did not answer REPORT LUNS"))
 	}
 }

@@ -14,6 +14,9 @@ import (
 const (
 	// starvedAfter is how long a request waits for memory that is not about to come back.
 	starvedAfter = time.Second
+	// A request of up to smallBytes goes ahead of one that has waited for overtakeAfter.
+	smallBytes    = 64 << 10
+	overtakeAfter = 100 * time.Millisecond
 	// maxQuarantinedBytes of one disk may wait for the death of a channel.
 	maxQuarantinedBytes = 32 << 20
 	// keepIdleChunk is how long a disk keeps an empty chunk, and with it the registrations.
@@ -71,10 +74,24 @@ func (q *Queue) Lend() {
 			older.Pop().ready()
 		case younger.Len() > 0 && (q.borrowReserve(younger.Front()) || q.awaitsFlush(older.Front()) && q.borrow(younger.Front())):
 			younger.Pop().ready()
-		default:
+		case !q.overtake(older) && !q.overtake(younger):
 			return
 		}
 	}
+}
+
+// overtake lends the reserve to a small request behind large ones, whose memory a slow client may hold for minutes.
+func (q *Queue) overtake(queue *deque.Deque[*Request]) bool {
+	if queue.Len() < 2 || q.g.Now()-queue.Front().began < overtakeAfter {
+		return false
+	}
+	var small *Request
+	if !queue.Any(func(r *Request) bool { small = r; return r.length <= smallBytes }) || !q.borrowReserve(small) {
+		return false
+	}
+	queue.Remove(small)
+	small.ready()
+	return true
 }
 
 func (q *Queue) awaitsFlush(r *Request) bool { return r.op != env.Read && q.store.Committing() }

@@ -106,7 +106,7 @@ func (c *Command) Send(p *path.Path) bool {
 	if p == nil {
 		return false
 	}
-	q, ch := c.q, p.Session.Channel()
+	q, ch := c.q, p.Channel()
 	if c.Op == env.Trim && !p.Trims() {
 		c.complete() // The rest was only a hint.
 		return true
@@ -144,6 +144,9 @@ func (c *Command) landed() {
 	c.q.g.Wake()
 	if c.Op.Modifies() {
 		c.q.endWriting(c)
+	}
+	if c.form == formUnmap {
+		c.paceUnmaps()
 	}
 }
 

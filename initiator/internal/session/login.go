@@ -38,6 +38,9 @@ type loginState struct {
 	timeouts int
 	waiters  []loginWaiter
 	siblings siblingState
+	// target and request are those of the latest login.
+	target  Target
+	request srp.LoginRequest
 	// unused says that the target serves this host on other ports only.
 	unused bool
 }
@@ -79,33 +82,39 @@ func (s *Session) portUnused() bool {
 }
 
 func (s *Session) dial() {
-	target, shared := s.target, s.set.Shared
-	request := srp.LoginRequest{IUBytes: s.iuBytes(), Target: target.TargetID()}
-	request.Immediate = request.IUBytes >= srp.ImmediateOffset+512
+	s.login.target, s.login.request = s.target, srp.LoginRequest{IUBytes: s.iuBytes(), Target: s.target.TargetID()}
+	s.login.request.Immediate = s.login.request.IUBytes >= srp.ImmediateOffset+512
 
-	spared := s.siblingsToSpare()
+	target, shared, spared := s.target, s.set.Shared, s.siblingsToSpare()
 	timeout := min(max(quickLogin, 3*s.login.took), patientLogin)
 	if s.logins == 0 && (s.login.timeouts == 0 || s.luns.Len() == 0) || s.login.timeouts%patientEvery == patientEvery-1 {
 		timeout = patientLogin
 	}
+	req := s.dialRequest(timeout, func(local transport.Endpoint) bool {
+		return slices.Contains(spared, target.InitiatorID(local)) || shared != nil && shared(target, local)
+	})
+	s.ch = channel.Dial(s.set.Dialer, req, channel.Config{
+		Sched: s.env.Sched, Session: channelEvents{s}, LastTag: &s.env.LastTag, Trace: &s.trace.ring, Request: s.login.request, QueueSize: target.QueueSize,
+	})
+}
 
-	s.ch = channel.Dial(s.set.Dialer, transport.DialRequest{
+// dialRequest asks for a further channel if evictsNone says so, which it may from any goroutine.
+func (s *Session) dialRequest(timeout time.Duration, evictsNone func(transport.Endpoint) bool) transport.DialRequest {
+	target, request := s.login.target, s.login.request
+	return transport.DialRequest{
 		Address: target.Address, Timeout: timeout, AckWait: s.settings.PathTimeout / 2,
 		CloseDelayed: func(err error) {
 			s.Logf(env.Warn, "the adapter will not free the connection; its disks wait until it does: %v", err)
 		},
 		PrivateData: func(local transport.Endpoint) []byte {
 			r := request
-			r.Initiator = target.InitiatorID(local)
-			r.MultiChannel = slices.Contains(spared, r.Initiator) || shared != nil && shared(target, local)
+			r.Initiator, r.MultiChannel = target.InitiatorID(local), evictsNone(local)
 			if target.Address.Native() {
 				return r.Native()
 			}
 			return r.OverIP()
 		},
-	}, channel.Config{
-		Sched: s.env.Sched, Session: channelEvents{s}, LastTag: &s.env.LastTag, Trace: &s.trace.ring, Request: request, QueueSize: target.QueueSize,
-	})
+	}
 }
 
 // loginFailed asks for less if that may help, and otherwise records the failure in words.

@@ -1,4 +1,4 @@
-// Package session keeps one target port logged in. Each login makes a channel, which is thrown away at
+// Package session keeps one target port logged in. Each login makes a group of channels, which is thrown away at
 // its first fault. The package knows nothing of LUNs but what their table tells it.
 package session
 
@@ -55,6 +55,8 @@ type LUNs interface {
 	ProbeLUN() descriptors.LUN
 
 	Len() int
+	// Vendor is that of the LUN which was inspected last.
+	Vendor() string
 	// Scanned says that every LUN on this connection has been examined, and Starting that one may be ready soon.
 	Scanned() bool
 	Starting() bool
@@ -107,8 +109,8 @@ type Session struct {
 	set      *Set
 	target   Target
 	settings policy.Settings
-	// ch is the only channel, from its dial until its queue pair is dead.
-	ch    *channel.Channel
+	// ch is there from its dial until its queue pairs are dead.
+	ch    *channel.Group
 	luns  LUNs
 	login loginState
 
@@ -148,8 +150,8 @@ func (s *Session) Settings() *policy.Settings { return &s.settings }
 // Configure replaces them.
 func (s *Session) Configure(settings policy.Settings) { s.settings = settings.WithDefaults() }
 
-// Channel may be used while the session is up.
-func (s *Session) Channel() *channel.Channel { return s.ch }
+// Channels may be used while the session is up.
+func (s *Session) Channels() *channel.Group { return s.ch }
 
 // Local is the port of the latest attempt that found a route.
 func (s *Session) Local() transport.Endpoint { return s.local }
@@ -186,7 +188,7 @@ func (s *Session) Retune(t Target) {
 	a := &s.target.Address
 	a.PKey, a.PortGUID = t.Address.PKey, t.Address.PortGUID
 	s.target.MaxIUBytes, s.target.QueueSize, s.target.Address.RetryCount = t.MaxIUBytes, t.QueueSize, t.Address.RetryCount
-	s.target.MaxPerLUN, s.target.MaxTransferBytes = t.MaxPerLUN, t.MaxTransferBytes
+	s.target.MaxPerLUN, s.target.MaxTransferBytes, s.target.Channels = t.MaxPerLUN, t.MaxTransferBytes, t.Channels
 }
 
 // SetEnabled takes the session down for maintenance, once its commands have ended, or back up.
@@ -253,6 +255,7 @@ func (s *Session) Tick() {
 	case s.ch.Up():
 		s.ch.Watch(now)
 		s.luns.Tick(now)
+		s.widen()
 	}
 	s.ReportLogin()
 }

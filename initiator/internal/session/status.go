@@ -66,7 +66,8 @@ func (s *Session) Status() Status {
 		st.Evictions = s.evictions
 	}
 	if s.Up() {
-		st.Credits, st.InFlight, st.RoundTrip = s.ch.Credits(), s.ch.InFlight(), s.ch.RoundTrip()
+		st.Credits, st.InFlight = s.ch.Load()
+		st.RoundTrip = s.ch.RoundTrip()
 	}
 	return st
 }

@@ -21,7 +21,8 @@ type Target struct {
 
 	// Optional limits; zero leaves each to the target.
 	MaxIUBytes       int // Largest information unit to ask for.
-	QueueSize        int // Commands in flight on the session.
+	Channels         int // Connections, among which the LUNs are shared out.
+	QueueSize        int // Commands in flight on each.
 	MaxPerLUN        int // Commands in flight on each LUN.
 	MaxTransferBytes int // Largest read or write command.
 }

@@ -23,7 +23,7 @@ type weather struct {
 
 func (w *world) loneEvents() []func(*world) {
 	events := []func(*world){
-		(*world).cut, (*world).disconnect, (*world).logout, (*world).silence, (*world).outage,
+		(*world).cut, (*world).cutChannel, (*world).disconnect, (*world).logout, (*world).silence, (*world).outage,
 		(*world).refuseLogins, (*world).stall, (*world).starve, (*world).attention, (*world).grow,
 		(*world).maintain, (*world).kill, (*world).kill, (*world).strandWrite, (*world).strandWrite,
 	}
@@ -146,6 +146,7 @@ func (w *world) volume(event string) *volume {
 }
 
 func (w *world) cut()        { w.port("queue pair error").Cut() }
+func (w *world) cutChannel() { w.port("error on one queue pair").CutChannel(w.rand.IntN(4)) }
 func (w *world) disconnect() { w.port("disconnect").Disconnect() }
 func (w *world) logout()     { w.port("logout").Logout(uint32(w.rand.IntN(9))) }
 

@@ -41,6 +41,7 @@ type Fabric struct {
 	luns       int
 	conns      int // Not yet destroyed.
 	dials      int
+	attempts   int
 	lastKey    uint32
 	pinned     int
 	violations []error
@@ -64,8 +65,8 @@ func (f *Fabric) Finish() error {
 // Conns counts connections that have been dialled and not yet destroyed.
 func (f *Fabric) Conns() int { return f.conns }
 
-// Dials counts attempts to connect.
-func (f *Fabric) Dials() int { return f.dials }
+// Dials counts attempts to connect, but not those that have asked for a further channel.
+func (f *Fabric) Dials() int { return f.attempts }
 
 // PinnedBytes is the size of all registered regions.
 func (f *Fabric) PinnedBytes() int { return f.pinned }

@@ -61,6 +61,7 @@ func (c *conn) resolve() {
 	if c.state != dialling {
 		return
 	}
+	c.fabric.attempts++
 	port := c.fabric.route(c.req.Address)
 	switch {
 	case c.fabric.NoDevice:
@@ -73,6 +74,9 @@ func (c *conn) resolve() {
 	c.port = port
 	port.conns = append(port.conns, c)
 	c.login.request = c.req.PrivateData(port.endpoint(c.req.Address))
+	if l, _ := c.parseLogin(); l.MultiChannel {
+		c.fabric.attempts--
+	}
 	c.kick()
 }
 

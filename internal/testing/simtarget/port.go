@@ -94,6 +94,13 @@ func (p *Port) Cut() {
 	}
 }
 
+// CutChannel does so for one of them, counting from 0 in the order of their logins, and round again.
+func (p *Port) CutChannel(i int) {
+	if open := p.channels(); len(open) > 0 {
+		open[i%len(open)].conn.cut(ErrCut)
+	}
+}
+
 // Disconnect closes the port's channels from the target's side. Their commands run on.
 func (p *Port) Disconnect() {
 	for _, ch := range p.channels() {

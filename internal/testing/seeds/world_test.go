@@ -190,7 +190,7 @@ func (w *world) build() {
 		port, spec := w.target.Port(i), pick(w, w.target.Spec, w.target.NativeSpec)(i)
 		port.Latency, port.LateAcks = time.Microsecond+w.upTo(pick(w, 50*time.Microsecond, 3*time.Millisecond)), w.oneIn(3)
 		spec.QueueSize, spec.MaxPerLUN = pick(w, 0, 2, 8, 8, 16), pick(w, 0, 0, 0, 1, 3)
-		spec.MaxTransferBytes = pick(w, 0, 0, 0, 8192)
+		spec.MaxTransferBytes, spec.Channels = pick(w, 0, 0, 0, 8192), pick(w, 0, 2, 4, 4)
 		r := &route{host: w.hosts[i%len(w.hosts)], port: port, spec: spec}
 		w.routes, r.host.routes = append(w.routes, r), append(r.host.routes, r)
 		w.note("port %d: %+v", i, spec)

@@ -305,7 +305,7 @@ func (ch *Channel) receive(iu []byte) {
 			u, clean := t.unit, t.attends && m.Status == byte(scsi.Good) && !m.HasCode
 			t.owner.Answered(ch, m)
 			if clean && ch.Up() {
-				ch.group.rehome(u, m.Tag)
+				ch.group.reassign(u, m.Tag)
 			}
 		}
 	case srp.Logout:

@@ -24,8 +24,8 @@ type Group struct {
 	first    *Channel
 	dialled  int
 	failed   bool
-	// homes says which channel each LUN is to use.
-	homes map[descriptors.LUN]*Channel
+	// byLUN says which channel each LUN is to use.
+	byLUN map[descriptors.LUN]*Channel
 }
 
 // Dial starts a login with one channel.
@@ -64,32 +64,32 @@ func (g *Group) For(u *Unit) *Channel {
 	return g.first
 }
 
-// rehome follows a good answer that would have reported a unit attention. The command must be younger
+// reassign follows a good answer that would have reported a unit attention. The command must be younger
 // than the new channel, which knows nothing of attentions from before its login.
-func (g *Group) rehome(u *Unit, answered descriptors.Tag) {
+func (g *Group) reassign(u *Unit, answered descriptors.Tag) {
 	from := g.For(u)
 	if from != g.first || len(g.channels) == 1 || u.inFlight > 0 || u.starved || u.stage != idle {
 		return
 	}
-	to := g.homeOf(u.lun)
+	to := g.assigned(u.lun)
 	if to != from && answered > to.upAfter && !from.waiting.Any(func(q *query) bool { return q.unit == u }) {
 		u.channel = to
 	}
 }
 
-// homeOf deals the LUNs out in turn. LUN 0 stays, since the questions of a scan go to it.
-func (g *Group) homeOf(lun descriptors.LUN) *Channel {
-	if home := g.homes[lun]; home != nil {
-		return home
+// assigned deals the LUNs out in turn. LUN 0 stays, since the questions of a scan go to it.
+func (g *Group) assigned(lun descriptors.LUN) *Channel {
+	if ch := g.byLUN[lun]; ch != nil {
+		return ch
 	}
 	if lun == 0 || slices.ContainsFunc(g.channels, func(ch *Channel) bool { return !ch.Up() }) {
 		return g.first
 	}
-	if g.homes == nil {
-		g.homes = map[descriptors.LUN]*Channel{}
+	if g.byLUN == nil {
+		g.byLUN = map[descriptors.LUN]*Channel{}
 	}
-	g.homes[lun] = g.channels[(len(g.homes)+1)%len(g.channels)]
-	return g.homes[lun]
+	g.byLUN[lun] = g.channels[(len(g.byLUN)+1)%len(g.channels)]
+	return g.byLUN[lun]
 }
 
 // Watch enforces every deadline. Call it at each tick.

@@ -84,3 +84,12 @@ func TestADiskWhoseHoldIsOverIsMadeActiveWhenItIsWanted(t *testing.T) {
 	b.Run(3 * time.Second)
 	b.ok(b.write(0, 512, 1))
 }
+
+func TestAnIdleHostMakesAPortActiveToFenceItsPeer(t *testing.T) {
+	b := activeStandby(t, true)
+	b.login()
+	b.register(nil)
+	b.lun.Seize(uint64(theirKey), 1, byte(registrantsOnly))
+	b.unplug(0)
+	b.ask(nil, func(done initiator.ReservationDone) { b.disk.Preempt(theirKey, registrantsOnly, done) })
+}

@@ -36,15 +36,18 @@ func TestARestartThatDropsTheKeysIsNoPreemption(t *testing.T) {
 	}
 }
 
+// fenceUnheard has a peer reserve the LUN just before a REGISTER whose answer is lost.
+func (b *bed) fenceUnheard() {
+	b.fault = addsPort(0, func() sim.Fault { b.seize(); return sim.Fault{Drop: true} })
+	b.within(5*time.Second, "the port is registered", func() bool { return b.lun.Reservations.Count(uint64(ourKey)) == 1 })
+}
+
 func TestAFenceAfterSuchARestartStands(t *testing.T) {
 	for name, arrange := range map[string]func(*bed){
 		"before this host is back": (*bed).seize,
 		"just before its REGISTER": func(b *bed) { b.fault = addsPort(0, func() sim.Fault { b.seize(); return sim.Fault{} }) },
-		"and a kill": func(b *bed) {
-			b.fault = addsPort(0, func() sim.Fault { b.seize(); return sim.Fault{Drop: true} })
-			b.within(5*time.Second, "the port is registered", func() bool { return b.lun.Reservations.Count(uint64(ourKey)) == 1 })
-			b.adopt(initiator.Leftovers{}, nothing)
-		},
+		"and a kill":               func(b *bed) { b.fenceUnheard(); b.adopt(initiator.Leftovers{}, nothing) },
+		"and a reboot":             func(b *bed) { b.fenceUnheard(); b.takeOver(initiator.Leftovers{}, nothing) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			b := forgetful(t, sim.TargetConfig{})
@@ -106,4 +109,47 @@ func TestAReservationWhosePathIsGoneCanBeMovedAndReleased(t *testing.T) {
 			b.ok(b.write(0, 512, 2))
 		}
 	})
+}
+
+func TestARestartThatKeepsTheKeysHidesNoPreemption(t *testing.T) {
+	b := registered(t, setup{target: twoPorts})
+	b.unplug(0)
+	b.unplug(1)
+	w := b.write(0, 512, 1)
+	b.target.Restart()
+	b.lun.Seize(uint64(theirKey), uint64(ourKey), 0)
+	b.port(0).SetWire(sim.Open)
+	b.fail(10*time.Second, w, initiator.ErrPreempted)
+}
+
+func TestAPreemptionIsStoredThoughARegisterWaits(t *testing.T) {
+	b := registered(t, setup{})
+	b.lun.Seize(uint64(theirKey), uint64(ourKey), 0)
+	b.awaitPreempted()
+	b.disk.RegisterUnlessPreempted(ourKey, func(initiator.Reservations, error) {})
+	b.adopt(initiator.Leftovers{}, nothing)
+	b.fail(10*time.Second, b.write(0, 512, 1), initiator.ErrPreempted)
+}
+
+// The record says at once that the key is being restored, and the list of ports is stored later.
+func TestAKillDoesNotStopAKeyFromBeingRestored(t *testing.T) {
+	b := forgetful(t, sim.TargetConfig{})
+	stored := b.in.Registrations()
+	b.port(0).Latency = ms
+	b.target.Restart()
+	b.within(10*time.Second, "the loss is noticed", func() bool { return b.logged("lost its keys") == 1 })
+	b.unplug(0)
+	b.adopt(initiator.Leftovers{}, func() { b.options.Registrations = stored; b.port(0).SetWire(sim.Open) })
+	b.succeed(10*time.Second, b.write(0, 512, 1))
+}
+
+func TestAKillJustAfterTheFirstRegisterIsNoPreemptionUnderAPeersReservation(t *testing.T) {
+	b := loggedIn(t, setup{})
+	b.lun.Seize(uint64(theirKey), 1, byte(registrantsOnly))
+	b.fault = addsPort(0, func() sim.Fault { return sim.Fault{Drop: true} })
+	b.disk.Register(ourKey, func(initiator.Reservations, error) {})
+	b.Run(time.Second)
+	b.wantPorts(1)
+	b.adopt(initiator.Leftovers{}, nothing)
+	b.succeed(5*time.Second, b.write(0, 512, 1))
 }

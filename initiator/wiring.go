@@ -22,11 +22,14 @@ func (w wiring) Inspected(*path.Path)           { w.d.member.VetPaths() }
 func (w wiring) ChannelLost(p *path.Path)       { w.d.store.Fence.ChannelLost(p) }
 func (w wiring) ResponseLost(p *path.Path)      { w.d.store.CacheMayBeLost(p) }
 func (w wiring) CacheCameOn()                   { w.d.store.CacheCameOn() }
-func (w wiring) InDemand() bool                 { return w.d.queue.InDemand() || w.d.store.Keeping() }
 func (w wiring) Grew()                          { w.d.member.Samples().Resize(w.d.g.Info.SizeBytes) }
 
 func (w wiring) Admits(p *path.Path) bool {
 	return w.d.store.Linked(p) && w.d.member.Veto(p) == path.Vetted && w.d.keys.Admits(p)
+}
+
+func (w wiring) InDemand() bool {
+	return w.d.queue.InDemand() || w.d.store.Keeping() || w.d.keys.CallsWait()
 }
 
 func (w wiring) Holding() bool {

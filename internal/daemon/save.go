@@ -22,7 +22,8 @@ func (s *saver) saveClaiming(claims map[initiator.DiskID]initiator.Key) error {
 	now := state.State{Targets: v.targetRecords(), Disks: v.diskRecords(), Unfenced: v.fencePending, Attached: v.attached}
 	keys := v.engine.Registrations()
 	for id, key := range claims {
-		if keys[id].State != initiator.KeyRegistered {
+		// A preemption stays stored until the initiator has ended it.
+		if was := keys[id].State; was != initiator.KeyRegistered && was != initiator.KeyPreempted {
 			keys[id] = initiator.Registration{Key: key, State: initiator.KeyRegistered}
 		}
 	}

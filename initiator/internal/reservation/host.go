@@ -129,12 +129,15 @@ func (h *Host) OwnKey() Key {
 // Saved is what must be stored before anything is sent. Its key is zero if there is nothing.
 func (h *Host) Saved() Registration {
 	for _, c := range h.calls {
-		if c.registers != 0 && !h.registered() {
+		if c.registers != 0 && !h.registered() && !h.Preempted() {
 			return Registration{Key: c.registers, State: KeyRegistered}
 		}
 	}
 	return h.Registration
 }
+
+// CallsWait reports whether some call needs a path.
+func (h *Host) CallsWait() bool { return len(h.calls) > 0 }
 
 // Close fails the calls that wait, and reports whether the target may still have the key, or has lost it.
 func (h *Host) Close() (keep bool) {
@@ -159,7 +162,8 @@ func (h *Host) readSoon() {
 
 // learnReservations takes in what a path that is known to lead to the disk has read.
 func (h *Host) learnReservations(now Reservations, generation uint32) {
-	before, restarted := h.seen, generation < h.generation || generation == 0 && len(now.Keys) == 0
+	// A target that has kept its keys also counts from zero, so a lower count alone shows no loss.
+	before, restarted := h.seen, h.volatile && generation < h.generation || generation == 0 && len(now.Keys) == 0
 	h.seen, h.generation, h.readAt = now, generation, 0
 	if !now.equal(before) {
 		h.g.Changed.Soon()

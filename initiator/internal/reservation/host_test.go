@@ -31,7 +31,7 @@ func registered(t *testing.T) (*parttest.Rig, *reservation.Host, *disk) {
 		t.Fatal("I/O does not wait for the key, or the key would not be stored first")
 	}
 	r.Run(time.Second)
-	if n := r.LUN.Reservations.Count(0xa1); outcome != nil || n != 2 || d.pending != [64]byte{} {
+	if n := r.LUN.Reservations.Count(0xa1); outcome != nil || n != 2 || d.pending != [64]byte{1: 1} {
 		t.Fatalf("%d ports are registered, with %x pending: %v", n, d.pending, outcome)
 	}
 	return r, h, d

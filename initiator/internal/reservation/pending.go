@@ -7,7 +7,7 @@ import (
 )
 
 // pending is what a kill must not forget about REGISTER commands that may have undone a preemption. It
-// is in the disk's record, so it is a stored format: a flag in the first of eight bytes, and then a digest
+// is in the disk's record, so it is a stored format: flags in the first two of eight bytes, and then a digest
 // for each port that is unsure.
 type pending []byte
 
@@ -21,6 +21,15 @@ func (m pending) setRestoring(on bool) {
 	if on {
 		m[0] = 1
 	}
+}
+
+// claimed reports whether the operator has asked for the key since the record was made.
+func (m pending) claimed() bool { return m[1] != 0 }
+
+// claim starts afresh.
+func (m pending) claim() {
+	clear(m)
+	m[1] = 1
 }
 
 func digest(ports string) uint64 {

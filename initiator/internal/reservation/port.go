@@ -135,7 +135,7 @@ func (e *registering) probe() {
 // join registers a port that is not.
 func (e *registering) join(now Reservations) {
 	h := e.host
-	known := slices.Contains(h.Ports, e.ports)
+	known := slices.Contains(h.Ports, e.ports) && !h.pending().restoring() // The list may be from before a kill.
 	wasUnsure, othersUnsure := h.pending().isUnsure(e.ports), h.pending().unsure()
 	if wasUnsure {
 		othersUnsure--
@@ -184,7 +184,11 @@ func (e *registering) settle(added bool) {
 	h := e.host
 	e.readKeys(func(now Reservations) {
 		switch listed := now.Count(e.key); {
-		case listed > h.pending().unsure(), listed > 0 && (!added || h.pending().restoring()) && len(h.Ports) == 0:
+		case h.neverListed && !h.pending().claimed() && now.Type != 0 && now.Holder != e.key:
+			// A reboot has taken the record, and the key may have been restored just after a fence.
+			e.end()
+			h.notePreemption()
+		case listed > h.pending().unsure(), listed > 0 && (h.pending().restoring() || !added && len(h.Ports) == 0):
 			e.accept()
 		case listed == 1 && added:
 			e.end()

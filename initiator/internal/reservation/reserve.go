@@ -52,7 +52,7 @@ func (h *Host) register(key Key, goneBy time.Duration, done Done) {
 		c.before = new(h.Registration)
 		h.setRegistration(Registration{Key: key, State: KeyRegistered})
 		h.claiming, h.volatile = true, false
-		clear(h.pending())
+		h.pending().claim()
 		x.end()
 		return nil
 	}}, checkKey(key))

@@ -126,6 +126,9 @@ func runHost() (err error) {
 		if own := flag.Lookup("test.skip").Value.String(); own != "" {
 			skip = append(skip, own)
 		}
+		if run == "" && !h.soaks() {
+			skip = append(skip, "^TestSoak")
+		}
 		if i > 0 && !*soak && run == "" {
 			run = p.repeated()
 		}
@@ -139,6 +142,9 @@ func runHost() (err error) {
 	}
 	return err
 }
+
+// soaks is for the first kernel. The long counts test srpd, and a later kernel only how srpd meets it.
+func (h *host) soaks() bool { return *soak && strings.HasPrefix(*kernels+",", h.kernel+",") }
 
 func takeLock() (*os.File, error) {
 	lock, err := os.OpenFile(filepath.Join(os.TempDir(), "srpd-lab.lock"), os.O_RDONLY|os.O_CREATE, 0o666)
@@ -180,8 +186,7 @@ func (h *host) runTests(run string, skip []string) error {
 				args = append(args, "-"+f.Name+"="+f.Value.String())
 			}
 		})
-		// The long counts test srpd, and a later kernel only how srpd meets it.
-		args = append(args, fmt.Sprint("-soak=", *soak && strings.HasPrefix(*kernels+",", h.kernel+",")))
+		args = append(args, fmt.Sprint("-soak=", h.soaks()))
 		tests := h.boot(os.Stdout, hardware{"3G", 2}, append(args, "-exports="+string(h.export), "-test.run="+run, "-test.skip="+strings.Join(skip, "|")))
 		h.serve(tests)
 		h.killPeer()

@@ -64,7 +64,7 @@ const startCluster = `setsid corosync -f &>/run/corosync.log & echo $! >/run/cor
 	until corosync-cfgtool -s &>/dev/null; do kill -0 $!; sleep 0.5; done
 	PCMK_logfile=/run/pacemaker.log setsid pacemakerd &>/dev/null & echo $! >/run/pacemaker.pid.lab`
 
-func TestPacemakerFailsOverAndRefusesTheUnsafeReturn(t *testing.T) {
+func TestSoakPacemakerFailsOverAndRefusesTheUnsafeReturn(t *testing.T) {
 	if !*soak {
 		t.Skip("SKIPPED: it takes minutes, and so runs only under -soak")
 	}

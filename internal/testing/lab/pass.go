@@ -41,7 +41,7 @@ func (p pass) unfit() (pattern string) {
 	}
 	if p.export == config.ExportUblk {
 		return pattern + "^Test(NBD|Socket|DaemonRestartsUnderQemu|FirstLoginPage|KernelSession|WatchingEthernet|" +
-			"Pacemaker|RefusedLogins|HostNotReady|DownPaths|ReloadMoves|Subnet(List|Partition|Adapter|Login|Failed|Manager|Port|Lost))"
+			"SoakPacemaker|RefusedLogins|HostNotReady|DownPaths|ReloadMoves|Subnet(List|Partition|Adapter|Login|Failed|Manager|Port|Lost))"
 	}
 	return pattern + "^TestUblk"
 }

@@ -225,3 +225,22 @@ func TestAWriteThatOutlivesAPeersResetIsFenced(t *testing.T) {
 	b.succeed(5*time.Second, old)
 	equal(t, "resets", b.lun.Resets, 1)
 }
+
+// A peer's reset has turned SCST's cache on, and a slow read has taken the notice.
+func TestAWriteThatOvertakesTheNoticeOfAResetWaitsForAFlush(t *testing.T) {
+	b := loggedIn(t, setup{target: scst})
+	b.ok(b.read(0, 512))
+	b.lun.Change(func(c *sim.LUNConfig) { c.WriteCache = true })
+	b.lun.Attention(sim.SensePowerOn)
+	b.fault = func(c sim.Command) (f sim.Fault) {
+		if c.Op.IsRead() {
+			f.Reply = 100 * ms
+		}
+		return f
+	}
+	b.read(0, 512)
+	b.succeed(time.Second, b.write(0, 512, 1))
+	stored := make([]byte, 512)
+	b.lun.PeekMedium(stored, 0)
+	equal(t, "the medium", stored[0], 1)
+}

@@ -8,6 +8,7 @@ package durable
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"srpd/initiator/internal/env"
@@ -45,7 +46,7 @@ func (s *Store) Written(c *queue.Command, moved int64) {
 // answersEarly reports whether a round that has ended well needs no flush before its request is answered.
 func (s *Store) answersEarly(c *queue.Command, moved int64) bool {
 	p := c.Path
-	stored := p.Quirks.NoSync || !c.IntoCache && !s.g.Info.WriteCache && !p.ModeInDoubt() // A reset may turn the cache on.
+	stored := p.Quirks.NoSync || !c.IntoCache && !s.g.Info.WriteCache && !mayHaveBeenReset(c)
 	switch {
 	case stored:
 		s.flush.next.incidental = s.flush.next.incidental || !p.Quirks.NoSync
@@ -62,6 +63,13 @@ func (s *Store) answersEarly(c *queue.Command, moved int64) bool {
 		return s.record.Log.Len() == 0
 	}
 	return s.keep(c, moved, false)
+}
+
+// mayHaveBeenReset is for a write to a cache that was off. SCST turns that on at any host's reset, and an
+// older command that is still unanswered may have taken the notice.
+func mayHaveBeenReset(c *queue.Command) bool {
+	p := c.Path
+	return p.ModeInDoubt() || strings.HasPrefix(p.Info().Inquiry.Vendor, "SCST") && !p.Channel().AnsweredBefore(p.Unit, c.Tag())
 }
 
 // AwaitCommit implements queue.Store.

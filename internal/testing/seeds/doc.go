@@ -11,7 +11,6 @@
 //
 // The gaps that docs/faults.md lists are left out:
 //   - a target that lies: about a flush, or as SCST's reset does about a LUN that has been unmapped;
-//     or that turns its cache on at a busy peer's reset, and answers a write before it gives notice;
 //   - a failed write-back that is reported to another host's flush;
 //   - a clone in the disk's own place, or a disk of its name there whose samples cannot be read;
 //   - a swap under a busy connection, with no notice;

@@ -257,7 +257,7 @@ func (w *world) addVolume(i int) *volume {
 		SizeBytes: int64(size), BlockBytes: blockBytes,
 		Serial:     fmt.Sprint("lun-", i+1),
 		WriteCache: !w.oneIn(6),
-		NVCache:    w.oneIn(2) || w.pair.guard == bySharing, // Or a peer's reset turns SCST's cache on.
+		NVCache:    w.oneIn(2),
 		Thin:       !w.oneIn(3), NoUnmap: w.oneIn(4), IgnoreDiscards: w.oneIn(4),
 		MaxTransfer: pick(w, 0, 0, blocks/8, blocks/2), MaxUnmap: pick(w, 0, blocks/4), MaxWriteSame: pick(w, 0, blocks/4),
 		Unsupported: pick(w, nil, nil, nil, []sim.Op{sim.OpWriteSame16}, []sim.Op{sim.OpUnmap, sim.OpReadCapacity16}),

@@ -1,6 +1,7 @@
 package initiator_test
 
 import (
+	"bytes"
 	"testing"
 	"time"
 
@@ -292,5 +293,20 @@ func TestSurveyTakesNoFactsFromAnotherLUN(t *testing.T) {
 			b.succeed(6*time.Second, b.read(0, mib))
 			equal(t, "size", b.disk.Info().SizeBytes, 4*mib)
 		})
+	}
+}
+
+func TestTheDummyAtLUN0IsNeverRead(t *testing.T) {
+	for _, block := range []int{512, 4096} {
+		b := loggedIn(t, setup{lun: sim.LUNConfig{BlockBytes: block}})
+		b.ok(b.write(0, 8*kib, 7))
+		b.target.Map(0, nil)
+		r := b.read(4*kib, 4*kib)
+		b.held(3*time.Second, r)
+		b.target.Map(0, b.lun)
+		b.succeed(10*time.Second, r)
+		if !bytes.Equal(r.data, fill(4*kib, 7)) {
+			t.Errorf("blocks of %d: read % x", block, r.data[:8])
+		}
 	}
 }

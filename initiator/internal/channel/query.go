@@ -2,7 +2,6 @@ package channel
 
 import (
 	"fmt"
-	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -46,6 +45,7 @@ type query struct {
 	slots  *slots
 	offset int
 	tries  int
+	answer []byte
 	done   func(data []byte, result scsi.Result)
 
 	// Only for one that sends data.
@@ -81,12 +81,25 @@ func (ch *Channel) freeScratch() {
 
 // Ask queues a query that reads length bytes. Nobody hears of it if its channel fails.
 func (ch *Channel) Ask(u *Unit, cdb scsi.CDB, length int, done func([]byte, scsi.Result)) {
-	q := &query{Task: Task{unit: u}, cdb: cdb, length: length, slots: &ch.small, done: done}
-	if length > QueryBytes {
+	ch.Put(NewQuestion(u, cdb, length, done))
+}
+
+// A Question is a query that can be put again once it has been answered, and then allocates nothing.
+type Question query
+
+// NewQuestion is the first half of Ask.
+func NewQuestion(u *Unit, cdb scsi.CDB, length int, done func([]byte, scsi.Result)) *Question {
+	return &Question{Task: Task{unit: u}, cdb: cdb, length: length, done: done}
+}
+
+// Put is the second.
+func (ch *Channel) Put(q *Question) {
+	q.slots, q.tries = &ch.small, 0
+	if q.length > QueryBytes {
 		q.slots = &ch.large
 	}
 	// An inspection that has begun goes on before another begins.
-	ch.waiting.PushFront(q)
+	ch.waiting.PushFront((*query)(q))
 	ch.sendQueries()
 }
 
@@ -126,14 +139,14 @@ func (q *query) bytes(ch *Channel) []byte { return ch.mem[q.offset:][:q.length] 
 
 func (q *query) Answered(ch *Channel, m *srp.Message) {
 	// A copy, because the target can write to the original while it is being parsed.
-	data := slices.Clone(q.bytes(ch)[:q.length-int(min(m.ResidualBytes, uint32(q.length)))])
+	q.answer = append(q.answer[:0], q.bytes(ch)[:q.length-int(min(m.ResidualBytes, uint32(q.length)))]...)
 	q.slots.free = append(q.slots.free, q.offset)
 	if q.slots == &ch.large { // The list of LUNs involves no disk either, and is read even where no probe is needed.
 		ch.roundTrip = ch.now() - q.sentAt
 	}
 	r := Result(m)
 	q.unit.owner.HandleSense(r.Sense)
-	q.end(ch, data, r)
+	q.end(ch, q.answer, r)
 }
 
 func (q *query) end(ch *Channel, data []byte, r scsi.Result) {

@@ -56,6 +56,7 @@ type Path struct {
 	upAt, voidedAt descriptors.Tag
 
 	knowledge
+	presence   presence
 	rest       rest
 	activation activation
 }
@@ -220,7 +221,7 @@ func (p *Path) channelLost() {
 	p.SetState(Down, "")
 	p.forgetInspections()
 	p.Unit.ChannelLost()
-	p.Quirks, p.Traffic.PausedUntil, p.polling = Quirks{}, 0, false
+	p.Quirks, p.Traffic.PausedUntil, p.polling, p.presence = Quirks{}, 0, false, presence{}
 }
 
 func (p *Path) tick(now time.Duration) {

@@ -62,6 +62,7 @@ type Command struct {
 	buf     buffers.Buffer
 	done    int64
 	round   int64
+	doubted int64 // Bytes of that round which have been read, and do not count yet.
 	form    form
 	retries *retries // Nil until something goes wrong.
 }
@@ -162,6 +163,9 @@ func (c *Command) succeeded(m *srp.Message) {
 			moved = max(c.round-int64(m.ResidualBytes), 0) &^ int64(c.q.g.Info.BlockBytes-1)
 		}
 		if moved == 0 {
+			if c.mayBeDummy() { // Its blocks may be shorter.
+				c.Path.Revalidate()
+			}
 			c.retry(errShort)
 			return
 		}

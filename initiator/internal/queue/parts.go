@@ -18,6 +18,10 @@ func (parts) Moved(c *Command, bytes int64) {
 	case c.q.store.Suspect(): // It may have missed a write that the cache has lost.
 		c.requeue()
 		return
+	case c.mayBeDummy():
+		c.doubted = bytes
+		c.requeue()
+		return
 	}
 	c.Advance(bytes)
 }

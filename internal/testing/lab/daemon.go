@@ -13,6 +13,8 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"srpd/internal/control"
 )
 
@@ -95,6 +97,13 @@ func (l *Lab) Stop(signal syscall.Signal) {
 	if signal == syscall.SIGTERM && !d.cmd.ProcessState.Success() {
 		l.Fatalf("after SIGTERM the daemon ended with %v", d.cmd.ProcessState)
 	}
+}
+
+// Freeze stops the daemon until SIGCONT. The signal reaches one thread, and the others run on until that has run.
+func (l *Lab) Freeze() {
+	l.Helper()
+	l.Must(l.daemon.cmd.Process.Signal(syscall.SIGSTOP))
+	l.Must(unix.Waitid(unix.P_PID, l.PID(), new(unix.Siginfo), unix.WSTOPPED|unix.WNOWAIT, nil))
 }
 
 // Srpd runs a command that must succeed, and returns its standard output.

@@ -31,7 +31,7 @@ func TestNBDSocketHoldsTheWholeQueue(t *testing.T) {
 	data := Stamp(Buffer(int(size)), 0, 1)
 	l.Sh("modprobe unix_diag")
 
-	l.Must(l.daemon.cmd.Process.Signal(syscall.SIGSTOP))
+	l.Freeze()
 	written := make(chan error, depth)
 	for range depth {
 		go func() { _, err := syscall.Pwrite(int(front.Fd()), data, 0); written <- err }()

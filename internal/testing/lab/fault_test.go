@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -227,4 +228,40 @@ func TestSwappedLUNIsNeverWritten(t *testing.T) {
 	}
 	load.Finish()
 	load.Verify(backingFile(0))
+}
+
+// LIO's dummy at LUN 0 says GOOD to a read of its few blocks, and sends whatever was in the target's memory.
+func TestReadsOfAnUnmappedLUN0AreHeld(t *testing.T) {
+	l := Start(t, Local)
+	l.Target("target lun 0 16M")
+	device := l.Login(Spec)[0]
+	front := l.Open(device, os.O_RDWR)
+	want := Stamp(Buffer(Block), 0, 1)
+	_, err := front.WriteAt(want, 0)
+	l.Must(err)
+
+	var reads, wrong atomic.Int64
+	var stop atomic.Bool
+	ended := make(chan error)
+	go func() {
+		var err error
+		for got := Buffer(Block); err == nil && !stop.Load(); reads.Add(1) {
+			clear(got)
+			if _, err = front.ReadAt(got, 0); !bytes.Equal(got, want) {
+				wrong.Add(1)
+			}
+		}
+		ended <- err
+	}()
+	l.Target("target unlun 0")
+	l.Await("the path to be missing", Patience, func() bool { return l.Device(device).Paths[0].State == "missing" })
+	l.Target("target lun 0 16M")
+	held := reads.Load()
+	l.Await("reads to go on", Patience, func() bool { return reads.Load() > held+1 })
+	stop.Store(true)
+	l.Must(<-ended)
+	l.Must(front.Close())
+	if wrong.Load() > 0 {
+		t.Errorf("WRONG BYTES in %d of %d reads", wrong.Load(), reads.Load())
+	}
 }

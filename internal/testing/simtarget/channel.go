@@ -188,6 +188,9 @@ func (ch *channel) accept(iu []byte) {
 		return
 	}
 	k.CDB = [16]byte(iu[32:])
+	if k.lun == nil && k.LUN == 0 && Op(k.CDB[0]).IsRead() {
+		k.lun = ch.port.target.dummy(k)
+	}
 	if problem := k.parseDescriptor(iu); problem != "" {
 		if !ch.lied {
 			ch.conn.violate("command % x: %s", k.CDB, problem)

@@ -115,8 +115,8 @@ func (p *Port) group() byte { return byte(0x10 + p.index) }
 
 func (k *task) inquiry() []byte {
 	if k.CDB[1]&1 == 0 && k.CDB[2] == 0 {
-		data := append([]byte{0x3f, 0, 6, 2, 31, 0, 0, 2}, vendor+model+"4.0 "...)
-		copy(data[8:], map[Kind]string{SCST: "SCST_FIO", Illumos: "SUN     "}[k.Port.target.config.Kind])
+		data := append(k.standard[:0], "\x3f\x00\x06\x02\x1f\x00\x00\x02"+vendor+model+"4.0 "...)
+		copy(data[8:], [...]string{SCST: "SCST_FIO", Illumos: "SUN     "}[k.Port.target.config.Kind])
 		if k.lun != nil {
 			data[0] = k.peripheral()
 			copy(data[16:32], k.lun.config.Model)

@@ -73,6 +73,8 @@ type Target struct {
 	tasks       []*task
 	power       power
 	withholding bool
+	// blockBytesAtZero is that of the last disk at LUN 0.
+	blockBytesAtZero int
 }
 
 type mapping struct {
@@ -148,6 +150,9 @@ func (t *Target) Map(number initiator.LUN, lun *LUN) {
 	}
 	if lun == nil {
 		return
+	}
+	if number == 0 {
+		t.blockBytesAtZero = lun.config.BlockBytes
 	}
 	t.mapped = append(t.mapped, mapping{number, lun})
 	if !slices.Contains(t.luns, lun) {
@@ -250,4 +255,18 @@ func (t *Target) each(visit func(*task)) {
 			visit(r.task)
 		}
 	}
+}
+
+// dummy is what LIO reads from at a LUN 0 that is not mapped, or nil if it refuses the read.
+func (t *Target) dummy(k *task) *LUN {
+	const blocks = 64
+	k.decode()
+	if t.config.Kind != LIO || t.blockBytesAtZero == 0 || k.LBA+k.Blocks > blocks {
+		return nil
+	}
+	data := make([]byte, blocks*t.blockBytesAtZero)
+	junk(data)
+	dummy := t.fabric.NewLUN(LUNConfig{SizeBytes: int64(len(data)), BlockBytes: t.blockBytesAtZero})
+	dummy.Poke(data, 0)
+	return dummy
 }

@@ -45,6 +45,8 @@ type task struct {
 	disowned bool      // The host has been told that it is dead, though it runs on.
 	victims  []taskRef // What task management waits for.
 	awaited  bool
+
+	standard [36]byte // Its INQUIRY data, so that a test can count the initiator's allocations.
 }
 
 type taskRef struct {

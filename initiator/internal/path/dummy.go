@@ -1,0 +1,52 @@
+package path
+
+// While no disk is mapped at LUN 0, Linux's target answers there with a small dummy, and gives no notice. The dummy
+// refuses writes, and reads past its end. To any other read it says GOOD, and sends whatever was in the target's memory.
+
+import (
+	"srpd/descriptors"
+	"srpd/initiator/internal/channel"
+	"srpd/initiator/internal/scsi"
+)
+
+const (
+	// dummyBlocks is eight pages of the largest usual size. The dummy counts in blocks of 512 bytes, whatever the disk had.
+	dummyBlocks  = 8 * (64 << 10) / 512
+	inquiryBytes = 36
+)
+
+type presence struct {
+	question *channel.Question
+	// asked is the last tag that was sent before the INQUIRY under way, and upTo before one that found a disk.
+	asked, upTo descriptors.Tag
+}
+
+// DummyAnswers reports whether the dummy would answer a read that ends at an offset.
+func (p *Path) DummyAnswers(end int64) bool {
+	return p.LUN == 0 && end <= dummyBlocks*int64(p.info.Capacity.BlockBytes)
+}
+
+// PresentAfter reports whether the LUN has shown a disk since a tag was sent. If not, it is asked, and the disk
+// will be woken.
+func (p *Path) PresentAfter(tag descriptors.Tag) bool {
+	k := &p.presence
+	if tag > k.upTo && k.asked == 0 {
+		if k.question == nil {
+			k.question = channel.NewQuestion(p.Unit, scsi.Inquiry(inquiryBytes), inquiryBytes, p.hearPresence)
+		}
+		k.asked = p.env.LastTag
+		p.Channel().Put(k.question)
+	}
+	return tag <= k.upTo
+}
+
+func (p *Path) hearPresence(data []byte, r scsi.Result) {
+	k := &p.presence
+	if r.Action() == scsi.Done && len(data) > 0 && !scsi.NotADisk(scsi.Inquiry(inquiryBytes), data) {
+		k.upTo = k.asked
+	} else {
+		p.Revalidate()
+	}
+	k.asked = 0
+	p.Wake()
+}

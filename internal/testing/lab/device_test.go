@@ -4,6 +4,7 @@ package lab
 
 import (
 	"errors"
+	"fmt"
 	"strconv"
 	"strings"
 	"syscall"
@@ -38,7 +39,10 @@ func TestNBDSocketHoldsTheWholeQueue(t *testing.T) {
 	}
 	l.Await("every write to be in the socket", Patience, func() bool {
 		unread, _ := strconv.ParseInt(strings.TrimSpace(l.Sh("ss -xH | awk '$3 > most { most = $3 } END { print most }'")), 10, 64)
-		return unread >= depth*size
+		var reads, writes int64 // A scan for partitions may hold a place in the queue.
+		_, err := fmt.Sscan(l.Sh("cat $1", sysBlock(device, "inflight")), &reads, &writes)
+		l.Must(err)
+		return reads+writes == depth && writes >= depth/2 && unread >= writes*size
 	})
 	l.Must(l.daemon.cmd.Process.Signal(syscall.SIGCONT))
 	for range depth {

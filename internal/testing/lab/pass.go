@@ -46,16 +46,19 @@ func (p pass) unfit() (pattern string) {
 	return pattern + "^TestUblk"
 }
 
-// repeated matches what a later pass runs every day: data, takeover and growth, where kernels and devices differ most.
+// repeated matches what a later pass runs every day: data, kills and growth, where kernels and devices differ most.
+// The soak repeats everything.
 func (p pass) repeated() string {
-	if p.kernel == "latest" {
-		return "^Test(Bytes|Discard|KillsUnder|LUNChanges|UblkGeometry|UblkPartitions|QueueSettings|EveryProcess|NBDEveryProcess)"
+	ublk := p.export == config.ExportUblk
+	switch {
+	case p.kernel == "latest" && ublk:
+		return "^Test(Bytes|Discard|EveryProcess|UblkGeometry|UblkPartitions)"
+	case p.kernel == "latest":
+		return "^Test(Bytes|Discard|LUNChanges|QueueSettings|NBDEveryProcess)"
+	case ublk:
+		return "^Test(Bytes|Discard|Flush|ForcedLogout|KillsUnder|SubnetFaults|Ublk|ContainerThat|EveryProcess)"
 	}
-	if p.export == config.ExportUblk {
-		return "^Test(Bytes|Fio|Filesystems|Discard|Flush|LUNPast|ReadOnly|ForcedLogout|Kills|Names|SubnetFaults|Ublk|" +
-			"OpenDevice|DaemonWithADev|ContainerThat|EveryProcess)"
-	}
-	return "^Test(Bytes|Discard|Flush|LUNPast|ReadOnly|HoldTime|Kills)"
+	return "^Test(Bytes|Flush|HoldTime|NBDTakeover)"
 }
 
 // guestsOf shares out the tests that run and skip select, and gives for each guest what it must skip.

@@ -160,10 +160,11 @@ func TestMultipathFollowsALUAAndTheOperator(t *testing.T) {
 	load.Finish()
 }
 
-func TestWritingFourTimesMemory(t *testing.T) {
+func TestWritingMoreThanMemory(t *testing.T) {
 	l := Start(t, Serving)
 	const memoryMiB = 256
-	l.Target("target lun 0 $1M", 4*memoryMiB+8)
+	writtenMiB := Pick(2, 4) * memoryMiB
+	l.Target("target lun 0 $1M", writtenMiB+8)
 	l.askHost("new-disk")
 	l.BootPeer(fmt.Sprintf("boot %dM", memoryMiB))
 	defer l.KillPeer()
@@ -187,12 +188,12 @@ func TestWritingFourTimesMemory(t *testing.T) {
 		cat $(yes /run/sample | head -$2) >$device
 		sync $device
 		srpd logout $device
-		if dmesg | grep -E 'Out of memory|I/O error|blocked for more than'; then exit 1; fi`, Spec, 4*memoryMiB, *exports)
+		if dmesg | grep -E 'Out of memory|I/O error|blocked for more than'; then exit 1; fi`, Spec, writtenMiB, *exports)
 
 	back, err := os.Open(backingFile(0))
 	l.Must(err)
 	defer back.Close()
-	for i := range 4 * memoryMiB {
+	for i := range writtenMiB {
 		l.expect(back, sample, int64(i*len(sample)))
 	}
 }

@@ -58,18 +58,18 @@ func (l *link) run() error {
 
 	var (
 		scanning, suspect bool
-		last              time.Time     // When the latest scan settled.
-		retry             time.Duration // Not zero while scans fail.
+		last              time.Time // When the latest scan settled.
+		failures          int
 	)
 	timer := time.NewTimer(0)
 	defer timer.Stop()
 	for {
 		if !scanning {
 			wait := time.Duration(l.parent.interval.Load())
-			if retry > 0 {
-				wait = min(wait, retry)
+			if failures > 0 {
+				wait = min(wait, retry.After(failures))
 			} else if suspect {
-				wait = min(wait, minRetry)
+				wait = min(wait, retry.First)
 			}
 			if waiters := l.takeWaiters(); len(waiters) > 0 || time.Since(last) >= wait {
 				if !slices.Equal(pkeys, l.parent.sysfs.PKeys(l.name)) {
@@ -90,9 +90,9 @@ func (l *link) run() error {
 		case err := <-l.settled:
 			scanning, last = false, time.Now()
 			if err == nil {
-				retry = 0
+				failures = 0
 			} else {
-				retry = min(max(2*retry, minRetry), maxRetry)
+				failures++
 			}
 		case n := <-l.notices:
 			l.takeNotice(ctx, n)
@@ -221,7 +221,7 @@ func (l *link) takeNotice(ctx context.Context, n subnet.Notice) {
 			return
 		}
 		// The records, the routes or the target itself may be a moment behind the trap.
-		if sleep(ctx, minRetry) {
+		if sleep(ctx, retry.First) {
 			l.follow(ctx, n, now)
 		}
 	})

@@ -11,6 +11,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"srpd/internal/backoff"
 	"srpd/internal/control"
 	"srpd/internal/wake"
 	"srpd/transport"
@@ -18,10 +19,9 @@ import (
 	"srpd/transport/subnet"
 )
 
+var retry = backoff.Schedule{First: time.Second, Limit: 30 * time.Second}
+
 const (
-	// After a failure, the wait before the next try doubles between these.
-	minRetry = time.Second
-	maxRetry = 30 * time.Second
 	// eventGap merges the burst of events with which a subnet manager sets up a port.
 	eventGap = 200 * time.Millisecond
 )
@@ -56,16 +56,17 @@ func newPortWatcher(parent *Watcher, local ports.Port) *portWatcher {
 func (pw *portWatcher) run() {
 	var events sync.WaitGroup
 	events.Go(pw.watchEvents)
-	for retry := minRetry; pw.ctx.Err() == nil; retry = min(2*retry, maxRetry) {
+	for failures := 0; pw.ctx.Err() == nil; {
 		waiters := pw.takeWaiters()
 		err := pw.serve(waiters)
 		if err == nil {
-			retry = minRetry / 2
+			failures = 0
 			sleep(pw.ctx, eventGap)
 			continue
 		}
+		failures++
 		select {
-		case <-time.After(retry):
+		case <-time.After(retry.After(failures)):
 		case <-pw.relink:
 			sleep(pw.ctx, eventGap)
 		case <-pw.wake:
@@ -118,7 +119,7 @@ func (pw *portWatcher) watchEvents() {
 		if pw.ctx.Err() == nil {
 			pw.log.Debug("no port events; relying on sysfs", zap.Error(err))
 		}
-		if !sleep(pw.ctx, maxRetry) {
+		if !sleep(pw.ctx, retry.Limit) {
 			return
 		}
 	}

@@ -64,9 +64,6 @@ func (l LUN) String() string { return strconv.FormatUint(uint64(l), 10) }
 // A DiskID names a disk on every path and in every run. It is safe in a file name.
 type DiskID string
 
-// BackOff gives the pause after the last one: first, then twice as long each time, up to limit.
-func BackOff(last, first, limit time.Duration) time.Duration { return min(max(2*last, first), limit) }
-
 // Without copies, because a caller further up may be ranging over the original.
 func Without[T comparable](all []T, one T) []T {
 	return slices.DeleteFunc(slices.Clone(all), func(t T) bool { return t == one })

@@ -9,6 +9,7 @@ import (
 	"srpd/initiator/internal/env"
 	"srpd/initiator/internal/inspect"
 	"srpd/initiator/internal/scsi"
+	"srpd/internal/backoff"
 )
 
 // A Standing says how a path's info relates to the LUN as it is now.
@@ -35,7 +36,7 @@ type knowledge struct {
 
 	inspection *inspect.Inspection
 	inspectAt  time.Duration // Of the next; 0 means none.
-	pause      time.Duration // Before the next, while the LUN is not ready.
+	notReady   int           // How many in a row have found the LUN so.
 	// awaited says that a login or a rescan waits for the next outcome.
 	awaited bool
 	// undecided says that a fact is awaited which tells whose path this is.
@@ -134,8 +135,8 @@ func (p *Path) InspectSoon() {
 }
 
 func (p *Path) inspectLater() {
-	p.pause = env.BackOff(p.pause, env.RetrySoon, env.RetryLate)
-	p.inspectAt = p.env.Now() + p.pause
+	p.notReady++
+	p.inspectAt = p.env.Now() + backoff.Schedule{First: env.RetrySoon, Limit: env.RetryLate}.After(p.notReady)
 }
 
 func (p *Path) tickInspection(now time.Duration) {
@@ -149,7 +150,7 @@ func (p *Path) stopInspecting() { p.standing, p.inspectAt, p.awaited = Unknown, 
 
 func (p *Path) forgetInspections() {
 	p.stopInspecting()
-	p.inspection, p.pause, p.changeKnown, p.activation = nil, 0, false, activation{}
+	p.inspection, p.notReady, p.changeKnown, p.activation = nil, 0, false, activation{}
 }
 
 func (p *Path) endInspection(v *inspect.Inspection, err error) {
@@ -232,7 +233,7 @@ func (p *Path) Judge() {
 		if !p.announced {
 			p.Logf(env.Info, "LUN %v is up", p.LUN)
 		}
-		p.pause, p.modeInDoubt, p.announced, g.served = 0, false, true, true
+		p.notReady, p.modeInDoubt, p.announced, g.served = 0, false, true, true
 		p.SetState(Up, "")
 		g.owner.Inspected(p)
 		g.Refresh()

@@ -4,15 +4,14 @@ import (
 	"time"
 
 	"srpd/initiator/internal/env"
+	"srpd/internal/backoff"
 )
 
-const (
-	// A path rests for firstRest, and twice as long each time that it fails again within env.StableAge.
-	firstRest = time.Second
-	maxRest   = 32 * time.Second
-	// testBytes is what a resting path is asked to read.
-	testBytes = 4096
-)
+// restLength grows each time that a path fails again within env.StableAge.
+var restLength = backoff.Schedule{First: time.Second, Limit: 32 * time.Second}
+
+// testBytes is what a resting path is asked to read.
+const testBytes = 4096
 
 // A rest keeps I/O off a path that has failed what another served, unless it is all there is.
 type rest struct {
@@ -20,7 +19,7 @@ type rest struct {
 	op           env.Op
 	offset       int64
 	since, until time.Duration
-	length       time.Duration
+	inARow       int
 	tests        int
 	endedAt      time.Duration
 }
@@ -35,10 +34,10 @@ func (p *Path) Rest(op env.Op, offset int64, cause error) {
 		return
 	}
 	if now-r.endedAt >= env.StableAge {
-		r.length = 0
+		r.inARow = 0
 	}
-	length := env.BackOff(r.length, firstRest, maxRest)
-	*r = rest{cause: p.group.OpError(op, offset, cause), op: op, offset: offset, since: now, until: now + length, length: length}
+	inARow := r.inARow + 1
+	*r = rest{cause: p.group.OpError(op, offset, cause), op: op, offset: offset, since: now, until: now + restLength.After(inARow), inARow: inARow}
 	p.Logf(env.Warn, "resting the path to LUN %v, which fails I/O: %v", p.LUN, r.cause)
 	p.env.Changed.Soon()
 }
@@ -65,7 +64,7 @@ func (p *Path) tickRest(now time.Duration) {
 	}
 	// The block may have gone bad since, so every other try is of the first.
 	offset, since := r.offset*int64(1-r.tests%2), r.since
-	r.tests, r.until = r.tests+1, now+firstRest
+	r.tests, r.until = r.tests+1, now+restLength.First
 	p.ReadSample(offset, testBytes, func(data []byte, _ bool) {
 		if data != nil && r.cause != nil && r.since == since {
 			p.endRest()

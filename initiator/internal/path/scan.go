@@ -257,7 +257,7 @@ func (t *Table) AsyncEvent(wire descriptors.LUN, sense scsi.Sense) {
 	case known:
 		p := t.paths[i]
 		p.HandleSense(sense)
-		if p.state != NotReady || p.pause == 0 {
+		if p.state != NotReady || p.notReady == 0 {
 			p.Revalidate() // Otherwise its next inspection is due soon enough.
 		}
 	}

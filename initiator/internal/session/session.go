@@ -12,6 +12,7 @@ import (
 	"srpd/initiator/internal/env"
 	"srpd/initiator/internal/policy"
 	"srpd/initiator/internal/scsi"
+	"srpd/internal/backoff"
 	"srpd/transport"
 )
 
@@ -29,6 +30,9 @@ const (
 	// repeatLogEvery keeps a long outage from flooding the log.
 	repeatLogEvery = time.Minute
 )
+
+// probation is how long a session that keeps flapping is passed over after a login.
+var probation = backoff.Schedule{First: 2 * time.Second, Limit: 64 * time.Second}
 
 // A role is what a session has been asked to do.
 type role uint8
@@ -289,7 +293,7 @@ func (s *Session) connected(took time.Duration) {
 	s.logins, s.upAt = s.logins+1, s.env.Now()
 	s.failures, s.loggedAt, s.trustedAt = 0, 0, 0
 	if s.flaps > 1 {
-		s.trustedAt = s.env.Now() + time.Second<<min(s.flaps-1, 6)
+		s.trustedAt = s.env.Now() + probation.After(s.flaps-1)
 	}
 	s.Logf(env.Info, "logged in from %s", s.local.Port)
 	s.luns.LoggedIn()
@@ -345,7 +349,7 @@ func (s *Session) backOff() {
 		if s.luns.Len() == 0 {
 			limit = max(maxIdleBackOff, idleDialEvery*time.Duration(len(s.set.all)))
 		}
-		wait := min(firstBackOff<<min(s.setbacks-2, 16), limit)
+		wait := backoff.Schedule{First: firstBackOff, Limit: limit}.After(s.setbacks - 1)
 		s.retryAt = s.env.Now() + wait - time.Duration(s.env.Random.Int64N(int64(wait/4)))
 	}
 }

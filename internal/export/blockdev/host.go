@@ -10,12 +10,13 @@ import (
 	"golang.org/x/sync/singleflight"
 
 	"srpd/initiator"
+	"srpd/internal/backoff"
 	"srpd/internal/engine"
 	"srpd/internal/export"
 )
 
-// readyGap is the longest pause between two looks at a device that is not ready.
-const readyGap = 50 * time.Millisecond
+// readyGap is the pause between two looks at a device that is not ready.
+var readyGap = backoff.Schedule{First: time.Millisecond, Limit: 50 * time.Millisecond}
 
 // A Host is what the drivers of kernel devices share.
 type Host struct {
@@ -110,7 +111,7 @@ func (k *Keeper) Configure(s export.Settings) error {
 func (k *Keeper) AwaitReady(ctx context.Context, disk *engine.Disk, refresh func(), cannotGrow func() bool) error {
 	k.dropShownEvent()
 	k.wake.Raise()
-	for pause := time.Millisecond; ; pause = min(2*pause, readyGap) {
+	for looks := 1; ; looks++ {
 		var state initiator.DiskState
 		var sizeBytes int64
 		disk.Loop().Call(func() {
@@ -132,7 +133,7 @@ func (k *Keeper) AwaitReady(ctx context.Context, disk *engine.Disk, refresh func
 			}
 		}
 		select {
-		case <-time.After(pause):
+		case <-time.After(readyGap.After(looks)):
 		case <-ctx.Done():
 			return fmt.Errorf("%s is not ready yet: %w", k.Path(), ctx.Err())
 		}

@@ -9,11 +9,13 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
 
+	"srpd/internal/backoff"
 	"srpd/internal/wake"
 )
 
+var retry = backoff.Schedule{First: 100 * time.Millisecond, Limit: time.Minute}
+
 const (
-	firstRetry, lastRetry = 100 * time.Millisecond, time.Minute
 	// recheckEvery is how soon a write protection that somebody has cleared is set again.
 	recheckEvery = 5 * time.Second
 )
@@ -91,7 +93,7 @@ func (k *keeper) run(ctx context.Context) {
 		}
 		var again <-chan time.Time
 		if failures := k.record(want, err); failures > 0 {
-			again = time.After(min(firstRetry<<min(failures-1, 10), lastRetry))
+			again = time.After(retry.After(failures))
 		} else if want.readOnly {
 			again = time.After(recheckEvery)
 		}

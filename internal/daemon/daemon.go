@@ -59,6 +59,10 @@ type Options struct {
 	MetricsErr func() error
 	Log        *zap.Logger
 	LogLevel   zap.AtomicLevel
+	// Root says that this is the daemon of a root filesystem.
+	Root bool
+	// Withhold says why a disk must get no device, or gives "". It may be nil.
+	Withhold func(initiator.Identity) string
 	// NewDialer replaces the real adapters, if it is not nil.
 	NewDialer func(*reactor.Loop) transport.Dialer
 	// Simulation is nil on a real host.
@@ -136,6 +140,7 @@ func Open(opts Options) (_ *Daemon, err error) {
 // wire gives each part the others that it uses.
 func (d *Daemon) wire(cfg loadedConfig, aliases *logAliases) {
 	d.model = newModel(d.gate, d.newDrivers(), cfg)
+	d.model.withhold = d.opts.Withhold
 	d.saver = &saver{model: d.model, store: d.store}
 	d.markWriter = &markWriter{model: d.model, store: d.store, wake: wake.New()}
 	d.remover = &remover{model: d.model, saver: d.saver, markWriter: d.markWriter, log: d.log}
@@ -154,7 +159,7 @@ func (d *Daemon) newDrivers() drivers {
 	opts := d.opts
 	host := &blockdev.Host{Sysfs: blockSysfs, Log: d.log, Names: blockdev.NamesDir(opts.NamesDir)}
 	return drivers{
-		config.ExportDevice: &nbddev.Driver{Host: host, Resizes: resize.Dir(opts.ResizeDir)},
+		config.ExportDevice: &nbddev.Driver{Host: host, Resizes: resize.Dir(opts.ResizeDir), Root: opts.Root},
 		config.ExportUblk:   ublkdev.NewDriver(host),
 		config.ExportSocket: socket.Driver{Dir: opts.SocketDir, Log: d.log},
 	}

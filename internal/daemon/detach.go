@@ -4,6 +4,7 @@ package daemon
 // and idle, so that its LUN is known for what it is.
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -22,7 +23,19 @@ var managementModels = []string{"Universal Xport"}
 
 func (m *model) isDetached(info initiator.Info) bool {
 	attached, chosen := m.attached[info.ID]
-	return !m.remembers(info.ID) && !attached && (chosen || slices.Contains(managementModels, info.Model))
+	return !m.remembers(info.ID) && (!attached && (chosen || slices.Contains(managementModels, info.Model)) || m.withheld(info) != "")
+}
+
+// withheld says why no command can give a disk a device, if none can.
+func (m *model) withheld(info initiator.Info) string {
+	if m.withhold == nil {
+		return ""
+	}
+	return m.withhold(info.Identity)
+}
+
+func (m *model) whyDetached(info initiator.Info) string {
+	return cmp.Or(m.withheld(info), "srpd attach "+string(info.ID))
 }
 
 // Detach implements control.Service.
@@ -119,6 +132,11 @@ func (d *Daemon) chooseAttached(ctx context.Context, name string) (ids []initiat
 	}
 	if err != nil {
 		return nil, false, err
+	}
+	for _, id := range ids {
+		if reason := v.withheld(v.snapshot.Disk(id).Info); reason != "" {
+			return nil, false, failure(control.CodeBusy, "%s gets no device: %s", id, reason)
+		}
 	}
 	d.model.update(func(e *edit) {
 		for _, id := range ids {

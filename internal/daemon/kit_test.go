@@ -50,7 +50,8 @@ type site struct {
 	luns    [2]*sim.LUN
 	specs   [2]string
 	// before may alter the target before the daemon meets it.
-	before func()
+	before   func()
+	withhold func(initiator.Identity) string
 }
 
 func newSite(t testing.TB, toml string) *site { return newSiteOn(t, nil, toml) }
@@ -95,7 +96,7 @@ func (s *site) configure(toml string) {
 func (s *site) open() (*Daemon, error) {
 	opts := Options{
 		StateDir: filepath.Join(s.dir, "state"), SocketDir: s.dir, Sysfs: ports.Sysfs(s.dir), Log: s.logger, LogLevel: zap.NewAtomicLevel(),
-		RecordDir: s.records, ConfigCopy: filepath.Join(s.dir, "config.json"),
+		RecordDir: s.records, ConfigCopy: filepath.Join(s.dir, "config.json"), Withhold: s.withhold,
 		LoadConfig: func() (*config.Config, error) { return config.Load(filepath.Join(s.dir, "srpd.toml")) },
 		NewDialer:  func(loop *reactor.Loop) transport.Dialer { return s.makeFabric(loop, loop) },
 	}

@@ -24,6 +24,8 @@ type model struct {
 	drivers drivers
 	locks   diskLocks
 	removed removedNames
+	// withhold is Options.Withhold.
+	withhold func(initiator.Identity) string
 	// changed follows each edit, and each change of state in the engine.
 	changed wake.Broadcast
 

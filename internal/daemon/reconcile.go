@@ -141,6 +141,9 @@ func (r *reconciler) reconcile() error {
 
 func (r *reconciler) attach(u unexported, kind config.Export, left orphans) (export.Export, error) {
 	id := u.info.ID
+	if reason := r.model.withheld(u.info); reason != "" { // It was remembered before.
+		return nil, errors.New(reason)
+	}
 	// If so, the state file has been lost, or belongs to another daemon.
 	unexpected := left.exist() && !r.model.devices[id].adopted
 	disk, err := r.model.engine.Disk(id)

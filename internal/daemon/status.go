@@ -158,7 +158,7 @@ func (v view) describeLUN(st engine.LUNStatus) control.PathLUN {
 		}
 	}
 	if st.Disk != "" && v.isDetached(v.snapshot.Disk(st.Disk).Info) {
-		lun.Device, lun.State, lun.Reason = "", control.LUNDetached, "srpd attach "+string(st.Disk)
+		lun.Device, lun.State, lun.Reason = "", control.LUNDetached, v.whyDetached(v.snapshot.Disk(st.Disk).Info)
 	}
 	return lun
 }

@@ -106,6 +106,10 @@ func (e *BusyError) Error() string { return e.Path + " is " + e.Use }
 // that name. The udev rules know it too.
 const NamePrefix = "srpd1-"
 
+// RootPrefix takes its place on the device of a root filesystem. So whatever releases srpd's devices, or takes
+// them over, passes that one by.
+const RootPrefix = "srpdroot1-"
+
 // URIScheme begins the Path of an export that has no device node.
 const URIScheme = "nbd+unix:"
 

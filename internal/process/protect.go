@@ -12,8 +12,8 @@ static int flusher_errno = ENOTSUP;
 // This setting belongs to a thread and is inherited, so it has to be made before Go starts any.
 __attribute__((constructor)) static void set_up_threads(int argc, char **argv)
 {
-	for (int i = 1; i < argc; i++) {
-		if (strcmp(argv[i], "daemon"))
+	for (int i = 0; i < argc; i++) {
+		if (strcmp(argv[i], i ? "daemon" : "@root-supervisor"))
 			continue;
 		flusher_errno = prctl(57, 1, 0, 0, 0) ? errno : 0; // PR_SET_IO_FLUSHER
 	}

@@ -11,7 +11,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"os/exec"
+	"strings"
 	"sync"
 	"time"
 )
@@ -136,6 +138,9 @@ func (a *Agent) start() (*child, error) {
 	// This name holds even when an upgrade has replaced the file.
 	cmd := exec.Command("/proc/self/exe", AgentCommand)
 	cmd.Args[0] = "srpd-agent"
+	if strings.HasPrefix(os.Args[0], "@") { // systemd spares such a process when it switches root or shuts down.
+		cmd.Args[0] = "@srpd-agent"
+	}
 	stdin, err := cmd.StdinPipe()
 	if err != nil {
 		return nil, err

@@ -42,6 +42,8 @@ type Driver struct {
 	*blockdev.Host
 	// Resizes is where resizes meet the daemon. Every netlink call goes through it.
 	Resizes resize.Dir
+	// Root says that the devices are the root instance's. That has no record of the last boot, so it fences a new one.
+	Root bool
 
 	resizing sync.Mutex // Held while the agent has a resize to make.
 
@@ -57,7 +59,7 @@ func (dr *Driver) Orphans(known []initiator.DiskID) map[initiator.DiskID][]expor
 	found := map[initiator.DiskID][]export.Orphan{}
 	devices, err := nbd.List(dr.Sysfs)
 	for _, kernel := range devices {
-		if name, ok := strings.CutPrefix(kernel.Backend, export.NamePrefix); ok {
+		if name, ok := strings.CutPrefix(kernel.Backend, dr.prefix()); ok {
 			id := initiator.DiskID(name)
 			sizeBytes, _ := block(kernel).SizeBytes() // A takeover reads it again.
 			found[id] = append(found[id], export.Orphan{Index: kernel.Index, Path: kernel.Path(), SizeBytes: sizeBytes})
@@ -76,7 +78,7 @@ func (dr *Driver) Attach(disk *engine.Disk, r export.Request) (export.Export, er
 		if o.Err != nil {
 			return nil, o.Err
 		}
-		orphans = append(orphans, nbd.Device{Index: o.Index, Backend: backendID(info), Sysfs: dr.Sysfs})
+		orphans = append(orphans, nbd.Device{Index: o.Index, Backend: dr.backendID(info), Sysfs: dr.Sysfs})
 	}
 	life, halt := context.WithCancel(context.Background())
 	var l link
@@ -96,7 +98,7 @@ func (dr *Driver) Attach(disk *engine.Disk, r export.Request) (export.Export, er
 	d.supervisor = newSupervisor(d, l)
 	d.loop.Call(func() {
 		disk.Bind(d)
-		if r.FenceOnTakeover && !l.fresh {
+		if r.FenceOnTakeover && !l.fresh || dr.Root && l.fresh {
 			disk.Fence()
 		}
 	})
@@ -130,7 +132,7 @@ func (dr *Driver) create(info initiator.Info) (link, error) {
 	dr.creating.Lock()
 	defer dr.creating.Unlock()
 	for ; ; dr.passed++ {
-		l := link{kernel: nbd.Device{Index: firstIndex + dr.passed, Backend: backendID(info), Sysfs: dr.Sysfs}, sizeBytes: info.SizeBytes, fresh: true}
+		l := link{kernel: nbd.Device{Index: firstIndex + dr.passed, Backend: dr.backendID(info), Sysfs: dr.Sysfs}, sizeBytes: info.SizeBytes, fresh: true}
 		err := dr.Resizes.Netlink(func() (err error) {
 			l.fd, err = dr.connect(l.kernel, info)
 			return err
@@ -181,6 +183,16 @@ func (dr *Driver) reconnect(kernel nbd.Device, info initiator.Info) (l link, err
 		return err
 	})
 	return l, err
+}
+
+// mayResize says why a resize would not be safe, or is nil. One stops the root's device from getting a socket
+// until it ends, so it must not be made by a program that is read from there.
+func (dr *Driver) mayResize() error {
+	devices, err := nbd.List(dr.Sysfs)
+	if !dr.Root && slices.ContainsFunc(devices, func(d nbd.Device) bool { return strings.HasPrefix(d.Backend, export.RootPrefix) }) {
+		return errors.New("that could deadlock with the root filesystem, which is on srpd too")
+	}
+	return cmp.Or(err, resize.Possible())
 }
 
 // disconnect fails every request of a device, for good.
@@ -235,7 +247,14 @@ func (dr *Driver) Release(name string) error {
 	return block(kernel).SetReadOnly(false) // The flag would stay for the next user of the index.
 }
 
-func backendID(info initiator.Info) string { return export.NamePrefix + string(info.ID) }
+func (dr *Driver) prefix() string {
+	if dr.Root {
+		return export.RootPrefix
+	}
+	return export.NamePrefix
+}
+
+func (dr *Driver) backendID(info initiator.Info) string { return dr.prefix() + string(info.ID) }
 
 func block(kernel nbd.Device) blockdev.Device {
 	return blockdev.Device{Name: kernel.Name(), Sysfs: kernel.Sysfs, Mark: blockdev.Attribute{File: "backend", Value: kernel.Backend}}

@@ -136,11 +136,12 @@ func (s *supervisor) askForResize() {
 	if s.resizeDue || s.resized != nil || s.relay != nil || time.Now().Before(s.resizeAt) {
 		return
 	}
-	if err := resize.Possible(); err != nil {
-		s.report(grow, err)
+	if s.resizeDue = d.driver.resizing.TryLock(); !s.resizeDue {
 		return
 	}
-	if s.resizeDue = d.driver.resizing.TryLock(); !s.resizeDue {
+	if err := d.driver.mayResize(); err != nil {
+		s.report(grow, err)
+		s.dropResize()
 		return
 	}
 	d.loop.Call(func() {

@@ -164,7 +164,7 @@ func TestBuildClearsAllButTheIU(t *testing.T) {
 	s, r := b.pool.Get(), &request{}
 	s.IU[100], s.Work = 0xaa, transport.Work{Length: 1, Signalled: true}
 	s.Build(9, r)
-	want := transport.Work{ID: 1, Addr: 0x10000 + 320, Length: 276, LKey: 7, Opcode: transport.OpSend}
+	want := transport.Work{ID: 1, Addr: 0x10000 + 320 + 4, Length: 276, LKey: 7, Opcode: transport.OpSend}
 	if s.Work != want || s.Tag != 9 || s.Request != r || s.IU[100] != 0xaa {
 		t.Fatalf("built %+v", s)
 	}

@@ -48,7 +48,7 @@ func (s *Send[R]) Build(tag Tag, request R) {
 		IU: s.IU, pool: p, index: s.index, Tag: tag, Request: request,
 		Work: transport.Work{
 			ID: transport.WorkID(s.index), Opcode: transport.OpSend,
-			Addr: p.addr(s.index), Length: uint32(p.conn.iuBytes), LKey: p.region.LKey,
+			Addr: p.addr(s.index) + uint64(p.skew), Length: uint32(p.conn.iuBytes), LKey: p.region.LKey,
 			Signalled: p.conn.asksForSignal(),
 		},
 	}
@@ -98,18 +98,21 @@ func (s *Send[R]) Delivered() bool { return s.pool.conn.retired >= s.place }
 type Pool[R Request] struct {
 	array
 	free []*Send[R]
+	// skew starts each IU so far into its segment that immediate data is aligned, which is quicker to copy to.
+	skew int
 }
 
 // SetUp makes n descriptors of the negotiated IU size.
 func (p *Pool[R]) SetUp(c *Connection, n int) error {
 	const cacheLine = 64
-	if err := p.setUp(c, n, (c.iuBytes+cacheLine-1)/cacheLine*cacheLine); err != nil {
+	p.skew = -c.immediate & 7
+	if err := p.setUp(c, n, (p.skew+c.iuBytes+cacheLine-1)/cacheLine*cacheLine); err != nil {
 		return fmt.Errorf("set up send descriptors: %w", err)
 	}
 	all := make([]Send[R], n)
 	p.free = make([]*Send[R], n)
 	for i := range all {
-		all[i] = Send[R]{IU: p.bytes(i)[:c.iuBytes], pool: p, index: i}
+		all[i] = Send[R]{IU: p.bytes(i)[p.skew:][:c.iuBytes], pool: p, index: i}
 		p.free[n-1-i] = &all[i]
 	}
 	return nil

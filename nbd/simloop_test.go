@@ -97,7 +97,9 @@ func (l *simLoop) step() bool {
 		return false
 	}
 	for _, e := range events[:n] {
-		l.handlers[int(e.Fd)](reactor.Events(e.Events))
+		if handler := l.handlers[int(e.Fd)]; handler != nil {
+			handler(reactor.Events(e.Events))
+		}
 	}
 	if l.phase = arming; l.poll() || n > 0 {
 		l.phase = awake

@@ -35,7 +35,7 @@ func NewMailbox(loop Dispatcher) (*Mailbox, error) {
 		return nil, fmt.Errorf("create mailbox: %w", err)
 	}
 	// Every write is a change, and the counter has 64 bits, so nobody need read it.
-	if err := loop.Watch(wake, Readable|OnChange, func(Events) {}); err != nil {
+	if err := loop.Watch(wake, Readable|OnChange, nil); err != nil {
 		return nil, errors.Join(err, unix.Close(wake))
 	}
 	m := &Mailbox{wake: wake}

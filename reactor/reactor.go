@@ -66,8 +66,12 @@ const InputEnded Events = unix.EPOLLRDHUP
 // OnChange, added to the conditions of a watch, reports them only when they arise anew.
 const OnChange Events = unix.EPOLLET
 
-// warmFor is how long after its last event the loop waits without telling Go's scheduler.
-const warmFor = 5 * time.Millisecond
+const (
+	// warmFor is how long after its last work the loop waits without telling Go's scheduler.
+	warmFor = 5 * time.Millisecond
+	// A loop whose work all comes from pollers asks for events only in one of so many turns.
+	askEvery = 16
+)
 
 type watch struct {
 	serial  int32 // Tells an event of a forgotten descriptor from one of its successor.
@@ -100,7 +104,10 @@ type Loop struct {
 	tickers  []*ticker
 	deferred []func()
 	stopping bool
-	events   [64]unix.EpollEvent
+	// Events are asked for in every turn until eventsUntil. unasked counts the turns since they last were.
+	eventsUntil time.Duration
+	unasked     int
+	events      [64]unix.EpollEvent
 }
 
 // Start runs a new loop on a goroutine of its own.
@@ -183,7 +190,7 @@ func (l *Loop) Every(period time.Duration, f func()) (stop func()) {
 	}
 }
 
-// Watch calls handler in every turn in which fd has one of the conditions.
+// Watch calls handler while fd has one of the conditions. With a nil handler, fd only wakes the loop for a poller.
 func (l *Loop) Watch(fd int, want Events, handler func(Events)) error {
 	if grow := fd + 1 - len(l.watches); grow > 0 {
 		l.watches = append(l.watches, make([]watch, grow)...)
@@ -246,18 +253,21 @@ func (l *Loop) run() {
 		} else {
 			timeout, before = l.untilNextTick(), time.Since(l.began)
 		}
-		n := l.wait(timeout, canHoldP && l.now < warmUntil)
+		n := 0
+		l.unasked++
+		if timeout > 0 || l.now < l.eventsUntil || l.unasked >= askEvery {
+			n, l.unasked = l.wait(timeout, canHoldP && l.now < warmUntil), 0
+		}
 		if l.now = time.Since(l.began); spinning {
-			spin.spun(l.now, after-before, l.now-after)
+			if l.unasked == 0 {
+				spin.calibrate(l.now - after)
+			}
+			spin.yielded(l.now, after-before)
 		}
 		if worked {
 			l.busy.Add(int64(cmp.Or(before, l.now) - began))
 		}
-		for _, e := range l.events[:n] {
-			if w := l.watches[e.Fd]; w.serial == e.Pad {
-				w.handler(Events(e.Events))
-			}
-		}
+		l.handle(l.events[:n])
 		if worked = l.poll() || n > 0; worked {
 			spin.found(l.now)
 			warmUntil = l.now + warmFor
@@ -266,6 +276,15 @@ func (l *Loop) run() {
 	}
 	_ = unix.Close(l.wake)
 	_ = unix.Close(l.epoll)
+}
+
+func (l *Loop) handle(events []unix.EpollEvent) {
+	for _, e := range events {
+		if w := l.watches[e.Fd]; w.serial == e.Pad && w.handler != nil {
+			l.eventsUntil = l.now + warmFor
+			w.handler(Events(e.Events))
+		}
+	}
 }
 
 func (l *Loop) poll() (found bool) {

@@ -41,12 +41,16 @@ func (s *spinner) next(now time.Duration) bool {
 	return true
 }
 
-// spun notes how long a yield took, and the look that followed it.
-func (s *spinner) spun(now, yielding, looking time.Duration) {
-	if s.call += s.call/64 + 1; s.call == 1 || looking < s.call {
-		s.call = looking
+// calibrate notes how long a system call took.
+func (s *spinner) calibrate(took time.Duration) {
+	if s.call += s.call/64 + 1; s.call == 1 || took < s.call {
+		s.call = took
 	}
-	if yielding < longYieldCalls*s.call {
+}
+
+// yielded notes how long a yield took.
+func (s *spinner) yielded(now, took time.Duration) {
+	if s.call == 0 || took < longYieldCalls*s.call {
 		return
 	}
 	if s.crowded += crowdedStep + 1; s.crowded >= crowdedLimit {

@@ -10,7 +10,8 @@ func (s *spinner) await(now *time.Duration, gap, yieldTakes time.Duration) (spin
 	end := *now + gap
 	for ; *now < end && s.next(*now); spins++ {
 		*now += yieldTakes
-		s.spun(*now, yieldTakes, 250*time.Nanosecond)
+		s.calibrate(250 * time.Nanosecond)
+		s.yielded(*now, yieldTakes)
 	}
 	*now = max(*now, end)
 	s.found(*now)

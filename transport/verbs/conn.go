@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -15,17 +16,17 @@ import (
 	"srpd/transport"
 )
 
-// batch is the most work requests or completions in one call.
-const batch = 128
+const (
+	// batch is the most work requests or completions in one call.
+	batch = C.SRPD_BATCH
+	// After so many polls in vain, a connection waits for its wake-up even though the loop is busy.
+	idlePolls = 1024
+)
 
-// scratch lives in C memory, so that no call on the data path passes a Go pointer.
-type scratch struct {
-	sends [batch]C.struct_ibv_send_wr
-	recvs [batch]C.struct_ibv_recv_wr
-	sges  [batch]C.struct_ibv_sge
-	wcs   [batch]C.struct_ibv_wc
-	err   C.int
-}
+// scratch lives in C memory.
+type scratch C.struct_srpd_queues
+
+func (s *scratch) address() C.uintptr_t { return C.uintptr_t(uintptr(unsafe.Pointer(s))) }
 
 // A notice is the state of the completion queue's one-shot wake-up.
 type notice uint8
@@ -53,6 +54,7 @@ type conn struct {
 	over         bool // The handler hears no more.
 	removePoller func()
 	notice       notice
+	emptyPolls   int
 	done         [batch]transport.Completion
 }
 
@@ -80,6 +82,7 @@ func (c *conn) start(reply []byte, err error) {
 	}
 	if err == nil {
 		loop := c.dialer.loop
+		c.scratch.qp, c.scratch.cq = c.id.qp, c.cq
 		c.regions = map[transport.LKey]*C.struct_ibv_mr{}
 		c.removePoller = loop.AddPoller(c)
 		err = errors.Join(
@@ -137,7 +140,7 @@ func (c *conn) connectionEvent(reactor.Events) {
 }
 
 func (c *conn) wake(reactor.Events) {
-	c.notice = unarmed
+	c.notice, c.emptyPolls = unarmed, 0
 	if rc, errno := C.srpd_take_cq_event(c.completions); rc != 0 && !transient(errno) {
 		c.fail(errAdapterGone)
 	}
@@ -159,7 +162,7 @@ func (c *conn) Poll() bool {
 	if c.over || c.notice == armed {
 		return false
 	}
-	n := int(C.srpd_poll(c.cq, batch, &c.scratch.wcs[0]))
+	n := int(C.srpd_poll(c.scratch.address()))
 	if n < 0 {
 		c.fail(errAdapterGone)
 		return true
@@ -167,6 +170,13 @@ func (c *conn) Poll() bool {
 	if c.notice == justArmed && n < batch {
 		c.notice = armed
 	}
+	if n == 0 {
+		if c.emptyPolls++; c.emptyPolls >= idlePolls {
+			c.Arm()
+		}
+		return false
+	}
+	c.emptyPolls = 0
 	var err error
 	done := c.done[:0]
 	for i := range n {
@@ -187,7 +197,7 @@ func (c *conn) Poll() bool {
 	if err != nil {
 		c.fail(err)
 	}
-	return n > 0
+	return true
 }
 
 func (c *conn) PostSend(work []transport.Work) (int, error) { return c.post(work, transport.OpSend) }
@@ -195,8 +205,6 @@ func (c *conn) PostRecv(work []transport.Work) (int, error) { return c.post(work
 
 func (c *conn) post(work []transport.Work, op transport.Opcode) (posted int, err error) {
 	s := c.scratch
-	// Given &array[0] as an argument, cgo copies the whole array to the heap to check its pointers.
-	sends, recvs, sges, errno := &s.sends[0], &s.recvs[0], &s.sges[0], &s.err
 	for posted < len(work) {
 		n := min(len(work)-posted, batch)
 		for i, w := range work[posted:][:n] {
@@ -215,9 +223,9 @@ func (c *conn) post(work []transport.Work, op transport.Opcode) (posted int, err
 			}
 		}
 		if op == transport.OpRecv {
-			posted += int(C.srpd_post_recv(c.id.qp, recvs, sges, C.int(n), errno))
+			posted += int(C.srpd_post_recv(s.address(), C.int(n)))
 		} else {
-			posted += int(C.srpd_post_send(c.id.qp, sends, sges, C.int(n), errno))
+			posted += int(C.srpd_post_send(s.address(), C.int(n)))
 		}
 		if s.err != 0 {
 			// Providers disagree on the sign.

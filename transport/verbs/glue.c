@@ -10,35 +10,42 @@ __attribute__((constructor)) static void free_objects_of_removed_adapters(void)
 }
 
 // The two post functions chain n requests, and return how many were posted.
-int srpd_post_send(struct ibv_qp *qp, struct ibv_send_wr *wrs, struct ibv_sge *sges, int n, int *err)
+int srpd_post_send(uintptr_t queues, int n)
 {
-	struct ibv_send_wr *bad = wrs;
+	struct srpd_queues *q = (void *)queues;
+	struct ibv_send_wr *wrs = q->sends, *bad = wrs;
 
 	for (int i = 0; i < n; i++) {
 		wrs[i].next = i + 1 < n ? &wrs[i + 1] : NULL;
-		wrs[i].sg_list = &sges[i];
+		wrs[i].sg_list = &q->sges[i];
 		wrs[i].num_sge = 1;
 		wrs[i].opcode = IBV_WR_SEND;
 	}
-	*err = ibv_post_send(qp, wrs, &bad);
+	q->err = ibv_post_send(q->qp, wrs, &bad);
 	// Soft-RoCE queues everything and may then fail to ring the doorbell, naming no request.
-	return *err && bad ? bad - wrs : n;
+	return q->err && bad ? bad - wrs : n;
 }
 
-int srpd_post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wrs, struct ibv_sge *sges, int n, int *err)
+int srpd_post_recv(uintptr_t queues, int n)
 {
-	struct ibv_recv_wr *bad = wrs;
+	struct srpd_queues *q = (void *)queues;
+	struct ibv_recv_wr *wrs = q->recvs, *bad = wrs;
 
 	for (int i = 0; i < n; i++) {
 		wrs[i].next = i + 1 < n ? &wrs[i + 1] : NULL;
-		wrs[i].sg_list = &sges[i];
+		wrs[i].sg_list = &q->sges[i];
 		wrs[i].num_sge = 1;
 	}
-	*err = ibv_post_recv(qp, wrs, &bad);
-	return *err && bad ? bad - wrs : n;
+	q->err = ibv_post_recv(q->qp, wrs, &bad);
+	return q->err && bad ? bad - wrs : n;
 }
 
-int srpd_poll(struct ibv_cq *cq, int n, struct ibv_wc *wcs) { return ibv_poll_cq(cq, n, wcs); }
+int srpd_poll(uintptr_t queues)
+{
+	struct srpd_queues *q = (void *)queues;
+
+	return ibv_poll_cq(q->cq, SRPD_BATCH, q->wcs);
+}
 
 int srpd_arm(struct ibv_cq *cq) { return ibv_req_notify_cq(cq, 0); }
 

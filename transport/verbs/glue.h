@@ -4,9 +4,23 @@
 #include <rdma/rdma_cma.h>
 #include <stdlib.h>
 
-int srpd_post_send(struct ibv_qp *qp, struct ibv_send_wr *wrs, struct ibv_sge *sges, int n, int *err);
-int srpd_post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wrs, struct ibv_sge *sges, int n, int *err);
-int srpd_poll(struct ibv_cq *cq, int n, struct ibv_wc *wcs);
+#define SRPD_BATCH 128
+
+// All that the calls of the data path read and write. Go passes its address as a number, since cgo would check
+// a pointer at every call.
+struct srpd_queues {
+	struct ibv_qp *qp;
+	struct ibv_cq *cq;
+	struct ibv_send_wr sends[SRPD_BATCH];
+	struct ibv_recv_wr recvs[SRPD_BATCH];
+	struct ibv_sge sges[SRPD_BATCH];
+	struct ibv_wc wcs[SRPD_BATCH];
+	int err;
+};
+
+int srpd_post_send(uintptr_t queues, int n);
+int srpd_post_recv(uintptr_t queues, int n);
+int srpd_poll(uintptr_t queues);
 int srpd_arm(struct ibv_cq *cq);
 int srpd_take_cq_event(struct ibv_comp_channel *channel);
 struct ibv_mr *srpd_reg_mr(struct ibv_pd *pd, void *addr, size_t length, int access);

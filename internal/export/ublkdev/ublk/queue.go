@@ -269,9 +269,11 @@ func (s *slot) answer(err error) {
 		return
 	}
 	result := s.payload
-	if errors.Is(err, initiator.ErrNoSpace) {
+	switch {
+	case err == nil:
+	case errors.Is(err, initiator.ErrNoSpace):
 		result = -int32(unix.ENOSPC)
-	} else if err != nil {
+	default:
 		result = -int32(unix.EIO)
 	}
 	q.kernel.answer(s.tag, result)

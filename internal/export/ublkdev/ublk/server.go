@@ -90,7 +90,7 @@ func (s *Server) ringWithRoom(loop *reactor.Loop) (r *ring, err error) {
 	}
 	loop.Call(func() {
 		// A request that comes while the loop sleeps interrupts it. The watch is for one just before.
-		if err = loop.Watch(r.fd, reactor.Readable, func(reactor.Events) {}); err == nil {
+		if err = loop.Watch(r.fd, reactor.Readable, nil); err == nil {
 			loop.AddPoller(r)
 		}
 	})

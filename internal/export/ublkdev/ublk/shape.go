@@ -9,8 +9,10 @@ import (
 
 const (
 	sectorBytes = 512
-	// maxRangeBytes bounds a discard or a zeroing, so that a flush does not wait long behind one.
+	// maxRangeBytes bounds a zeroing, and the granule of a discard.
 	maxRangeBytes = 1 << 30
+	// maxDiscardBytes is the most that a request of the kernel's can hold.
+	maxDiscardBytes = 1<<32 - 64<<10
 
 	// maxShift is of the largest size that newer kernels take, 256 MiB.
 	maxShift = 28
@@ -66,7 +68,7 @@ func (s Shape) params() params {
 	p.discardGranule = uint32(min(max(g.TrimGranuleBytes, 1<<p.physicalShift), maxRangeBytes))
 	p.discardAlignment = uint32(g.TrimAlignmentBytes % int64(p.discardGranule))
 	if s.CanTrim {
-		p.maxDiscardSectors = maxRangeBytes / sectorBytes
+		p.maxDiscardSectors = maxDiscardBytes / sectorBytes
 	}
 	if s.Rotational {
 		p.attributes |= attributeRotational

@@ -27,28 +27,86 @@ func (b *bed) spread() {
 }
 
 func TestNumberOfChannels(t *testing.T) {
+	count := func(n int) func(*initiator.Target) { return func(t *initiator.Target) { t.Channels = n } }
 	for name, c := range map[string]struct {
-		kind       sim.Kind
-		luns, want int
-		spec       func(*initiator.Target)
+		kind                   sim.Kind
+		luns, uncached, cached int
+		spec                   func(*initiator.Target)
 	}{
-		"one LUN":          {sim.LIO, 1, 1, nil},
-		"two":              {sim.LIO, 2, 2, nil},
-		"many":             {sim.LIO, 9, 4, nil},
-		"ch_count=8":       {sim.LIO, 9, 8, func(t *initiator.Target) { t.Channels = 8 }},
-		"ch_count=1":       {sim.LIO, 9, 1, func(t *initiator.Target) { t.Channels = 1 }},
-		"queue_size alone": {sim.LIO, 9, 1, func(t *initiator.Target) { t.QueueSize = 8 }},
-		"SCST":             {sim.SCST, 9, 1, func(t *initiator.Target) { t.Channels = 8 }},
-		"illumos":          {sim.Illumos, 9, 1, nil},
+		"one LUN":          {sim.LIO, 1, 1, 2, nil},
+		"two":              {sim.LIO, 2, 2, 4, nil},
+		"many":             {sim.LIO, 9, 4, 8, nil},
+		"ch_count=7":       {sim.LIO, 9, 7, 7, count(7)},
+		"ch_count=1":       {sim.LIO, 9, 1, 1, count(1)},
+		"queue_size alone": {sim.LIO, 9, 1, 1, func(t *initiator.Target) { t.QueueSize = 8 }},
+		"SCST":             {sim.SCST, 9, 1, 1, count(8)},
+		"illumos":          {sim.Illumos, 9, 1, 1, nil},
 	} {
 		t.Run(name, func(t *testing.T) {
-			b := withLUNs(t, c.luns, setup{target: sim.TargetConfig{Kind: c.kind}, spec: c.spec})
-			b.Run(time.Minute)
-			equal(t, "logins", b.port(0).Logins, c.want)
-			b.port(0).Cut()
-			b.Run(10 * time.Second)
-			equal(t, "channels after a new login", b.port(0).Channels(), c.want)
+			for cache, want := range map[bool]int{false: c.uncached, true: c.cached} {
+				b := withLUNs(t, c.luns, setup{target: sim.TargetConfig{Kind: c.kind}, lun: sim.LUNConfig{WriteCache: cache}, spec: c.spec})
+				b.Run(10 * time.Second)
+				equal(t, "logins", b.port(0).Logins, want)
+				b.port(0).Cut()
+				b.Run(10 * time.Second)
+				equal(t, "channels after a new login", b.port(0).Channels(), want)
+			}
 		})
+	}
+}
+
+// Linux's target runs nothing else of a channel while it flushes a file.
+func TestNothingQueuesBehindASlowFlush(t *testing.T) {
+	b := withLUNs(t, 9, setup{lun: cached})
+	b.seen = nil
+	b.failNext(1, is(sim.OpSyncCache), sim.Fault{Backend: 5 * time.Second})
+	slow := b.write(0, 4*kib, 1)
+	b.Run(10 * ms)
+	blocked := b.sent(is(sim.OpSyncCache))[0].Channel
+	b.seen = nil
+	all := []*io{b.read(mib, 4*kib)}
+	for _, d := range b.in.Disks()[1:] {
+		all = append(all, start(d, initiator.OpWrite, 0, 4*kib, 1, false), start(d, initiator.OpRead, mib, 4*kib, 0, false))
+	}
+	b.ok(all...)
+	equal(t, "other flushes", b.count(sim.OpSyncCache), 8)
+	b.succeed(6*time.Second, slow)
+	for _, c := range b.seen {
+		if c.Channel == blocked {
+			t.Errorf("%v of LUN %v was sent behind the flush", c.Op, c.LUN)
+		}
+	}
+}
+
+// A newer command on another channel can reach the LUN first, and take the notice that its cache is lost.
+func TestAFlushWaitsForCommandsThatMayHaveOvertakenIt(t *testing.T) {
+	b := withLUNs(t, 1, setup{lun: cached})
+	b.failNext(1, is(sim.OpSyncCache), sim.Fault{Reply: 10 * ms})
+	w := b.write(0, 4*kib, 1)
+	b.Run(ms)
+	b.failNext(1, sim.Op.IsRead, sim.Fault{Reply: 100 * ms})
+	r := b.read(mib, 4*kib)
+	b.held(50*ms, w)
+	b.ok(w, r)
+}
+
+// A target may keep unit attentions for each channel, and a new one then has none from before its login.
+func TestAChannelIsUsedOnlyAfterAnAnswerThatIsYoungerThanIt(t *testing.T) {
+	b := newBed(t, setup{lun: cached})
+	b.target.AddLUN(1, sim.LUNConfig{SizeBytes: 4 * mib, WriteCache: true})
+	b.scan(b.connect(0))
+	first := b.seen[0].Channel
+	equal(t, "channels at the end of the scan", b.port(0).Channels(), 1)
+	b.seen = nil
+	b.failNext(1, sim.Op.IsWrite, sim.Fault{Reply: 200 * ms})
+	b.ok(start(b.in.Disks()[1], initiator.OpWrite, 2*mib, 4*kib, 1, false))
+	equal(t, "channels", b.port(0).Channels(), 4)
+	equal(t, "the first flush's channel", b.sent(is(sim.OpSyncCache))[0].Channel, first)
+	b.Run(time.Second)
+	b.seen = nil
+	b.ok(start(b.in.Disks()[1], initiator.OpWrite, 2*mib, 4*kib, 2, false))
+	if write, flush := b.sent(sim.Op.IsWrite)[0], b.sent(is(sim.OpSyncCache))[0]; write.Channel == first || flush.Channel == first {
+		t.Errorf("the LUN still uses the first channel: %+v, %+v", write, flush)
 	}
 }
 
@@ -139,16 +197,23 @@ func TestSmallWriteOvertakesLargeOnesThatWaitForMemory(t *testing.T) {
 	}
 }
 
-func TestUnmapsGrowOnlyWhileTheLUNIsQuick(t *testing.T) {
+func TestUnmapsShrinkOnceOneHasBeenSlow(t *testing.T) {
 	const gib = 1 << 30
 	b := loggedIn(t, setup{lun: sim.LUNConfig{SizeBytes: 8 * gib, Thin: true, MaxUnmap: 1 << 31}})
 	for _, step := range []struct {
 		takes    time.Duration
 		commands int
-	}{{2 * time.Second, 16}, {50 * ms, 2}, {50 * ms, 1}, {15 * time.Second, 1}, {2 * time.Second, 16}} {
+	}{{2 * time.Second, 1}, {15 * time.Second, 1}, {2 * time.Second, 16}} {
 		b.seen, b.fault = nil, nil
 		b.failNext(always, is(sim.OpUnmap), sim.Fault{Backend: step.takes})
 		b.succeed(time.Minute, b.do(initiator.OpTrim, 0, 4*gib))
 		equal(t, "commands", b.count(sim.OpUnmap), step.commands)
 	}
+}
+
+func TestALongTrimKeepsSeveralUnmapsInFlight(t *testing.T) {
+	b := loggedIn(t, setup{lun: sim.LUNConfig{SizeBytes: 1 << 30, Thin: true}})
+	b.failNext(always, is(sim.OpUnmap), sim.Fault{Backend: 10 * ms})
+	b.succeed(200*ms, b.do(initiator.OpTrim, 0, 512*mib))
+	equal(t, "commands", b.count(sim.OpUnmap), 128)
 }

@@ -310,3 +310,13 @@ func TestTheDummyAtLUN0IsNeverRead(t *testing.T) {
 		}
 	}
 }
+
+func TestAReadAfterAShortPauseWaitsForNoName(t *testing.T) {
+	b := loggedIn(t, setup{})
+	b.ok(b.read(mib, 4*kib))
+	b.failNext(always, is(sim.OpInquiry), sim.Fault{Reply: 5 * ms})
+	for range 10 {
+		b.Run(300 * ms)
+		b.succeed(ms, b.read(mib, 4*kib))
+	}
+}

@@ -325,7 +325,7 @@ func TestOwnFlushMayTakeMinutesAndStallsNoRead(t *testing.T) {
 				b.succeed(ms, b.read(2*mib, 4*kib))
 			}
 			equal(t, "aborts and resets", len(b.sent(sim.Op.IsManagement)), 0)
-			equal(t, "logins", b.port(0).Logins, 1)
+			equal(t, "reconnects", b.sessions[0].Status().Reconnects, 0)
 			b.fault = nil
 		})
 	}

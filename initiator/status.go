@@ -87,7 +87,7 @@ func (in *Initiator) pathStatus(p *path.Path) PathStatus {
 		InFlight: t.Commands, Fences: t.Resets, Requests: t.Requests, Bytes: t.Bytes, Busy: t.Busy,
 	}
 	if p.Session.Up() {
-		st.Oldest = p.Channel().Oldest(p.Unit)
+		st.Oldest = p.Session.Channels().Oldest(p.Unit)
 	}
 	if st.State == PathUnconfirmed {
 		st.Namesakes = in.registry.Namesakes(p)

@@ -90,6 +90,7 @@ type Channel struct {
 	sends   descriptors.Pool[*Task]
 	sent    descriptors.List[*Task]
 
+	forFlushes     bool
 	state          state
 	since          time.Duration   // When it was dialled, and then when it came up.
 	upAfter        descriptors.Tag // The last that any channel had sent by then.
@@ -125,9 +126,12 @@ type reply struct {
 }
 
 // dial starts a login. It sets the depths of req.
-func dial(g *Group, req transport.DialRequest) *Channel {
+func dial(g *Group, req transport.DialRequest, forFlushes bool) *Channel {
 	config := g.config
-	ch := &Channel{group: g, config: config, session: config.Session, since: config.Sched.Now(), maxInFlight: maxCommands}
+	if forFlushes {
+		config.Request.IUBytes, config.Request.Immediate = srp.MinIUBytes, false
+	}
+	ch := &Channel{group: g, config: config, session: config.Session, forFlushes: forFlushes, since: config.Sched.Now(), maxInFlight: maxCommands}
 	if n := config.QueueSize; n > 0 {
 		ch.maxInFlight = min(n, maxCommands)
 	}

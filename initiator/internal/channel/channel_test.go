@@ -14,12 +14,13 @@ import (
 func TestAnUnansweredQueryIsAbortedAndAskedAgainOnALiveConnection(t *testing.T) {
 	r := parttest.New(t, 1, policy.Settings{CommandTimeout: 6 * time.Second})
 	p := r.Group.Paths[0]
+	login := p.Session.Login()
 	r.Fault = func(c simtarget.Command) simtarget.Fault { return simtarget.Fault{Drop: len(r.Seen) == 1} }
 	status := scsi.TaskAborted
 	p.Channel().Ask(p.Unit, scsi.ReadKeys(8), 8, func(_ []byte, result scsi.Result) { status = result.Status })
 	r.Run(7 * time.Second)
-	if aborts := r.Count(parttest.Is(simtarget.OpAbortTask)); status != scsi.Good || aborts != 1 || r.Target.Port(0).Logins != 1 {
-		t.Errorf("status %v after %d aborts and %d logins", status, aborts, r.Target.Port(0).Logins)
+	if aborts := r.Count(parttest.Is(simtarget.OpAbortTask)); status != scsi.Good || aborts != 1 || !login.Up() {
+		t.Errorf("status %v after %d aborts; the login is up: %v", status, aborts, login.Up())
 	}
 }
 

@@ -1,9 +1,9 @@
 package channel
 
-// Linux's target gives each channel one worker and its own credits, so a slow flush of one LUN stops
-// every LUN on its channel. A group spreads a session's LUNs over several.
+// Linux's target gives each channel one worker and its own credits, and a file LUN's flush stops that worker.
+// So a group spreads a session's LUNs over several channels, and keeps others for flushes (flush.go).
 //
-// All of a LUN's tasks are on one channel at a time, so their order, aborts and resets are as on a
+// All of a unit's tasks are on one channel at a time, so their order, aborts and resets are as on a
 // session with only one. The channels die together, and only the first probes the wire.
 
 import (
@@ -15,6 +15,9 @@ import (
 	"srpd/transport"
 )
 
+// A Width counts the channels of each kind.
+type Width struct{ Data, Flush int }
+
 // A Group is the channels of one login.
 type Group struct {
 	dialer transport.Dialer
@@ -22,7 +25,7 @@ type Group struct {
 	// channels has every one whose queue pair may be alive. The first is the login's own.
 	channels []*Channel
 	first    *Channel
-	dialled  int
+	dialled  Width
 	failed   bool
 	// byLUN says which channel each LUN is to use.
 	byLUN map[descriptors.LUN]*Channel
@@ -31,25 +34,28 @@ type Group struct {
 // Dial starts a login with one channel.
 func Dial(dialer transport.Dialer, req transport.DialRequest, config Config) *Group {
 	g := &Group{dialer: dialer, config: config}
-	g.first = g.add(req)
+	g.first = g.add(req, false)
+	g.dialled.Data++
 	return g
 }
 
-// Widen logs in further channels by a request that evicts none, until n have been tried. The group
+// Widen logs in further channels by a request that evicts none, until so many have been tried. The group
 // does without any that fail.
-func (g *Group) Widen(n int, req transport.DialRequest) {
-	for g.Up() && g.dialled < n {
-		g.add(req)
+func (g *Group) Widen(want Width, req transport.DialRequest) {
+	for ; g.Up() && g.dialled.Data < want.Data; g.dialled.Data++ {
+		g.add(req, false)
+	}
+	for ; g.Up() && g.dialled.Flush < want.Flush; g.dialled.Flush++ {
+		g.add(req, true)
 	}
 }
 
 // Tried counts the channels that have been dialled.
-func (g *Group) Tried() int { return g.dialled }
+func (g *Group) Tried() Width { return g.dialled }
 
-func (g *Group) add(req transport.DialRequest) *Channel {
-	ch := dial(g, req)
+func (g *Group) add(req transport.DialRequest, forFlushes bool) *Channel {
+	ch := dial(g, req, forFlushes)
 	g.channels = append(g.channels, ch)
-	g.dialled++
 	return ch
 }
 
@@ -67,8 +73,9 @@ func (g *Group) For(u *Unit) *Channel {
 // reassign follows a good answer that would have reported a unit attention. The command must be younger
 // than the new channel, which knows nothing of attentions from before its login.
 func (g *Group) reassign(u *Unit, answered descriptors.Tag) {
+	u.cleanAt = max(u.cleanAt, answered)
 	from := g.For(u)
-	if from != g.first || len(g.channels) == 1 || u.inFlight > 0 || u.starved || u.stage != idle {
+	if from != g.first || g.dialled.Data == 1 || u.inFlight > 0 || u.starved || u.stage != idle {
 		return
 	}
 	to := g.assigned(u.lun)
@@ -88,7 +95,8 @@ func (g *Group) assigned(lun descriptors.LUN) *Channel {
 	if g.byLUN == nil {
 		g.byLUN = map[descriptors.LUN]*Channel{}
 	}
-	g.byLUN[lun] = g.channels[(len(g.byLUN)+1)%len(g.channels)]
+	data := slices.DeleteFunc(slices.Clone(g.channels), func(ch *Channel) bool { return ch.forFlushes })
+	g.byLUN[lun] = data[(len(g.byLUN)+1)%len(data)]
 	return g.byLUN[lun]
 }
 
@@ -130,10 +138,13 @@ func (g *Group) channelDead(ch *Channel) {
 	}
 }
 
-// Load gives how many more commands the target would take, and how many tasks await a response.
+// Load gives how many more reads and writes the target would take, and how many tasks await a response.
 func (g *Group) Load() (credits, inFlight int) {
 	for _, ch := range g.channels {
-		credits, inFlight = credits+ch.credits, inFlight+ch.inFlight
+		inFlight += ch.inFlight
+		if !ch.forFlushes {
+			credits += ch.credits
+		}
 	}
 	return credits, inFlight
 }

@@ -149,8 +149,10 @@ func (ch *Channel) Forget(t *Task) {
 // AbandonBefore follows a reset. The target sends no response for the commands that it ended, but
 // does for those sent since.
 func (ch *Channel) AbandonBefore(reset *Task) {
-	for ch.Up() && ch.sent.First(func(t *Task) bool { return t.lun == reset.lun && t.tag < reset.tag }) != nil {
-		ch.abandon(ch.sent.RemoveLUNHead(reset.lun), true)
+	for _, ch := range ch.group.channels {
+		for ch.Up() && ch.sent.First(func(t *Task) bool { return t.lun == reset.lun && t.tag < reset.tag }) != nil {
+			ch.abandon(ch.sent.RemoveLUNHead(reset.lun), true)
+		}
 	}
 }
 

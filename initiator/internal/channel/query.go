@@ -54,6 +54,9 @@ type query struct {
 }
 
 func (ch *Channel) setUpScratch() (err error) {
+	if ch.forFlushes {
+		return nil
+	}
 	const smallBytes = smallSlots * QueryBytes
 	ch.mem, err = unix.Mmap(-1, 0, smallBytes+largeSlots*LUNListBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	if err != nil {

@@ -44,6 +44,9 @@ func (t *Task) Tag() descriptors.Tag { return t.tag }
 // BeforeReset reports whether the LUN has been reset since the task was sent.
 func (t *Task) BeforeReset() bool { return t.beforeReset }
 
+// Unit is that of the latest send.
+func (t *Task) Unit() *Unit { return t.unit }
+
 // LUN implements descriptors.Request.
 func (t *Task) LUN() descriptors.LUN { return t.lun }
 
@@ -180,14 +183,16 @@ func (ch *Channel) AnsweredBefore(u *Unit, tag descriptors.Tag) bool {
 	return ch.sent.First(func(t *Task) bool { return t.unit == u && t.tag < tag && t.kind != managing }) == nil
 }
 
-// Oldest is how long the unit's oldest task has been in flight.
-func (ch *Channel) Oldest(u *Unit) time.Duration {
-	if u.inFlight > 0 {
-		if s := ch.sent.First(func(t *Task) bool { return t.unit == u }); s != nil {
-			return ch.now() - s.Request.sentAt
+// Oldest is how long the unit's oldest task has been in flight, on any channel.
+func (g *Group) Oldest(u *Unit) (age time.Duration) {
+	for _, u := range [...]*Unit{u, u.flush} {
+		if ch := g.For(u); u.inFlight > 0 {
+			if s := ch.sent.First(func(t *Task) bool { return t.unit == u }); s != nil {
+				age = max(age, ch.now()-s.Request.sentAt)
+			}
 		}
 	}
-	return 0
+	return age
 }
 
 // Quarantine takes over one holder of a buffer, until the queue pair is dead.

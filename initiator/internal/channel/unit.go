@@ -43,6 +43,10 @@ type Unit struct {
 	exposedBytes int64
 	starved      bool
 	paused       bool
+	// cleanAt is the latest command whose answer showed that there was no unit attention.
+	cleanAt descriptors.Tag
+	// flush is the LUN on a channel for flushes. That unit has none itself.
+	flush *Unit
 
 	stage stage
 	abort *abort // The one that is awaited.
@@ -51,19 +55,21 @@ type Unit struct {
 }
 
 // NewUnit returns an idle unit.
-func NewUnit(lun descriptors.LUN, owner UnitOwner) *Unit { return &Unit{owner: owner, lun: lun} }
+func NewUnit(lun descriptors.LUN, owner UnitOwner) *Unit {
+	return &Unit{owner: owner, lun: lun, flush: &Unit{owner: owner, lun: lun}}
+}
 
 // LUN is the unit's number on the wire.
 func (u *Unit) LUN() descriptors.LUN { return u.lun }
 
 // InFlight counts its tasks of every kind.
-func (u *Unit) InFlight() int { return u.inFlight }
+func (u *Unit) InFlight() int { return u.inFlight + u.flush.inFlight }
 
 // PauseQueries keeps queries back, or lets them go again. A LUN reset might swallow one.
 func (u *Unit) PauseQueries(on bool) { u.paused = on }
 
 // Stalled reports whether the LUN leaves an ABORT TASK unanswered.
-func (u *Unit) Stalled() bool { return u.stage == stalled }
+func (u *Unit) Stalled() bool { return u.stage == stalled || u.flush.stage == stalled }
 
 // HoldsWrites reports whether writes that were given up are known to be running still. A LUN
 // reset's answer does not end that: SCST's does not wait for the commands of a LUN that has been
@@ -72,5 +78,7 @@ func (u *Unit) HoldsWrites() bool { return len(u.running) > 0 }
 
 // ChannelLost forgets what belonged to the last channel.
 func (u *Unit) ChannelLost() {
-	u.channel, u.starved, u.stage, u.abort, u.running = nil, false, idle, nil, nil
+	for _, u := range [...]*Unit{u, u.flush} {
+		u.channel, u.starved, u.stage, u.abort, u.running = nil, false, idle, nil, nil
+	}
 }

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"srpd/descriptors"
 	"srpd/initiator/internal/buffers"
 	"srpd/initiator/internal/deque"
 	"srpd/initiator/internal/env"
@@ -41,6 +42,8 @@ type flusher struct {
 	command queue.Command
 	stats   queue.OpStats
 	wanted  bool // By the disk itself.
+	// behind is the first tag that an answered flush need not wait for.
+	behind descriptors.Tag
 
 	// Client flushes that wait for the next command, and for the one under way.
 	waiting, covered deque.Deque[*queue.FlushRequest]
@@ -194,7 +197,7 @@ func (s *Store) endFlush() {
 	case f.state != flushAnswered:
 	case s.kept.suspect || p.Group() != s.g || !s.Linked(p) || p.ModeInDoubt() || p.Voided(tag):
 		s.voidFlush()
-	case p.Channel().AnsweredBefore(p.Unit, tag):
+	case p.Channel().AnsweredBefore(p.Unit, f.behind):
 		// The log goes first: a replay after a kill must not land on a write that has been answered.
 		s.record.Log.Forget(f.covers.entries)
 		s.record.SetUntracked(f.next.untracked)

@@ -12,6 +12,8 @@ import (
 	"srpd/internal/backoff"
 )
 
+const keepFreshFor = time.Second
+
 // A Standing says how a path's info relates to the LUN as it is now.
 type Standing uint8
 
@@ -144,6 +146,10 @@ func (p *Path) tickInspection(now time.Duration) {
 		p.inspectAt = 0
 		p.inspect(inspect.Thorough)
 	}
+	// A LUN that has just had I/O is likely to get more, which should not have to wait for its name.
+	if t := &p.Traffic; p.state == Up && t.Commands == 0 && now-t.sentAt < keepFreshFor && now-p.seenAt >= inspect.FreshFor-2*env.TickEvery {
+		p.inspect(inspect.IdentityOnly)
+	}
 }
 
 func (p *Path) stopInspecting() { p.standing, p.inspectAt, p.awaited = Unknown, 0, false }
@@ -202,6 +208,7 @@ func (p *Path) learn(f inspect.Info) {
 			"this host now flushes it, but one that has not noticed does not", p.LUN)
 	}
 	p.info, p.fingerprint, p.table.latest = f, fingerprint, f
+	p.table.caching = p.table.caching || f.Ready() && p.mayCache()
 }
 
 // Judge decides whether the LUN, as last inspected, has its disk's name and takes I/O.

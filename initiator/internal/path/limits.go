@@ -13,8 +13,6 @@ const unstatedTransferBytes = 512 << 10
 type Quirks struct {
 	NoSync, NoUnmap, NoUnmapBit, NoWriteSame, NoBlockStatus bool
 	WriteSameBlocks                                         uint32
-	// UnmapBytes is how much one UNMAP may take, if the LUN has been quick over them.
-	UnmapBytes int64
 }
 
 func (p *Path) mayCache() bool {

@@ -67,6 +67,7 @@ type Traffic struct {
 	PausedUntil time.Duration
 	// HeardAt is when the LUN last answered, or was last found with nothing to answer.
 	HeardAt time.Duration
+	sentAt  time.Duration
 
 	Requests, Bytes, Errors, Resets uint64
 	Busy                            time.Duration
@@ -160,7 +161,7 @@ func (p *Path) TakesCommand() bool {
 
 // Sent counts a command, which keeps the name fresh: a swap has a gap, and a command in it is refused.
 func (p *Path) Sent() {
-	p.seenAt = p.env.Now()
+	p.seenAt, p.Traffic.sentAt = p.env.Now(), p.env.Now()
 	if p.Traffic.Commands == 0 {
 		p.Traffic.HeardAt = p.seenAt
 	}

@@ -49,8 +49,10 @@ func (t *Table) Paths() []*Path { return t.paths }
 // Len counts them.
 func (t *Table) Len() int { return len(t.paths) }
 
-// Vendor implements session.LUNs.
-func (t *Table) Vendor() string { return t.latest.Inquiry.Vendor }
+// Survey implements session.LUNs.
+func (t *Table) Survey() session.Survey {
+	return session.Survey{LUNs: len(t.paths), Vendor: t.latest.Inquiry.Vendor, Caching: t.caching}
+}
 
 // Lookup returns nil if there is no path to the LUN.
 func (t *Table) Lookup(lun env.LUN) *Path {

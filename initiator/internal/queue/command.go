@@ -78,7 +78,15 @@ func (c *Command) Release() { c.buf.Release() }
 // Tag is that of the latest round.
 func (c *Command) Tag() descriptors.Tag { return c.task.Tag() }
 
-// SentAt is when that was sent.
+// Behind gives the first tag that the target cannot have taken up before the round that has just been answered.
+func (c *Command) Behind() descriptors.Tag {
+	if c.task.Unit() == c.Path.Unit {
+		return c.Tag()
+	}
+	return c.q.g.LastTag + 1 // Channels keep no order between them.
+}
+
+// SentAt is when the latest round was sent.
 func (c *Command) SentAt() time.Duration { return c.task.SentAt() }
 
 // Round gives where it starts, and for a write its first bytes.
@@ -107,16 +115,19 @@ func (c *Command) Send(p *path.Path) bool {
 	if p == nil {
 		return false
 	}
-	q, ch := c.q, p.Channel()
+	q, ch, unit := c.q, p.Channel(), p.Unit
+	if c.Op == env.Flush {
+		ch, unit = p.Session.Channels().ForFlush(unit)
+	}
 	if c.Op == env.Trim && !p.Trims() {
 		c.complete() // The rest was only a hint.
 		return true
 	}
 	cdb, data := c.plan(p)
 	wire := channel.Command{CDB: cdb, Data: data, Out: c.Op.Modifies(), Timeout: p.Session.Settings().CommandTimeout}
-	err := ch.Send(&c.task, (*sent)(c), p.Unit, &wire)
+	err := ch.Send(&c.task, (*sent)(c), unit, &wire)
 	for errors.Is(err, transport.ErrMemlock) && q.g.Unpin() && ch.Up() {
-		err = ch.Send(&c.task, (*sent)(c), p.Unit, &wire)
+		err = ch.Send(&c.task, (*sent)(c), unit, &wire)
 	}
 	if err != nil {
 		if errors.Is(err, transport.ErrMemlock) {
@@ -146,8 +157,8 @@ func (c *Command) landed() {
 	if c.Op.Modifies() {
 		c.q.endWriting(c)
 	}
-	if c.form == formUnmap {
-		c.paceUnmaps()
+	if c.form == formUnmap && c.q.g.Now()-c.SentAt() > c.Path.Session.Settings().CommandTimeout/3 {
+		c.q.slowUnmaps = true
 	}
 }
 

@@ -16,8 +16,10 @@ const (
 	// which it does not always state.
 	unstatedWriteSameBlocks = 4096
 	maxWriteSameBytes       = 32 << 20
-	// An UNMAP starts at the first of these, and grows to the second while the LUN is quick over them.
-	firstUnmapBytes, maxUnmapBytes = 256 << 20, 4 << 30
+	// An UNMAP takes as much as the LUN allows, as under Linux, until one has been slow.
+	maxUnmapBytes, slowUnmapBytes = 4 << 30, 256 << 20
+	// trimCommands is how many a long trim keeps in flight.
+	trimCommands = 8
 )
 
 type form uint8
@@ -50,16 +52,21 @@ func unmapRound(p *path.Path, offset, left, mostBytes int64) int64 {
 	return mostBytes
 }
 
-// paceUnmaps follows an UNMAP that has come back, in whatever way.
-func (c *Command) paceUnmaps() {
-	const growth = 16
-	q := &c.Path.Quirks
-	switch took, timeout := c.q.g.Now()-c.SentAt(), c.Path.Session.Settings().CommandTimeout; {
-	case took > timeout/3:
-		q.UnmapBytes = 0
-	case took*growth < timeout/3 && c.round > firstUnmapBytes/2:
-		q.UnmapBytes = max(q.UnmapBytes, min(c.round*growth, maxUnmapBytes))
+func (q *Queue) unmapBytes(p *path.Path) int64 {
+	if q.slowUnmaps {
+		return p.LimitBytes(p.Info().Limits.Unmap, slowUnmapBytes)
 	}
+	return p.LimitBytes(p.Info().Limits.Unmap, maxUnmapBytes)
+}
+
+// trimPart gives the share of a trim that one command takes, from an offset on. A slow LUN gets one at a time.
+func (q *Queue) trimPart(offset, left, whole int64) int64 {
+	p := q.g.First((*path.Path).Usable)
+	if p == nil || !p.TakesUnmap() || q.slowUnmaps {
+		return left
+	}
+	round := q.unmapBytes(p)
+	return unmapRound(p, offset, left, (whole/trimCommands/round+1)*round)
 }
 
 // plan chooses the next round's form and length, and returns its CDB and data.
@@ -76,7 +83,7 @@ func (c *Command) plan(p *path.Path) (cdb scsi.CDB, data buffers.Buffer) {
 		c.form, c.round = formRead, min(left, p.TransferBytes())
 		return scsi.Read(lba, uint32(c.round/block)), c.buf.Slice(c.done, c.round)
 	case c.Op == env.Trim && p.TakesUnmap():
-		c.form, c.round = formUnmap, unmapRound(p, c.Offset+c.done, left, p.LimitBytes(p.Info().Limits.Unmap, cmp.Or(p.Quirks.UnmapBytes, firstUnmapBytes)))
+		c.form, c.round = formUnmap, unmapRound(p, c.Offset+c.done, left, c.q.unmapBytes(p))
 		data = c.buf.Slice(0, scsi.UnmapBytes)
 		cdb = scsi.Unmap(data.Bytes(), lba, uint32(c.round/block))
 	case c.Op == env.Trim, c.Op == env.Zero && c.request != nil && c.request.mayUnmap && zeroesByUnmapping(p):

@@ -76,6 +76,7 @@ type Queue struct {
 	// being tried by itself after that.
 	flushFailedAt descriptors.Tag
 	alone         *Command
+	slowUnmaps    bool
 	hold          hold
 	stats         [env.Zero + 1]OpStats
 }

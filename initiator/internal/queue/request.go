@@ -120,8 +120,8 @@ func (r *Request) ready() {
 	r.waiter.Ready()
 }
 
-// split makes one command for each segment, with all their buffers or none. A trim or zeroing is
-// one command of many rounds.
+// split makes one command for each segment, with all their buffers or none. The commands of a trim or
+// a zeroing have many rounds.
 func (r *Request) split(take func(length int64) (buffers.Buffer, bool)) bool {
 	q := r.q
 	for at := int64(0); at < r.length; {
@@ -129,7 +129,7 @@ func (r *Request) split(take func(length int64) (buffers.Buffer, bool)) bool {
 		size := length
 		switch r.op {
 		case env.Trim:
-			length, size = r.length, buffers.PageBytes
+			length, size = q.trimPart(r.offset+at, r.length-at, r.length), buffers.PageBytes
 		case env.Zero:
 			length, size = r.length, min(r.length, ZeroBytes)
 		}

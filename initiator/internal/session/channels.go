@@ -1,27 +1,43 @@
 package session
 
-import "srpd/transport"
+import (
+	"cmp"
+
+	"srpd/initiator/internal/channel"
+	"srpd/transport"
+)
 
 const (
+	// defaultChannels is the most of each kind.
 	defaultChannels = 4
-	// maxChannels bounds what a user may ask for. Each takes over a MiB of pinned memory.
+	// maxChannels bounds what a user may ask for. One for data takes over a MiB of pinned memory.
 	maxChannels = 16
 	// manySessions is the number from which each has one channel by default.
 	manySessions = 64
 )
 
+// A Survey is what a session's LUNs have shown, as far as that decides its channels.
+type Survey struct {
+	LUNs int
+	// Vendor is that of the LUN which was inspected last.
+	Vendor string
+	// Caching says that some may have a write cache.
+	Caching bool
+}
+
 // channelsFor says how many a session should have. Only Linux's target gets several: it needs them most, SCST
 // binds a reservation to one channel, and illumos allows no second.
-func channelsFor(t *Target, vendor string, luns, sessions int) int {
-	switch {
-	case vendor != "LIO-ORG":
-		return 1
-	case t.Channels > 0:
-		return min(t.Channels, maxChannels, luns)
-	case t.QueueSize > 0 || sessions >= manySessions: // The first is a limit for each channel, and was set with one in mind.
-		return 1
+func channelsFor(t *Target, s Survey, sessions int) (w channel.Width) {
+	// QueueSize is a limit for each channel, and was set with one in mind.
+	if s.Vendor != "LIO-ORG" || t.Channels == 0 && (t.QueueSize > 0 || sessions >= manySessions) {
+		return channel.Width{Data: 1}
 	}
-	return min(defaultChannels, luns)
+	asked := min(t.Channels, maxChannels)
+	if s.Caching {
+		w.Flush = min(cmp.Or(asked, 2*defaultChannels)/2, s.LUNs)
+	}
+	w.Data = min(cmp.Or(asked, defaultChannels+w.Flush)-w.Flush, s.LUNs)
+	return w
 }
 
 // widen adds channels as the LUNs become known.
@@ -29,7 +45,7 @@ func (s *Session) widen() {
 	if !s.Up() || !s.luns.Scanned() {
 		return
 	}
-	if n := channelsFor(&s.login.target, s.luns.Vendor(), s.luns.Len(), len(s.set.all)); n > s.ch.Tried() {
-		s.ch.Widen(n, s.dialRequest(patientLogin, func(transport.Endpoint) bool { return true }))
+	if want, tried := channelsFor(&s.login.target, s.luns.Survey(), len(s.set.all)), s.ch.Tried(); want.Data > tried.Data || want.Flush > tried.Flush {
+		s.ch.Widen(want, s.dialRequest(patientLogin, func(transport.Endpoint) bool { return true }))
 	}
 }

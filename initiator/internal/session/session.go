@@ -59,8 +59,7 @@ type LUNs interface {
 	ProbeLUN() descriptors.LUN
 
 	Len() int
-	// Vendor is that of the LUN which was inspected last.
-	Vendor() string
+	Survey() Survey
 	// Scanned says that every LUN on this connection has been examined, and Starting that one may be ready soon.
 	Scanned() bool
 	Starting() bool

@@ -117,10 +117,12 @@ func (s Sense) put(b []byte, descriptorFormat bool) int {
 // A Command is a SCSI command or a task management request, as it arrives.
 type Command struct {
 	Port *Port
-	LUN  initiator.LUN
-	Tag  uint64
-	Op   Op
-	CDB  [16]byte
+	// Channel numbers the connection that it came by.
+	Channel int
+	LUN     initiator.LUN
+	Tag     uint64
+	Op      Op
+	CDB     [16]byte
 	// LBA and Blocks are set for READ, WRITE and WRITE SAME.
 	LBA, Blocks    uint64
 	Bytes          int // The size of the host's buffer.

@@ -12,7 +12,7 @@ const (
 	// maxRangeBytes bounds a zeroing, and the granule of a discard.
 	maxRangeBytes = 1 << 30
 	// maxDiscardBytes is the most that a request of the kernel's can hold.
-	maxDiscardBytes = 1<<32 - 64<<10
+	maxDiscardBytes = 1<<32 - sectorBytes
 
 	// maxShift is of the largest size that newer kernels take, 256 MiB.
 	maxShift = 28

@@ -124,7 +124,6 @@ func (d *Disk) Close() {
 	d.queue.Memory().Shrink(0)
 	in.disks = env.Without(in.disks, d)
 	delete(in.byID, id)
-	in.env.Changed.Soon()
 }
 
 func (d *Disk) closeRecord(remove bool) {

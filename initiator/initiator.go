@@ -52,8 +52,10 @@ type Options struct {
 
 	// Log must not block.
 	Log func(Event)
-	// Changed is called, once a turn at most, when a session, a path or a disk has changed state.
-	Changed func()
+	// SessionChanged and DiskChanged are called, once a turn at most for each, when it or one of its
+	// paths has changed state.
+	SessionChanged func(*Session)
+	DiskChanged    func(DiskID)
 	// Shared reports whether another initiator on this host may be logged in under the same port
 	// IDs. The login then leaves that one's connection alone. It is called from any goroutine.
 	Shared func(Target, transport.Endpoint) bool
@@ -110,17 +112,13 @@ func New(sched reactor.Scheduler, dialer transport.Dialer, opts Options) *Initia
 	maps.Copy(in.registrations, opts.Registrations)
 	in.env = env.Env{
 		Sched: sched, Random: rand.New(rand.NewPCG(opts.Seed, 0)), Pool: buffers.NewPool(sched.Now, opts.PoolBytes, opts.DiskBytes),
+		DiskChanged: opts.DiskChanged,
 		Unpin: func() bool {
 			return slices.ContainsFunc(in.disks, func(d *Disk) bool { return d.queue.Memory().Unpin() })
 		},
 	}
 	in.env.Pool.MemoryIsShort = opts.MemoryIsShort
-	in.env.Changed.Bind(sched, func() {
-		if opts.Changed != nil {
-			opts.Changed()
-		}
-	})
-	in.set = session.Set{Env: &in.env, Dialer: dialer, Shared: opts.Shared}
+	in.set = session.Set{Env: &in.env, Dialer: dialer, Shared: opts.Shared, Changed: in.sessionChanged}
 	in.registry = identity.NewRegistry(&in.env, opts.Twins, in.foundDisk)
 	return in
 }
@@ -195,6 +193,12 @@ func (in *Initiator) diskOf(p *path.Path) *Disk {
 		return in.byID[g.Info.ID]
 	}
 	return nil
+}
+
+func (in *Initiator) sessionChanged(conn *session.Session) {
+	if s := in.sessions[conn]; s != nil && in.opts.SessionChanged != nil {
+		in.opts.SessionChanged(s)
+	}
 }
 
 func (in *Initiator) log(e Event) {

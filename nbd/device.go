@@ -18,6 +18,7 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
+	"srpd/internal/backoff"
 	"srpd/internal/sysfs"
 )
 
@@ -184,11 +185,12 @@ func (d Device) Reconnect() (fd int, err error) {
 
 // ReconnectWithin is Reconnect, but gives the kernel time to notice that the last server has gone.
 func (d Device) ReconnectWithin(limit time.Duration) (fd int, err error) {
-	for waited, pause := time.Duration(0), 2*time.Millisecond; ; waited, pause = waited+pause, min(2*pause, 50*time.Millisecond) {
-		if fd, err = d.Reconnect(); !errors.Is(err, ErrServed) || waited >= limit {
+	retry := backoff.Schedule{First: 2 * time.Millisecond, Limit: 50 * time.Millisecond}
+	for failures, began := 1, time.Now(); ; failures++ {
+		if fd, err = d.Reconnect(); !errors.Is(err, ErrServed) || time.Since(began) >= limit {
 			return fd, err
 		}
-		time.Sleep(pause)
+		time.Sleep(retry.After(failures))
 	}
 }
 

@@ -42,7 +42,7 @@ type Options struct {
 	Simulation *Simulation
 	// Threads counts the engine's loop and its front loops. Zero chooses by the number of processors.
 	Threads int
-	// Changed runs on the loop when a session or a disk has changed state. It must not block.
+	// Changed runs on the loop when a session or a disk has changed state. It must not block, and may be nil.
 	Changed func()
 	// InUse reports whether anything has a disk open. It runs on a goroutine of its own.
 	InUse func(initiator.DiskID) bool
@@ -91,7 +91,7 @@ func Start(opts Options) (*Engine, error) {
 		labels: map[*initiator.Session]label{}, disks: map[initiator.DiskID]*Disk{},
 	}
 	own := initiator.Options{
-		PoolBytes: opts.PoolBytes, Log: e.logEvent, Changed: e.changed, Shared: opts.Shared,
+		PoolBytes: opts.PoolBytes, Log: e.logEvent, SessionChanged: e.sessionChanged, DiskChanged: e.diskChanged, Shared: opts.Shared,
 		Twins: opts.Twins, InUse: e.askInUse, Registrations: opts.Registrations, Record: opts.Record,
 	}
 	if sim := opts.Simulation; sim != nil {
@@ -158,14 +158,20 @@ func (e *Engine) disk(id initiator.DiskID) *Disk {
 	return e.disks[id]
 }
 
-// changed tells frontends directly, since the engine's caller may be busy for long.
-func (e *Engine) changed() {
-	for _, d := range e.disks {
-		if d.frontend != nil {
-			d.frontend.Changed()
-		}
+func (e *Engine) sessionChanged(*initiator.Session) { e.changed() }
+
+// diskChanged tells the frontend directly, since the engine's caller may be busy for long.
+func (e *Engine) diskChanged(id initiator.DiskID) {
+	if d := e.disks[id]; d != nil && d.frontend != nil {
+		d.frontend.Changed()
 	}
-	e.opts.Changed()
+	e.changed()
+}
+
+func (e *Engine) changed() {
+	if e.opts.Changed != nil {
+		e.opts.Changed()
+	}
 }
 
 func (e *Engine) logEvent(event initiator.Event) {

@@ -9,7 +9,6 @@ import (
 
 	"srpd/descriptors"
 	"srpd/initiator/internal/buffers"
-	"srpd/initiator/internal/step"
 	"srpd/reactor"
 )
 
@@ -34,8 +33,8 @@ type Env struct {
 	LastTag descriptors.Tag
 	// Epoch is the host's uptime at which the scheduler's clock was zero.
 	Epoch time.Duration
-	// Changed tells the caller that a session, a path or a disk has changed state.
-	Changed step.Step
+	// DiskChanged tells the caller that a disk, or one of its paths, has changed state. It may be nil.
+	DiskChanged func(DiskID)
 	// Unpin makes room under a memlock limit, and reports whether it could.
 	Unpin func() bool
 }

@@ -28,6 +28,7 @@ func (m *Member) Accept(s *path.Table, lun env.LUN) error {
 	}
 	if len(waiting) == 0 && s == nil && m.IsTwin() {
 		m.registry.forgetTwins(m.g.Info.Fingerprint)
+		m.g.Changed.Soon()
 		return nil
 	}
 	err := ErrNothingToAccept

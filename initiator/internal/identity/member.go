@@ -102,6 +102,7 @@ func (m *Member) AddName(n Name) {
 		}
 	}
 	m.names = append(m.names, n)
+	m.g.Changed.Soon()
 	if index := m.registry.byName; !slices.Contains(index[n.Key()], m) {
 		index[n.Key()] = append(index[n.Key()], m)
 	}

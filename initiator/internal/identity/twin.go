@@ -72,13 +72,13 @@ func (t *twinRecords) record(place twinPlace, id env.DiskID) {
 
 func (r *Registry) recordTwin(p *path.Path) {
 	r.twins.record(twinPlaceOf(p), p.Group().Info.ID)
-	r.env.Changed.Soon()
+	p.Changed()
 }
 
 func (r *Registry) recordUnconfirmed(p *path.Path) {
 	if _, known := r.twins.at[twinPlaceOf(p)]; !known {
 		r.twins.record(twinPlaceOf(p), "")
-		r.env.Changed.Soon()
+		p.Changed()
 	}
 }
 
@@ -95,7 +95,6 @@ func (r *Registry) hasTwins(fingerprint string) bool { return r.twins.names[fing
 
 func (r *Registry) forgetTwins(fingerprint string) {
 	r.twins = newTwinRecords(slices.DeleteFunc(r.Twins(), func(t Twin) bool { return t.Fingerprint == fingerprint && t.ID != "" }))
-	r.env.Changed.Soon()
 }
 
 // TwinCure says what to do about two disks of one name.

@@ -98,7 +98,7 @@ func (m *Member) concludeVet(p *path.Path, state path.Veto) {
 		p.Logf(env.Warn, "LUN %v is refused: %s", p.LUN, ReasonVetoed)
 	}
 	if state != v.state {
-		m.g.Changed.Soon()
+		p.Changed()
 	}
 	v.state, v.reading, v.retryAt = state, false, m.g.Now()+env.RetrySoon
 	if state == path.Vetoed {

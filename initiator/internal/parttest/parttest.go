@@ -50,7 +50,6 @@ func New(t *testing.T, ports int, settings policy.Settings) *Rig {
 		return r.Fault(c)
 	}
 	e := &env.Env{Sched: r.Clock, Random: rand.New(rand.NewPCG(0, 0)), Pool: buffers.NewPool(r.Now, 64<<20, 64<<20)}
-	e.Changed.Bind(r.Clock, func() {})
 	info := path.Info{Identity: path.Identity{ID: "disk", BlockBytes: 512}, SizeBytes: SizeBytes}
 	r.Group = path.NewGroup(e, info, settings.WithDefaults().Policy(), owner{r}, func() { r.Step() }, func(env.Level, string) {})
 	set := &session.Set{Env: e, Dialer: fabric}

@@ -84,6 +84,8 @@ type Group struct {
 	SegmentBytes int64
 	Phase        Phase
 	Closed       bool
+	// Changed tells the caller that the disk has changed state.
+	Changed step.Step
 
 	owner      Owner
 	log        func(env.Level, string)
@@ -98,6 +100,11 @@ type Group struct {
 func NewGroup(e *env.Env, info Info, initial policy.Policy, owner Owner, step func(), log func(env.Level, string)) *Group {
 	g := &Group{Env: e, Info: info, Policy: initial, SegmentBytes: buffers.ChunkBytes, owner: owner, log: log, protected: info.ReadOnly}
 	g.work.Bind(e.Sched, step)
+	g.Changed.Bind(e.Sched, func() {
+		if e.DiskChanged != nil {
+			e.DiskChanged(info.ID)
+		}
+	})
 	return g
 }
 
@@ -110,12 +117,13 @@ func (g *Group) Bind(p *Path) {
 	p.Unit.PauseQueries(g.Phase == Fencing)
 	g.Paths = append(slices.Clone(g.Paths), p)
 	g.Refresh()
-	g.Changed.Soon()
+	p.Changed()
 }
 
 // Close lets the paths go. The LUN may still be there, and is then found as a new disk.
 func (g *Group) Close() {
 	g.Closed = true
+	g.Changed.Soon()
 	for _, p := range g.Paths {
 		p.Unbind()
 		p.InspectSoon()

@@ -198,7 +198,7 @@ func (p *Path) learn(f inspect.Info) {
 		f.Capacity = p.info.Capacity // A disk that fails even this must still fail its requests, not hold them.
 	}
 	if f.Access != p.info.Access {
-		p.env.Changed.Soon()
+		p.Changed()
 	}
 	if fingerprint != p.fingerprint || p.state == Missing || p.appearedAt == 0 {
 		p.appearedAt = p.env.Now()

@@ -184,13 +184,21 @@ func (p *Path) Logf(level env.Level, format string, args ...any) {
 	p.Session.Log(level, disk, fmt.Sprintf(format, args...))
 }
 
+// Changed tells the caller that the path has changed state, and so have its session and its disk.
+func (p *Path) Changed() {
+	p.Session.Changed.Soon()
+	if p.group != nil {
+		p.group.Changed.Soon()
+	}
+}
+
 // SetState makes every move between states.
 func (p *Path) SetState(state State, reason string) {
 	if state == p.state && reason == p.reason {
 		return
 	}
 	p.state, p.reason = state, reason
-	p.env.Changed.Soon()
+	p.Changed()
 	p.Wake()
 	switch state {
 	case Checking, Resting:
@@ -241,6 +249,7 @@ func (p *Path) vanish() {
 	p.SetState(Missing, inspect.ErrNoLUN.Error())
 	if p.group == nil && p.Unit.InFlight() == 0 && p.inspection == nil {
 		p.table.paths = env.Without(p.table.paths, p)
+		p.Changed()
 	}
 }
 
@@ -250,11 +259,11 @@ func (p *Path) Unbind() {
 	if g == nil {
 		return
 	}
+	p.Changed()
 	p.distrust()
 	p.interrupt()
 	p.group, p.rest = nil, rest{}
 	p.Unit.PauseQueries(false)
 	g.Paths = env.Without(g.Paths, p)
 	g.Refresh()
-	p.env.Changed.Soon()
 }

@@ -39,7 +39,7 @@ func (p *Path) Rest(op env.Op, offset int64, cause error) {
 	inARow := r.inARow + 1
 	*r = rest{cause: p.group.OpError(op, offset, cause), op: op, offset: offset, since: now, until: now + restLength.After(inARow), inARow: inARow}
 	p.Logf(env.Warn, "resting the path to LUN %v, which fails I/O: %v", p.LUN, r.cause)
-	p.env.Changed.Soon()
+	p.Changed()
 }
 
 // Served ends a rest when the path, as the last resort, has done what it failed before.
@@ -52,7 +52,7 @@ func (p *Path) Served(op env.Op, sentAt time.Duration) {
 func (p *Path) endRest() {
 	p.rest.cause, p.rest.endedAt = nil, p.env.Now()
 	p.Logf(env.Info, "the path to LUN %v works again", p.LUN)
-	p.env.Changed.Soon()
+	p.Changed()
 	p.Wake()
 }
 

@@ -317,7 +317,7 @@ func (t *Table) conclude() {
 			p.standing == Candidate && p.undecided && now-p.appearedAt < slowAfter
 	}) {
 		t.stage, t.acceptSwaps = scanDone, false
-		t.env.Changed.Soon()
+		t.session.Changed.Soon()
 		t.session.ReportLogin()
 	}
 }

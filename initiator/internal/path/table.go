@@ -96,6 +96,7 @@ func (t *Table) ChannelLost() {
 // Wake implements session.LUNs.
 func (t *Table) Wake() {
 	for _, p := range t.paths {
+		p.Changed()
 		p.Wake()
 	}
 }
@@ -141,6 +142,7 @@ func (t *Table) At(lun env.LUN) *Path {
 	i, ok := t.find(lun)
 	if !ok {
 		t.paths = slices.Insert(slices.Clip(t.paths), i, newPath(t, lun)) // A copy, since a caller may be ranging over them.
+		t.session.Changed.Soon()
 	}
 	return t.paths[i]
 }

@@ -12,6 +12,7 @@ import (
 	"srpd/initiator/internal/env"
 	"srpd/initiator/internal/policy"
 	"srpd/initiator/internal/scsi"
+	"srpd/initiator/internal/step"
 	"srpd/internal/backoff"
 	"srpd/transport"
 )
@@ -74,7 +75,9 @@ type Set struct {
 	Dialer transport.Dialer
 	// Shared, if set, reports whether another initiator on this host may be logged in under the same port IDs.
 	Shared func(Target, transport.Endpoint) bool
-	all    []*Session
+	// Changed, if set, is called once a turn at most for each session.
+	Changed func(*Session)
+	all     []*Session
 	// byTarget spares each login a search of thousands of sessions.
 	byTarget map[PortID][]*Session
 }
@@ -85,6 +88,11 @@ type Log func(level env.Level, disk env.DiskID, message string)
 // New adds a session, which does nothing until Start.
 func (set *Set) New(t Target, settings policy.Settings, log Log) *Session {
 	s := &Session{env: set.Env, set: set, target: t, settings: settings.WithDefaults(), Log: log}
+	s.Changed.Bind(s.env.Sched, func() {
+		if set.Changed != nil {
+			set.Changed(s)
+		}
+	})
 	set.all = append(set.all, s)
 	if set.byTarget == nil {
 		set.byTarget = map[PortID][]*Session{}
@@ -107,6 +115,8 @@ func (set *Set) All() []*Session { return set.all }
 // A Session keeps one Target logged in.
 type Session struct {
 	Log Log
+	// Changed tells the caller that the session, or one of its paths, has changed state.
+	Changed step.Step
 
 	env      *env.Env
 	set      *Set
@@ -228,7 +238,7 @@ func (s *Session) Close(done func()) {
 func (s *Session) setRole(r role) {
 	s.role, s.drainBy = r, s.env.Now()+drainTimeout
 	s.luns.Wake()
-	s.env.Changed.Soon()
+	s.Changed.Soon()
 	s.env.Sched.Defer(s.Tick)
 }
 
@@ -296,13 +306,13 @@ func (s *Session) connected(took time.Duration) {
 	}
 	s.Logf(env.Info, "logged in from %s", s.local.Port)
 	s.luns.LoggedIn()
-	s.env.Changed.Soon()
+	s.Changed.Soon()
 }
 
 // lost runs the moment that a channel which was up fails. err is nil if we ended it.
 func (s *Session) lost(age time.Duration, err error) {
 	s.luns.ChannelLost()
-	s.env.Changed.Soon()
+	s.Changed.Soon()
 	s.login.siblings.channelLost(s.env.Now(), err)
 	s.evictions++
 	if age >= env.StableAge || !endedByTarget(err) {
@@ -332,6 +342,9 @@ func (s *Session) attemptFailed(err error) {
 		s.loggedAt = now
 		s.Logf(env.Warn, "cannot log in: %v", err)
 	}
+	if s.failures == 0 {
+		s.Changed.Soon()
+	}
 	s.err, s.errAt = err, now
 	s.failures, s.evictions = s.failures+1, 0
 	s.login.unused = s.portUnused()
@@ -359,7 +372,6 @@ func (s *Session) finish() {
 	s.role = closed
 	s.luns.Closed()
 	s.set.remove(s)
-	s.env.Changed.Soon()
 	for _, done := range s.whenClosed {
 		done()
 	}

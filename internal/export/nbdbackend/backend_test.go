@@ -37,7 +37,7 @@ func newStack(t testing.TB, withFronts bool) *stack {
 	engine.ForceFronts = withFronts
 	var fabric *sim.Fabric
 	s := &stack{}
-	e, err := engine.Start(engine.Options{Log: zap.NewNop(), Threads: 1, Changed: func() {}, NewDialer: func(loop *reactor.Loop) transport.Dialer {
+	e, err := engine.Start(engine.Options{Log: zap.NewNop(), Threads: 1, NewDialer: func(loop *reactor.Loop) transport.Dialer {
 		fabric = sim.NewFabric(loop)
 		loop.Call(func() {
 			s.target = fabric.AddTarget(sim.TargetConfig{})

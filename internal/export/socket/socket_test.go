@@ -51,7 +51,7 @@ func newSite(t *testing.T) *site {
 
 	var fabric *sim.Fabric
 	var target *sim.Target
-	e, err := engine.Start(engine.Options{Log: zap.NewNop(), Threads: 1, Changed: func() {}, NewDialer: func(loop *reactor.Loop) transport.Dialer {
+	e, err := engine.Start(engine.Options{Log: zap.NewNop(), Threads: 1, NewDialer: func(loop *reactor.Loop) transport.Dialer {
 		fabric = sim.NewFabric(loop)
 		loop.Call(func() {
 			target = fabric.AddTarget(sim.TargetConfig{})

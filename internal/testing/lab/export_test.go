@@ -61,7 +61,7 @@ func TestSocketExport(t *testing.T) {
 func TestSocketClientsSkipHoles(t *testing.T) {
 	l := Start(t, Local)
 	var target *sim.Target
-	e, err := engine.Start(engine.Options{Log: zap.NewNop(), Changed: func() {}, NewDialer: func(loop *reactor.Loop) transport.Dialer {
+	e, err := engine.Start(engine.Options{Log: zap.NewNop(), NewDialer: func(loop *reactor.Loop) transport.Dialer {
 		fabric := sim.NewFabric(loop)
 		loop.Call(func() {
 			target = fabric.AddTarget(sim.TargetConfig{})

@@ -25,6 +25,7 @@ type host struct {
 	records    map[initiator.DiskID]*initiator.HeapRecord
 	toldOf     map[*volume]bool // Its reservation.
 	wrote      bool
+	reported   reported
 	twinRoute  *route // Nil until the host logs in to the twins' target.
 	readOnly   bool
 	storedKeys map[initiator.DiskID]initiator.Registration
@@ -71,6 +72,7 @@ func (w *world) connect(h *host, twins []initiator.Twin) {
 		open := w.serves(h) || w.impostors || w.seed%2 == 0
 		w.clock.After(w.upTo(20*time.Millisecond), func() { answer(open) })
 	}
+	h.followChanges(&options)
 	h.in = initiator.New(w.clock, w.fabric, options)
 	for _, r := range h.allRoutes() {
 		r.session, r.churning = h.in.Connect(r.spec, w.settingsOf(h)), false

@@ -132,6 +132,11 @@ func (w *world) broken() bool {
 	if err := w.fabric.Err(); err != nil {
 		w.failf("violation: %v", err)
 	}
+	if w.turns%checkReportedEvery == 0 {
+		for _, h := range w.hosts {
+			w.checkReported(h)
+		}
+	}
 	for _, v := range w.volumes {
 		if s := v.stranger; s != nil && s.Writes+s.Resets > 0 {
 			w.failf("wrong data: the stranger at lun %d had %d writes and %d resets", v.number, s.Writes, s.Resets)

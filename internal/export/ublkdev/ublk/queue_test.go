@@ -61,7 +61,7 @@ func newBench(t *testing.T, withFronts bool) *bench {
 	b := &bench{T: t, answers: make(chan answer, Depth), copies: make(chan tag, 1)}
 	var fabric *sim.Fabric
 	var err error
-	b.engine, err = engine.Start(engine.Options{Log: zap.NewNop(), Threads: 1, Changed: func() {}, NewDialer: func(loop *reactor.Loop) transport.Dialer {
+	b.engine, err = engine.Start(engine.Options{Log: zap.NewNop(), Threads: 1, NewDialer: func(loop *reactor.Loop) transport.Dialer {
 		fabric = sim.NewFabric(loop)
 		loop.Call(func() {
 			b.target = fabric.AddTarget(sim.TargetConfig{})

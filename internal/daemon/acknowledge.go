@@ -18,6 +18,9 @@ import (
 // Acknowledge implements control.Service.
 func (d *Daemon) Acknowledge(ctx context.Context, req control.DeviceRequest) (control.DeviceResult, error) {
 	if id, found, err := d.acknowledgeAbsent(ctx, req.Device); id != "" || err != nil {
+		if found {
+			err = d.markWriter.await(ctx)
+		}
 		result := d.model.deviceResult(id, "the disk is not logged in")
 		result.Modified = found
 		return result, err
@@ -32,13 +35,15 @@ func (d *Daemon) Acknowledge(ctx context.Context, req control.DeviceRequest) (co
 		}
 		_ = d.engine.Do(engine.AcknowledgeLoss(id))
 		d.log.Warn("the operator has acknowledged a loss: "+st.Loss.Reason, zap.String("disk", string(id)))
-		if err := d.markWriter.record(); err != nil {
-			note = fmt.Sprintf("a restart may bring the loss back until this is fixed: %v", err)
-		}
 		return nil
 	})
 	if err != nil {
 		return control.DeviceResult{}, err
+	}
+	if lost {
+		if err := d.markWriter.await(ctx); err != nil {
+			note = fmt.Sprintf("a restart may bring the loss back until this is fixed: %v", err)
+		}
 	}
 	result := d.model.deviceResult(id, note)
 	result.Modified = lost
@@ -57,7 +62,7 @@ func (d *Daemon) acknowledgeAbsent(ctx context.Context, name string) (_ initiato
 	if _, found = d.model.lossPending[id]; found {
 		d.model.update(func(e *edit) { e.forgetPendingLoss(id) })
 		d.model.removed.addDisk(diskNames{id: id})
-		return id, true, d.markWriter.record()
+		return id, true, nil
 	}
 	if d.model.removed.disk(id).id != "" && len(d.model.view().disksNamed(name)) == 0 {
 		return id, false, nil

@@ -25,7 +25,6 @@ func (a *logAliases) of(name string) string {
 
 func (a *logAliases) ofDisk(id initiator.DiskID) string { return a.of(string(id)) }
 
-// update belongs inside the gate.
 func (a *logAliases) update(v view) {
 	all := map[string]string{}
 	for id, alias := range v.aliases() {

@@ -68,11 +68,10 @@ func (k *configKeeper) refuse(outcome string, err error) {
 }
 
 // accept follows a reload.
-func (k *configKeeper) accept(c loadedConfig) {
+func (k *configKeeper) accept() {
 	k.mu.Lock()
+	defer k.mu.Unlock()
 	k.refusal, k.warned = nil, nil
-	k.mu.Unlock()
-	k.keepCopy(c)
 }
 
 func (k *configKeeper) keepCopy(c loadedConfig) {

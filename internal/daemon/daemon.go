@@ -4,7 +4,8 @@
 // The model (model.go) says what the daemon has been asked to hold. An edit (edit.go) alters it and
 // commands the engine to match; a view (view.go, status.go) reads it beside a snapshot of the engine.
 // Each operation is a type in a file of its own, and is given only the parts that it uses: login, remover,
-// reload, restore, reconciler and reservations. The saver writes the state, and the markWriter the losses.
+// reload, restore and reservations. Four workers (worker.go) do what is slow and has no one caller: the
+// reconciler makes exports, the mover drops old paths, the saver writes the state, and the markWriter the losses.
 package daemon
 
 import (
@@ -29,7 +30,6 @@ import (
 	"srpd/internal/export/ublkdev"
 	"srpd/internal/state"
 	"srpd/internal/text"
-	"srpd/internal/wake"
 	"srpd/reactor"
 	"srpd/transport"
 	"srpd/transport/ports"
@@ -101,18 +101,20 @@ type Daemon struct {
 	saver        *saver
 	markWriter   *markWriter
 	remover      *remover
+	mover        *mover
 	reconciler   *reconciler
 	reservations *reservations
 
 	stored    state.State // From Open until Start.
 	reloading cancelableLock
+	disabling cancelableLock
 	workers   sync.WaitGroup
 }
 
 // Open reads the config and locks and reads the state, but touches no device or target.
 func Open(opts Options) (_ *Daemon, err error) {
 	aliases := &logAliases{}
-	d := &Daemon{opts: opts, log: aliases.annotate(opts.Log), gate: newGate(), reloading: newCancelableLock()}
+	d := &Daemon{opts: opts, log: aliases.annotate(opts.Log), gate: newGate(), reloading: newCancelableLock(), disabling: newCancelableLock()}
 	d.configs = &configKeeper{read: opts.LoadConfig, copyPath: opts.ConfigCopy, log: d.log}
 	if d.store, err = openStore(opts.StateDir); err != nil {
 		return nil, err
@@ -141,15 +143,16 @@ func Open(opts Options) (_ *Daemon, err error) {
 func (d *Daemon) wire(cfg loadedConfig, aliases *logAliases) {
 	d.model = newModel(d.gate, d.newDrivers(), cfg)
 	d.model.withhold = d.opts.Withhold
-	d.saver = &saver{model: d.model, store: d.store}
-	d.markWriter = &markWriter{model: d.model, store: d.store, wake: wake.New()}
+	d.saver = &saver{worker: newWorker(d.gate), model: d.model, store: d.store, claiming: newCancelableLock()}
+	d.markWriter = &markWriter{worker: newWorker(d.gate), model: d.model, store: d.store}
+	d.model.edited = d.pokeWriters
 	d.remover = &remover{model: d.model, saver: d.saver, markWriter: d.markWriter, log: d.log}
+	d.mover = &mover{worker: newWorker(d.gate), remover: d.remover}
 	d.reservations = &reservations{model: d.model, saver: d.saver, log: d.log}
 	d.reconciler = &reconciler{
-		model: d.model, saver: d.saver, markWriter: d.markWriter, remover: d.remover, reservations: d.reservations,
-		configs: d.configs, aliases: aliases, sysfs: d.opts.Sysfs, log: d.log, wake: wake.New(),
+		worker: newWorker(d.gate), model: d.model, saver: d.saver, markWriter: d.markWriter, mover: d.mover,
+		reservations: d.reservations, configs: d.configs, aliases: aliases, sysfs: d.opts.Sysfs, log: d.log,
 	}
-	d.remover.saveLater = d.reconciler.poke
 }
 
 func (d *Daemon) newDrivers() drivers {
@@ -191,7 +194,7 @@ func (d *Daemon) startEngine(cfg *config.Config, aliases *logAliases) (*engine.E
 		Record: d.openRecord, Uptime: state.Uptime, Simulation: simulation,
 		Registrations: d.stored.Keys(),
 		Alias:         aliases.ofDisk,
-		Changed:       func() { d.model.changed.Raise(); d.pokeWorkers() },
+		Changed:       func() { d.model.changed.Raise(); d.reconciler.poke(); d.pokeWriters() },
 		Shared: func(t initiator.Target, local transport.Endpoint) bool {
 			_, held := discovery.KernelHolds(opts.Sysfs, t, local)
 			return held
@@ -199,8 +202,8 @@ func (d *Daemon) startEngine(cfg *config.Config, aliases *logAliases) (*engine.E
 	})
 }
 
-func (d *Daemon) pokeWorkers() {
-	d.reconciler.poke()
+func (d *Daemon) pokeWriters() {
+	d.saver.poke()
 	d.markWriter.poke()
 }
 
@@ -225,7 +228,7 @@ func (d *Daemon) Start() error {
 	for _, note := range cfg.Notes {
 		d.log.Warn(text.Clean(note))
 	}
-	r := &restore{model: d.model, store: d.store, markWriter: d.markWriter, log: d.log, stored: d.stored}
+	r := &restore{model: d.model, store: d.store, log: d.log, stored: d.stored}
 	d.stored = state.State{}
 	if err := r.load(); err != nil {
 		return err
@@ -234,12 +237,15 @@ func (d *Daemon) Start() error {
 	if err := r.run(); err != nil {
 		return err
 	}
+	_ = d.markWriter.round() // Its worker sees to a failure.
 	d.subnet = d.watchSubnet(cfg)
 	d.reconciler.subnet = d.subnet
 	d.reconciler.poke()
-	d.workers.Go(func() { work(d.gate.life, d.log, d.reconciler.wake, d.reconciler.round) })
-	d.workers.Go(func() { work(d.gate.life, d.log, d.markWriter.wake, d.markWriter.record) })
-	d.workers.Go(func() { watchFolder(d.gate.life, d.store, d.pokeWorkers) })
+	d.workers.Go(func() { d.reconciler.run(d.log, d.reconciler.round) })
+	d.workers.Go(func() { d.mover.run(d.log, d.mover.round) })
+	d.workers.Go(func() { d.saver.run(d.log, d.saver.round) })
+	d.workers.Go(func() { d.markWriter.run(d.log, d.markWriter.round) })
+	d.workers.Go(func() { watchFolder(d.gate.life, d.store, d.pokeWriters) })
 	return nil
 }
 

@@ -87,6 +87,9 @@ func (r *reconciler) closeRetired(v view) bool {
 // Attach implements control.Service.
 func (d *Daemon) Attach(ctx context.Context, req control.NameRequest) (control.AttachResult, error) {
 	ids, modified, err := d.chooseAttached(ctx, req.Name)
+	if err == nil {
+		err = d.saver.await(ctx)
+	}
 	if err != nil {
 		return control.AttachResult{}, err
 	}
@@ -152,7 +155,7 @@ func (d *Daemon) chooseAttached(ctx context.Context, name string) (ids []initiat
 		}
 	})
 	d.reconciler.poke()
-	return ids, modified, d.saver.save()
+	return ids, modified, nil
 }
 
 // detachedNamed takes any name of a disk, or a target for all that were detached from it. A device that

@@ -26,6 +26,7 @@ func (m *model) tryUpdate(f func(*edit)) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	defer m.changed.Raise()
+	defer m.edited()
 	e := &edit{model: m}
 	f(e)
 	return m.engine.Do(e.commands...)
@@ -116,11 +117,15 @@ func (e *edit) setSharing(t *target, s initiator.Sharing) {
 	}
 }
 
-// revertTargets takes back what a login has changed, given copies of the targets from before them.
-func (e *edit) revertTargets(before map[*target]target) {
+// revertTargets takes back what a login has changed, given copies of the targets from either side of
+// that. What another operation has changed since stays.
+func (e *edit) revertTargets(before, after map[*target]target) {
 	for t, was := range before {
+		if !t.sameChoices(after[t]) {
+			continue
+		}
 		t.origin = was.origin
-		renamed := t.name != was.name
+		renamed := t.name != was.name && e.targetNamed(was.name) == nil
 		if renamed {
 			e.renameTarget(t, was.name)
 		}
@@ -134,6 +139,18 @@ func (e *edit) setMoving(t *target, moving bool) { t.moving = moving }
 
 func (e *edit) blockAutoLogin(name string) { e.autoLoginBlocked[name] = true }
 func (e *edit) allowAutoLogin(name string) { delete(e.autoLoginBlocked, name) }
+
+// beginRemoval keeps other operations from counting on paths and exports that are about to go.
+func (e *edit) beginRemoval(paths []*path, disks []initiator.DiskID, ended <-chan struct{}) {
+	for _, p := range paths {
+		p.leaving = ended
+	}
+	for _, id := range disks {
+		a := e.devices[id].attachment
+		a.changing = true
+		e.setAttachment(id, a)
+	}
+}
 
 // disconnect ends paths and disks, with no flush. Any other disk that is remembered stays, with its
 // export, even if it is left with no path. Like forgetGone it needs the engine's answer, so it acts at
@@ -256,9 +273,10 @@ func (e *edit) adopt(info initiator.Info, aliases []initiator.Name, locations []
 }
 
 func (e *edit) setAttachment(id initiator.DiskID, a attachment) {
-	dev := e.devices[id]
-	dev.attachment = a
-	e.devices[id] = dev
+	if dev, ok := e.devices[id]; ok {
+		dev.attachment = a
+		e.devices[id] = dev
+	}
 }
 
 func (e *edit) setRefusal(id initiator.DiskID, r keyRefusal) {

@@ -1,6 +1,9 @@
 package daemon
 
-import "context"
+import (
+	"context"
+	"sync"
+)
 
 // A cancelableLock is one that a caller can give up waiting for.
 type cancelableLock chan struct{}
@@ -24,14 +27,15 @@ func (t cancelableLock) lockUnless(ctx context.Context) error {
 	return nil
 }
 
-// A gate lets in one operation at a time, of those that alter the model. Logins, claims and flushes are
-// waited for outside it. Saving the state and making exports happen inside, so nothing that must answer
-// promptly passes through it.
+// A gate lets in one operation at a time, of those that alter the model. Nothing waits inside it for a
+// target, a device or the state folder: an operation leaves, waits, and comes in again.
 type gate struct {
 	cancelableLock
 	// life ends, by shut, when the daemon begins to stop.
 	life context.Context
 	shut context.CancelFunc
+	// reserved counts the operations that are outside, and must come in again.
+	reserved sync.WaitGroup
 }
 
 func newGate() *gate {
@@ -63,6 +67,26 @@ func (g *gate) do(ctx context.Context, f func() error) error {
 	}
 	defer leave()
 	return f()
+}
+
+// reserve is for a caller inside the gate, who is about to do outside it what cannot be undone. reenter
+// must be called once. It runs its function inside the gate, even if the daemon is stopping.
+func (g *gate) reserve() (reenter func(func())) {
+	g.reserved.Add(1)
+	return func(f func()) {
+		defer g.reserved.Done()
+		g.Lock()
+		defer g.Unlock()
+		f()
+	}
+}
+
+// close shuts the gate, and returns when no operation will come in again.
+func (g *gate) close() {
+	g.Lock() // Whoever is inside may yet reserve.
+	g.shut()
+	g.Unlock()
+	g.reserved.Wait()
 }
 
 func (g *gate) untilShut(ctx context.Context) (context.Context, context.CancelFunc) {

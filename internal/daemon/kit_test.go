@@ -6,6 +6,7 @@ import (
 	"errors"
 	"flag"
 	"io"
+	"io/fs"
 	"net"
 	"os"
 	"path/filepath"
@@ -151,19 +152,27 @@ func (s *site) kill(atDeath func()) {
 	s.settle()
 	dirs := []string{filepath.Join(s.dir, "state"), s.records}
 	var err error
-	s.gate.Lock()
-	s.markWriter.mu.Lock()
 	s.loop.Call(func() {
 		atDeath()
 		for _, dir := range dirs {
-			err = errors.Join(err, os.CopyFS(dir+".killed", os.DirFS(dir)))
+			err = errors.Join(err, copyWhole(dir, dir+".killed"))
 		}
 	})
-	s.markWriter.mu.Unlock()
-	s.gate.Unlock()
 	s.stop()
 	for _, dir := range dirs {
 		s.must(errors.Join(err, os.RemoveAll(dir), os.Rename(dir+".killed", dir)))
+	}
+}
+
+// copyWhole begins again if a file is renamed under it.
+func copyWhole(from, to string) error {
+	for {
+		if err := os.CopyFS(to, os.DirFS(from)); !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+		if _, err := os.Stat(from); errors.Join(err, os.RemoveAll(to)) != nil {
+			return err
+		}
 	}
 }
 

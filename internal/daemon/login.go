@@ -16,14 +16,11 @@ import (
 	"srpd/internal/control"
 	"srpd/internal/discovery"
 	"srpd/internal/engine"
-	"srpd/internal/export"
 	"srpd/transport"
 )
 
 // readyTimeout is how long a login waits for its disks to serve, and then for each device.
 const readyTimeout = 30 * time.Second
-
-const loggedMessages = 16
 
 // A login is one call of Login.
 type login struct {
@@ -44,6 +41,10 @@ type login struct {
 
 	paths     []*path
 	undecided []*path // Those of them that were tentative.
+	decided   []*path // Those of these that this login has accepted or given up.
+	accepted  bool
+	// before and after have copies of their targets, from either side of what the login has changed.
+	before, after map[*target]target
 }
 
 // Login implements control.Service.
@@ -57,12 +58,11 @@ func (d *Daemon) Login(ctx context.Context, req control.LoginRequest) (control.L
 	if err := l.plan(ctx); err != nil {
 		return control.LoginResult{}, err
 	}
-	if err := l.begin(ctx); err != nil {
+	unavailable := l.checkDriver()
+	if err := d.model.afterLogouts(ctx, l.specs, func() error { return l.begin(unavailable) }); err != nil {
 		return control.LoginResult{}, err
 	}
-	// A target that is slow to answer must hold up no other call, so this is outside the gate.
-	err := l.awaitPaths(ctx)
-	exports, err := l.end(ctx, err)
+	exports, err := l.end(ctx, l.awaitPaths(ctx))
 	if err != nil {
 		return control.LoginResult{}, err
 	}
@@ -138,14 +138,22 @@ func (l *login) lookUp() {
 	})
 }
 
-// begin finds the paths that exist, and adds the others as tentative.
-func (l *login) begin(ctx context.Context) error {
-	leave, err := l.model.gate.enter(ctx)
-	if err != nil {
-		return err
+// checkDriver says why new paths could have no export. Asking the kernel can wait.
+func (l *login) checkDriver() error {
+	var draft target
+	fresh := false
+	l.model.read(func() {
+		_, draft, _ = l.chooseTarget()
+		fresh = slices.ContainsFunc(l.specs, func(spec initiator.Target) bool { return l.model.pathTo(spec) == nil })
+	})
+	if !fresh || len(l.subnet.LocalPorts()) == 0 { // With no RDMA device either, that is the first thing to say.
+		return nil
 	}
-	defer leave()
+	return l.model.drivers[draft.effective().Export].Available()
+}
 
+// begin finds the paths that exist, and adds the others as tentative. It belongs inside the gate.
+func (l *login) begin(unavailable error) (err error) {
 	m := l.model
 	var fresh []initiator.Target
 	for _, spec := range l.specs {
@@ -155,16 +163,13 @@ func (l *login) begin(ctx context.Context) error {
 			fresh = append(fresh, spec)
 		}
 	}
-	t, draft := l.chooseTarget()
+	t, draft, notes := l.chooseTarget()
+	l.notes = append(l.notes, notes...)
 	for _, p := range l.paths {
 		err = errors.Join(err, l.conflict(p.target))
 	}
 	if len(fresh) > 0 {
-		err = cmp.Or(err, l.conflict(&draft), m.checkRoom(t, len(fresh)))
-	}
-	// With no RDMA device either, that is the first thing to say.
-	if err == nil && len(fresh) > 0 && len(l.subnet.LocalPorts()) > 0 {
-		err = l.model.drivers[draft.effective().Export].Available()
+		err = cmp.Or(err, l.conflict(&draft), m.checkRoom(t, len(fresh)), unavailable)
 	}
 	if err != nil {
 		return err
@@ -188,7 +193,7 @@ func (l *login) begin(ctx context.Context) error {
 
 // chooseTarget gives the target that new paths join, or nil and the one to make. A path that is in
 // the config goes to its configured target.
-func (l *login) chooseTarget() (existing *target, draft target) {
+func (l *login) chooseTarget() (existing *target, draft target, notes []string) {
 	m := l.model
 	draft = target{
 		name: l.name, origin: control.OriginLogin, options: m.config.Defaults, export: l.export, readOnly: l.ReadOnly, sharing: l.sharing,
@@ -202,14 +207,14 @@ func (l *login) chooseTarget() (existing *target, draft target) {
 	isConfigured := slices.ContainsFunc(m.config.Targets, func(c config.Target) bool { return c.Name == draft.name })
 	if draft.origin == control.OriginLogin && (isConfigured || t != nil && t.origin == control.OriginConfig) {
 		// The next reload would take away a path that the file does not list.
-		l.notes = append(l.notes, fmt.Sprintf("%s is in the config, which does not list this path, so it is remembered on its own", draft.name))
+		notes = append(notes, fmt.Sprintf("%s is in the config, which does not list this path, so it is remembered on its own", draft.name))
 		draft.name = fmt.Sprintf("%.50s-login", draft.name)
 		t = m.targetNamed(draft.name)
 	}
 	if t != nil {
-		return t, *t
+		return t, *t, notes
 	}
-	return nil, draft
+	return nil, draft, notes
 }
 
 // conflict refuses to give the caller anything but what it asked for.
@@ -264,116 +269,4 @@ func (l *login) recovering() bool {
 			return lun.State == initiator.PathUp || lun.State == initiator.PathChecking
 		})
 	})
-}
-
-// end remembers and exports what the login has found, or else leaves nothing of it behind.
-func (l *login) end(ctx context.Context, err error) ([]export.Export, error) {
-	ctx = context.WithoutCancel(ctx) // A tentative path has to be decided, even if the caller has gone.
-	leave, gateErr := l.model.gate.enter(ctx)
-	if gateErr != nil {
-		return nil, gateErr
-	}
-	defer leave()
-	v := l.model.view()
-	before := map[*target]target{}
-	for _, p := range l.paths {
-		before[p.target] = *p.target
-	}
-	decided, err := l.decideTentative(cmp.Or(err, l.checkReadOnly(v)))
-	var exports []export.Export
-	if err == nil {
-		l.rename()
-		l.modified = len(decided) > 0 || slices.ContainsFunc(l.paths, func(p *path) bool {
-			was, is := before[p.target], p.target
-			return was.name != is.name || was.origin != is.origin || was.sharing != is.sharing
-		})
-		_ = l.reconciler.reconcile() // What concerns this login shows below.
-		if l.modified || l.sharing != "" {
-			err = l.saver.save()
-		}
-		for _, id := range v.disksOf(l.paths) {
-			if dev := l.model.devices[id]; dev.export != nil {
-				exports = append(exports, dev.export)
-			} else {
-				err = cmp.Or(err, dev.err)
-			}
-		}
-	}
-	if err != nil {
-		l.logFailure(decided, err)
-		l.model.update(func(e *edit) { e.revertTargets(before) })
-		l.undo(ctx, decided)
-		return nil, err
-	}
-	l.model.update(func(e *edit) { e.allowAutoLogin(l.name) })
-	l.reconciler.poke()
-	for _, p := range l.paths {
-		if warning := l.reconciler.clashOf(p); warning != "" {
-			l.notes = append(l.notes, warning)
-		}
-	}
-	return exports, nil
-}
-
-// logFailure keeps what undo is about to discard.
-func (l *login) logFailure(paths []*path, err error) {
-	l.log.Warn(l.name+": login failed", zap.Error(err))
-	for _, p := range paths {
-		var lines []string
-		trace := l.model.engine.Trace(p.session)
-		for _, m := range trace[max(len(trace)-loggedMessages, 0):] {
-			lines = append(lines, m.String())
-		}
-		if len(lines) > 0 {
-			l.log.Info(p.name + ": its last messages: " + strings.Join(lines, " | "))
-		}
-	}
-}
-
-// undo logs out of the paths of a login that has failed.
-func (l *login) undo(ctx context.Context, paths []*path) {
-	switch {
-	case len(paths) == 0:
-	case paths[0].stage == tentative: // No export was made for them.
-		var wait func()
-		l.model.update(func(e *edit) { wait = e.disconnect(paths, nil) })
-		wait()
-	default:
-		l.remover.undo(ctx, paths)
-	}
-}
-
-// decideTentative takes the login's outcome so far. It returns the paths that this decides, and the outcome now.
-func (l *login) decideTentative(err error) (decided []*path, _ error) {
-	l.model.update(func(e *edit) {
-		for _, p := range l.undecided {
-			if e.leaveLogin(p, err == nil) {
-				decided = append(decided, p)
-			}
-		}
-		if err == nil && slices.ContainsFunc(l.paths, func(p *path) bool { return p.stage == loggedOut }) {
-			err = errors.New("the target was logged out meanwhile")
-		}
-		if err == nil {
-			for _, p := range l.paths {
-				if e.keepAsLogin(p.target); l.sharing != "" && p.target.origin != control.OriginConfig {
-					e.setSharing(p.target, l.sharing)
-				}
-			}
-		}
-	})
-	return decided, err
-}
-
-// checkReadOnly refuses a read-only path to a device that may be mounted for writing.
-func (l *login) checkReadOnly(v view) error {
-	if !slices.ContainsFunc(l.undecided, func(p *path) bool { return p.stage == tentative && p.target.effective().ReadOnly }) {
-		return nil
-	}
-	for _, id := range v.disksOf(l.undecided) {
-		if e := v.devices[id].export; e != nil && !v.snapshot.Disk(id).ReadOnly {
-			return invalid("%s is the same disk, and is logged in for writing; log out of it first", e.Path())
-		}
-	}
-	return nil
 }

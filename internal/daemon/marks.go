@@ -1,27 +1,16 @@
 package daemon
 
 import (
-	"sync"
-
 	"srpd/initiator"
 	"srpd/internal/state"
-	"srpd/internal/wake"
 )
 
 // The markWriter keeps each disk's mark in step with the engine, so that a loss outlives a reboot.
-// It works outside the gate, so that no operation can keep it waiting.
 type markWriter struct {
+	worker
 	model *model
 	store *state.Dir
-	wake  wake.Signal
-
-	// mu is held from a snapshot until its marks are stored, so that an older one cannot undo a newer.
-	// It is taken before the model's.
-	mu sync.Mutex
 }
-
-// poke asks for a round, and never blocks.
-func (w *markWriter) poke() { w.wake.Raise() }
 
 func markOf(lost bool, reason string, atRisk bool) state.Mark {
 	switch {
@@ -42,10 +31,7 @@ func (m *model) pendingMarks() map[initiator.DiskID]state.Mark {
 	return marks
 }
 
-// record stores the marks.
-func (w *markWriter) record() error {
-	w.mu.Lock()
-	defer w.mu.Unlock()
+func (w *markWriter) round() error {
 	var marks map[initiator.DiskID]state.Mark
 	w.model.inspect(func(v view) {
 		marks = v.pendingMarks()

@@ -28,6 +28,8 @@ type model struct {
 	withhold func(initiator.Identity) string
 	// changed follows each edit, and each change of state in the engine.
 	changed wake.Broadcast
+	// edited must not block.
+	edited func()
 
 	// mu guards the rest, with its targets and paths. It is held over the engine's commands and
 	// snapshots, so that the two always agree, but over nothing slow. Only the operation inside the gate
@@ -93,6 +95,30 @@ func (m *model) onDevice(ctx context.Context, name string, f func(initiator.Disk
 	return id, err
 }
 
+// afterLogouts runs f inside the gate, once no path to one of the specs is leaving.
+func (m *model) afterLogouts(ctx context.Context, specs []initiator.Target, f func() error) error {
+	for {
+		var leaving <-chan struct{}
+		err := m.gate.do(ctx, func() error {
+			for _, spec := range specs {
+				if p := m.pathTo(spec); p != nil && p.isLeaving() {
+					leaving = p.leaving
+					return nil
+				}
+			}
+			return f()
+		})
+		if leaving == nil {
+			return err
+		}
+		select {
+		case <-leaving:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
 // findDevice is for a caller outside the gate.
 func (m *model) findDevice(name string) (id initiator.DiskID, err error) {
 	if m.gate.life.Err() != nil {
@@ -143,15 +169,19 @@ const (
 
 // A path is one session with a target.
 type path struct {
-	session  engine.SessionID // Never changes.
-	name     string
-	target   *target
-	spec     initiator.Target
-	stage    pathStage
+	session engine.SessionID // Never changes.
+	name    string
+	target  *target
+	spec    initiator.Target
+	stage   pathStage
+	// leaving is not nil once a logout of it is certain, and closes when that has ended.
+	leaving  <-chan struct{}
 	logins   int // That wait for it while it is tentative.
 	disabled bool
 	ruled    initiator.Sharing // What the discovery rules say of it.
 }
+
+func (p *path) isLeaving() bool { return p.leaving != nil }
 
 // A pathSet makes a question about thousands of paths cheap.
 type pathSet map[*path]bool
@@ -196,6 +226,8 @@ type attachment struct {
 	export export.Export
 	err    error // Why export is nil.
 	alias  string
+	// changing says that the export is being made or removed, outside the gate.
+	changing bool
 }
 
 func (m *model) remembers(id initiator.DiskID) bool {

@@ -11,6 +11,23 @@ import (
 	"srpd/internal/control"
 )
 
+// The mover drops the old paths once that has happened.
+type mover struct {
+	worker
+	remover *remover
+}
+
+func (m *mover) round() error {
+	var moving []*target
+	m.remover.model.read(func() { moving = m.remover.model.movingTargets() })
+	for _, note := range m.remover.dropOutdated(m.life, moving) {
+		if m.life.Err() == nil {
+			m.remover.log.Warn(note)
+		}
+	}
+	return nil
+}
+
 // splitPaths tells the paths that the config has ceased to list from the others.
 func (m *model) splitPaths(t *target) (dropped, staying []*path) {
 	for _, p := range t.paths {
@@ -66,7 +83,6 @@ func (r *remover) dropOutdated(ctx context.Context, targets []*target) (notes []
 	return notes
 }
 
-// movingTargets belongs inside the gate.
 func (m *model) movingTargets() []*target {
 	return slices.DeleteFunc(slices.Clone(m.targets), func(t *target) bool { return !t.moving })
 }

@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -14,18 +15,18 @@ import (
 	"srpd/internal/discovery"
 	"srpd/internal/engine"
 	"srpd/internal/export"
-	"srpd/internal/wake"
 	"srpd/transport/ports"
 )
 
 // The reconciler follows what the engine and the subnet do by themselves: it logs in to discovered
 // targets, remembers new disks, and exports them, always in that order. A device that exists is
-// therefore always in the state file. All its methods but poke and round belong inside the gate.
+// therefore always in the state file. It decides inside the gate, and exports outside it (attach.go).
 type reconciler struct {
+	worker
 	model        *model
 	saver        *saver
 	markWriter   *markWriter
-	remover      *remover
+	mover        *mover
 	reservations *reservations
 	configs      *configKeeper
 	aliases      *logAliases
@@ -33,32 +34,65 @@ type reconciler struct {
 	sysfs        ports.Sysfs
 	log          *zap.Logger
 
-	wake wake.Signal
 	// clashing holds the paths whose clash with the kernel's initiator has been logged.
 	clashing map[engine.SessionID]bool
 }
 
-// poke asks for a round, and never blocks.
-func (r *reconciler) poke() { r.wake.Raise() }
-
 func (r *reconciler) round() error {
-	life := r.model.gate.life
-	var moving []*target
-	err := r.model.gate.do(life, func() error {
-		r.logInToDiscovered()
-		r.warnOfClashes()
-		moving = r.model.movingTargets()
-		return r.reconcile()
-	})
-	if life.Err() != nil {
+	var v view
+	var attempts []*attempt
+	var claims keyClaims
+	err := r.model.gate.do(r.life, func() error {
+		v = r.follow()
+		attempts, claims = r.model.planAttempts(v.rememberNew()), v.missingKeys()
 		return nil
+	})
+	if err != nil {
+		return err
 	}
-	if len(moving) > 0 {
-		for _, note := range r.remover.dropOutdated(life, moving) {
-			r.log.Warn(note)
+	awaitKeys, keysErr := r.reservations.registerConfigured(claims)
+	if len(attempts) == 0 {
+		awaitKeys()
+		return keysErr
+	}
+	saveErr := cmp.Or(keysErr, r.saver.await(r.life))
+	_ = r.markWriter.await(r.life) // Marks are made while there is room. The markWriter sees to a failure.
+	for _, a := range attempts {
+		if !a.adopted { // A device that is already there must be served, whatever else has gone wrong.
+			a.err = saveErr
 		}
 	}
-	return err
+	r.attachAll(attempts, awaitKeys)
+	r.model.read(func() { r.aliases.update(v) })
+	errs := []error{saveErr}
+	for _, a := range attempts {
+		if a.err != nil && !errors.Is(a.err, saveErr) {
+			errs = append(errs, fmt.Errorf("export %s: %w", a.info.ID, a.err))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// awaitSaved returns once what has been found so far is exported and stored. The caller is outside the gate.
+func (r *reconciler) awaitSaved(ctx context.Context) error {
+	err := r.await(ctx)
+	return cmp.Or(r.saver.await(ctx), err)
+}
+
+// follow does all that takes no waiting. It and the methods below belong inside the gate.
+func (r *reconciler) follow() view {
+	r.logInToDiscovered()
+	r.warnOfClashes()
+	if len(r.model.movingTargets()) > 0 {
+		r.mover.poke()
+	}
+	v := r.model.view()
+	if r.closeRetired(v) {
+		v = r.model.view()
+	}
+	r.followAliases(v)
+	r.configs.warnOfUnmatched(v)
+	return v
 }
 
 // An unexported is a disk that needs an export.
@@ -78,7 +112,7 @@ func (v view) unexported() (all []unexported) {
 		}
 		u := unexported{info: st.Info, serving: st.State == initiator.DiskServing, alias: aliases[st.ID]}
 		var found bool
-		if u.options, found = v.optionsOf(st.ID); !v.remembers(st.ID) && (!found || v.isDetached(st.Info)) {
+		if u.options, found = v.optionsOf(st.ID); !v.remembers(st.ID) && (!found || v.isDetached(st.Info) || v.goesWith(st.ID, nil)) {
 			continue
 		}
 		all = append(all, u)
@@ -86,80 +120,17 @@ func (v view) unexported() (all []unexported) {
 	return all
 }
 
-// reconcile saves the state and makes the exports that are due.
-func (r *reconciler) reconcile() error {
-	v := r.model.view()
-	if r.closeRetired(v) {
-		v = r.model.view()
-	}
-	r.followAliases(v)
-	r.configs.warnOfUnmatched(v)
+// rememberNew gives all the disks that need an export.
+func (v view) rememberNew() []unexported {
 	due := v.unexported()
-	r.model.update(func(e *edit) {
+	v.update(func(e *edit) {
 		for _, u := range due {
 			if !e.remembers(u.info.ID) {
 				e.remember(u.info.ID, device{attachment: attachment{kind: u.options.Export}})
 			}
 		}
 	})
-	awaitKeys := r.reservations.registerConfigured(v)
-	saveErr := r.saver.save()
-	if len(due) == 0 {
-		awaitKeys()
-		return saveErr
-	}
-	_ = r.markWriter.record() // Marks are made while there is room. The markWriter sees to a failure.
-	r.markWriter.poke()
-	errs := []error{saveErr}
-	inKernel := r.model.orphans()
-	var attempts []*attempt
-	for _, u := range due {
-		id := u.info.ID
-		a := &attempt{u, inKernel[id], attachment{kind: cmp.Or(u.options.Export, r.model.devices[id].kind), err: saveErr, alias: u.alias}}
-		// A device that is already there must be served, whatever else has gone wrong.
-		if a.left.exist() {
-			a.kind = a.left.kind
-		} else if !u.serving && !r.awaited(u) {
-			continue
-		}
-		if saveErr == nil || r.model.devices[id].adopted {
-			attempts = append(attempts, a)
-		} else {
-			r.model.update(func(e *edit) { e.setAttachment(id, a.attachment) })
-		}
-	}
-	r.attachAll(attempts, awaitKeys)
-	for _, a := range attempts {
-		if a.err != nil {
-			errs = append(errs, fmt.Errorf("export %s: %w", a.info.ID, a.err))
-		}
-		r.model.update(func(e *edit) { e.setAttachment(a.info.ID, a.attachment) })
-	}
-	r.aliases.update(v)
-	return errors.Join(errs...)
-}
-
-func (r *reconciler) attach(u unexported, kind config.Export, left orphans) (export.Export, error) {
-	id := u.info.ID
-	if reason := r.model.withheld(u.info); reason != "" { // It was remembered before.
-		return nil, errors.New(reason)
-	}
-	// If so, the state file has been lost, or belongs to another daemon.
-	unexpected := left.exist() && !r.model.devices[id].adopted
-	disk, err := r.model.engine.Disk(id)
-	if err != nil {
-		return nil, err
-	}
-	request := export.Request{
-		Settings: r.model.exportSettingsWith(u.alias), Orphans: left.devices, FenceOnTakeover: unexpected,
-		WasReadOnly: r.model.devices[id].wasReadOnly,
-	}
-	e, err := r.model.drivers[cmp.Or(kind, config.ExportDevice)].Attach(disk, request)
-	if err != nil {
-		return nil, err
-	}
-	r.log.Info("serving "+e.Path(), zap.String("disk", string(id)), zap.Bool("takeover", left.exist()))
-	return e, nil
+	return due
 }
 
 func (m *model) exportSettingsWith(alias string) export.Settings {
@@ -172,12 +143,17 @@ func (m *model) exportSettingsWith(alias string) export.Settings {
 func (r *reconciler) followAliases(v view) {
 	want := v.aliases()
 	r.aliases.update(v)
+	held := map[string]bool{} // By exports that cannot be configured yet.
 	for _, give := range []bool{false, true} {
 		for id, dev := range r.model.devices {
-			if dev.export == nil || dev.alias == want[id] {
+			if dev.changing {
+				held[dev.alias] = true
+			}
+			if dev.export == nil || dev.changing || dev.alias == want[id] {
 				continue
 			}
-			if dev.alias = ""; give {
+			dev.alias = ""
+			if give && !held[want[id]] {
 				dev.alias = want[id]
 			}
 			if err := dev.export.Configure(r.model.exportSettingsWith(dev.alias)); err != nil {

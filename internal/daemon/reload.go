@@ -26,9 +26,14 @@ func (d *Daemon) Reload(ctx context.Context) (control.ReloadResult, error) {
 		return control.ReloadResult{}, err
 	}
 	r := &reload{model: d.model, remover: d.remover, reconciler: d.reconciler, configs: d.configs, next: next}
-	if err := d.gate.do(ctx, r.begin); err != nil {
+	var specs []initiator.Target
+	for _, t := range next.Targets {
+		specs = append(specs, t.Paths...)
+	}
+	if err := d.model.afterLogouts(ctx, specs, r.begin); err != nil {
 		return control.ReloadResult{}, err
 	}
+	d.configs.keepCopy(next)
 	setLogLevel(d.opts.LogLevel, next.Config)
 	d.subnet.SetInterval(next.Discovery.Interval)
 	// A config that is in force is carried through, even if the caller has gone.
@@ -81,7 +86,7 @@ func (r *reload) note(format string, args ...any) {
 
 // begin belongs inside the gate.
 func (r *reload) begin() error {
-	r.configs.accept(r.next)
+	r.configs.accept()
 	r.before, r.notes = r.model.configInForce(), append([]string{}, r.next.Notes...)
 	r.model.update(func(e *edit) {
 		e.setConfig(r.next.Config, r.next.exports)
@@ -166,7 +171,7 @@ func (l pathLUN) isListed() bool {
 func (r *reload) configureExports(v view) {
 	for _, st := range v.snapshot.Disks {
 		dev := v.devices[st.ID]
-		if dev.export == nil {
+		if dev.export == nil || dev.changing {
 			continue
 		}
 		if o, found := v.optionsOf(st.ID); found && o.Export != dev.kind {

@@ -2,7 +2,7 @@ package daemon
 
 // A removal goes in rounds. Each looks at the model inside the gate. If every disk that has to go is
 // claimed and flushed, it commits. Otherwise it leaves the gate, takes the next of those steps, and looks
-// again, since anything may have changed meanwhile.
+// again, since anything may have changed meanwhile. Once it has committed, nothing stops it.
 
 import (
 	"context"
@@ -23,8 +23,6 @@ type remover struct {
 	saver      *saver
 	markWriter *markWriter
 	log        *zap.Logger
-	// saveLater is for a save that has failed.
-	saveLater func()
 }
 
 // A removalRequest has the same cost for each selection, however many there are.
@@ -53,6 +51,10 @@ func (r *remover) remove(ctx context.Context, req removalRequest) ([]*removal, e
 		b := r.newBatch(ctx, req)
 		other, err := b.run()
 		b.end()
+		if b.committed {
+			err = r.store(ctx)
+		}
+		b.awaitClosed()
 		if other == nil {
 			return b.removals, err
 		}
@@ -67,17 +69,12 @@ func (r *remover) remove(ctx context.Context, req removalRequest) ([]*removal, e
 	}
 }
 
-// undo is for a caller inside the gate. It spares a device that is in use, as one can be that a login took over.
-func (r *remover) undo(ctx context.Context, paths []*path) {
-	b := r.newBatch(ctx, removalRequest{mode: undoing, choose: func(view) ([]selection, error) { return []selection{{paths: paths}}, nil }})
-	defer b.end()
-	for {
-		next, other, err := b.round()
-		if next == nil || other != nil || err != nil {
-			return
-		}
-		next()
+func (r *remover) store(ctx context.Context) error {
+	_ = r.markWriter.await(ctx) // The markWriter sees to a failure.
+	if err := r.saver.await(ctx); err != nil {
+		return fmt.Errorf("logged out, but a restart may log in again until this is fixed: %w", err)
 	}
+	return nil
 }
 
 // A batch is one attempt at a request. It starts anew if it meets a disk that another has locked.
@@ -89,6 +86,7 @@ type batch struct {
 
 	disks       map[initiator.DiskID]*closingDisk
 	removals    []*removal
+	committed   bool
 	awaitClosed func()
 }
 
@@ -106,7 +104,6 @@ func (b *batch) end() {
 	}
 	b.remover.model.locks.unlock(b.holder)
 	b.holder.interrupt()
-	b.awaitClosed()
 }
 
 func (b *batch) run() (other *lockHolder, _ error) {
@@ -123,10 +120,13 @@ func (b *batch) run() (other *lockHolder, _ error) {
 			return other, err
 		}
 		next()
+		if b.committed {
+			return nil, nil
+		}
 	}
 }
 
-// round gives the next step, unless it has ended the batch.
+// round gives the next step, if there is one.
 func (b *batch) round() (next func(), other *lockHolder, _ error) {
 	m := b.remover.model
 	v := m.view()
@@ -134,7 +134,6 @@ func (b *batch) round() (next func(), other *lockHolder, _ error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	b.forgetReplaced(v)
 	plan := v.planRemovals(selections, b.mode, b.obstacle)
 	var going, unclaimed, unflushed []*closingDisk
 	inKernel, listed := m.orphans(), map[initiator.DiskID]bool{}
@@ -163,17 +162,7 @@ func (b *batch) round() (next func(), other *lockHolder, _ error) {
 		return func() { flushAll(b.ctx, m.engine, unflushed, flushTimeout) }, nil, nil
 	}
 	b.removals = plan
-	return nil, nil, b.commit(going)
-}
-
-// forgetReplaced drops what was done for a disk that has since got another export.
-func (b *batch) forgetReplaced(v view) {
-	for id, d := range b.disks {
-		if d.export != v.devices[id].export {
-			d.release()
-			delete(b.disks, id)
-		}
-	}
+	return b.commit(going), nil, nil
 }
 
 func (b *batch) obstacle(id initiator.DiskID) error {
@@ -183,8 +172,9 @@ func (b *batch) obstacle(id initiator.DiskID) error {
 	return nil
 }
 
-func (b *batch) commit(going []*closingDisk) error {
-	r := b.remover
+// commit gives the last step, or nil if every selection has been refused.
+func (b *batch) commit(going []*closingDisk) (last func()) {
+	m := b.remover.model
 	var paths []*path
 	var granted []*removal
 	for _, one := range b.removals {
@@ -195,29 +185,39 @@ func (b *batch) commit(going []*closingDisk) error {
 	if len(granted) == 0 {
 		return nil
 	}
-	notes, ids := map[initiator.DiskID][]string{}, make([]initiator.DiskID, len(going))
-	for i, d := range going {
-		ids[i], notes[d.id] = d.id, r.unexport(d)
+	var ids []initiator.DiskID
+	for _, d := range going {
+		ids = append(ids, d.id)
+	}
+	m.update(func(e *edit) { e.beginRemoval(paths, ids, b.holder.ended) })
+	b.committed = true
+	reenter := m.gate.reserve()
+	return func() {
+		notes := b.unexportAll(going)
+		reenter(func() {
+			// A disk that has gained a path meanwhile is closed too. That path finds the LUN again, and it gets a new export.
+			m.update(func(e *edit) {
+				b.awaitClosed = e.disconnect(paths, ids)
+				for _, one := range granted {
+					b.describe(one, notes)
+					if b.afterwards != nil {
+						b.afterwards(e, one.selected)
+					}
+				}
+			})
+		})
+	}
+}
+
+func (b *batch) unexportAll(going []*closingDisk) (notes map[initiator.DiskID][]string) {
+	notes = map[initiator.DiskID][]string{}
+	for _, d := range going {
+		notes[d.id] = b.remover.unexport(d)
 	}
 	if b.mode == forced { // Its writers had to go first, or this flush would not be the last.
-		flushAll(b.ctx, r.model.engine, going, forcedFlushTimeout)
+		flushAll(b.ctx, b.remover.model.engine, going, forcedFlushTimeout)
 	}
-	// A disk that has gained a path meanwhile is closed too. That path finds the LUN again, and it gets a new export.
-	r.model.update(func(e *edit) {
-		b.awaitClosed = e.disconnect(paths, ids)
-		for _, one := range granted {
-			b.describe(one, notes)
-			if b.afterwards != nil {
-				b.afterwards(e, one.selected)
-			}
-		}
-	})
-	_ = r.markWriter.record()
-	if err := r.saver.save(); err != nil {
-		r.saveLater()
-		return fmt.Errorf("logged out, but a restart may log in again until this is fixed: %w", err)
-	}
-	return nil
+	return notes
 }
 
 func (r *remover) unexport(d *closingDisk) (notes []string) {

@@ -85,31 +85,28 @@ func (r *rescan) choose(name string) (err error) {
 	return err
 }
 
-// conclude forgets remembered disks that have no device and are known to be gone, and exports what is
-// new. It returns the exports of the scanned paths, even with an error.
+// conclude exports what is new. It returns the exports of the scanned paths, even with an error.
 func (r *rescan) conclude(ctx context.Context) (exports []export.Export, err error) {
-	leave, err := r.model.gate.enter(ctx)
-	if err != nil {
+	if err := r.model.gate.do(ctx, r.forgetGone); err != nil {
 		return nil, err
 	}
-	defer leave()
+	err = r.reconciler.awaitSaved(ctx)
+	r.model.inspect(func(v view) { exports, _ = v.exportsOf(r.paths) })
+	return exports, err
+}
+
+// forgetGone forgets remembered disks that have no device and are known to be gone.
+func (r *rescan) forgetGone() error {
 	inKernel := r.model.orphans()
 	var unused []initiator.DiskID
 	for id, dev := range r.model.devices {
 		// The ID of a LUN with no identity is its address, so a stranger there would get its socket.
 		anonymous := dev.kind == config.ExportSocket && r.model.engine.DiskStatus(id).Fingerprint == ""
-		if dev.export == nil && !inKernel[id].exist() && !anonymous {
+		if dev.export == nil && !dev.changing && !inKernel[id].exist() && !anonymous {
 			unused = append(unused, id)
 		}
 	}
 	r.model.update(func(e *edit) { e.forgetGone(unused) })
 	r.model.forgetProvisional()
-	r.reconciler.logInToDiscovered()
-	err = r.reconciler.reconcile()
-	for _, id := range r.model.view().disksOf(r.paths) {
-		if e := r.model.devices[id].export; e != nil {
-			exports = append(exports, e)
-		}
-	}
-	return exports, err
+	return nil
 }

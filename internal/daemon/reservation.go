@@ -1,7 +1,7 @@
 package daemon
 
-// Persistent reservations. Only a change of this host's key passes through the gate, so that a slow
-// login or logout cannot delay the fencing of another host.
+// Persistent reservations. Only a change of this host's key waits for the state folder, so that a slow
+// one cannot delay the fencing of another host.
 
 import (
 	"cmp"
@@ -140,7 +140,7 @@ func (rs *reservations) change(ctx context.Context, id initiator.DiskID, r reser
 	now := rs.model.engine.DiskStatus(id).Reservation
 	repeated := err == nil && now.Key == own.Key && now.State == own.State
 	if r.action == control.ActionRegister && !repeated || r.action == control.ActionUnregister || r.action == control.ActionClear {
-		if saveErr := rs.model.gate.do(context.WithoutCancel(ctx), rs.saver.save); saveErr != nil {
+		if saveErr := rs.saver.await(ctx); saveErr != nil {
 			notes = append(notes, text.Clean(fmt.Sprintf("a restart may find the device preempted until this is fixed: %v", saveErr)))
 		}
 	}
@@ -163,8 +163,8 @@ func (rs *reservations) register(ctx context.Context, id initiator.DiskID, key i
 		return seen, err
 	}
 	var pending *engine.PendingCall
-	_, err = rs.model.onDevice(ctx, string(id), func(initiator.DiskID) error {
-		if err := rs.saver.saveClaiming(map[initiator.DiskID]initiator.Key{id: key}); err != nil {
+	err = rs.saver.claim(ctx, keyClaims{id: key}, func() error {
+		if _, err := rs.model.view().resolveDevice(string(id)); err != nil {
 			return err
 		}
 		pending = rs.model.engine.Begin(id, call)
@@ -182,32 +182,45 @@ type keyRefusal struct {
 	err error
 }
 
-// registerConfigured begins to give the config's key to each disk that has none. It and wait belong
-// inside the gate.
-func (rs *reservations) registerConfigured(v view) (wait func()) {
-	claims := map[initiator.DiskID]initiator.Key{}
+// registerConfigured begins to give disks the config's key. It and wait belong outside the gate.
+func (rs *reservations) registerConfigured(claims keyClaims) (wait func(), _ error) {
+	if len(claims) == 0 {
+		return func() {}, nil
+	}
+	m := rs.model
+	pending := map[initiator.DiskID]*engine.PendingCall{}
+	err := rs.saver.claim(m.gate.life, claims, func() error {
+		for id, key := range m.view().missingKeys() {
+			if key == claims[id] {
+				pending[id] = m.engine.Begin(id, engine.Register(key))
+			}
+		}
+		return nil
+	})
+	return func() {
+		ctx, cancel := context.WithTimeout(m.gate.life, settleTimeout)
+		defer cancel()
+		for id, call := range pending {
+			if _, err := call.Wait(ctx); err != nil && ctx.Err() == nil {
+				_ = m.gate.do(m.gate.life, func() error {
+					m.update(func(e *edit) { e.setRefusal(id, keyRefusal{claims[id], err}) })
+					return nil
+				})
+				rs.log.Error("cannot register the config's reservation_key", zap.String("disk", string(id)), zap.Error(err))
+			}
+		}
+	}, err
+}
+
+// missingKeys has those of the config that can be registered now.
+func (v view) missingKeys() keyClaims {
+	claims := keyClaims{}
 	for _, st := range v.snapshot.Disks {
 		if key := v.missingKey(st); key != 0 && key != v.devices[st.ID].refusal.key && st.State == initiator.DiskServing {
 			claims[st.ID] = key
 		}
 	}
-	if len(claims) == 0 || rs.saver.saveClaiming(claims) != nil { // The caller's own save reports that.
-		return func() {}
-	}
-	pending := map[initiator.DiskID]*engine.PendingCall{}
-	for id, key := range claims {
-		pending[id] = rs.model.engine.Begin(id, engine.Register(key))
-	}
-	return func() {
-		ctx, cancel := context.WithTimeout(rs.model.gate.life, settleTimeout)
-		defer cancel()
-		for id, call := range pending {
-			if _, err := call.Wait(ctx); err != nil && ctx.Err() == nil {
-				rs.model.update(func(e *edit) { e.setRefusal(id, keyRefusal{claims[id], err}) })
-				rs.log.Error("cannot register the config's reservation_key", zap.String("disk", string(id)), zap.Error(err))
-			}
-		}
-	}
+	return claims
 }
 
 // missingKey is the config's, if the disk is to be given it.

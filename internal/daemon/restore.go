@@ -17,11 +17,10 @@ import (
 
 // A restore brings back the stored targets and disks, and adds the configured ones.
 type restore struct {
-	model      *model
-	store      *state.Dir
-	records    state.Records
-	markWriter *markWriter
-	log        *zap.Logger
+	model   *model
+	store   *state.Dir
+	records state.Records
+	log     *zap.Logger
 
 	stored     state.State
 	unflushed  state.Unflushed
@@ -63,7 +62,6 @@ func (r *restore) run() error {
 		known = append(known, record.ID)
 	}
 	r.inKernel = r.model.drivers.orphans(known)
-	r.markWriter.mu.Lock()
 	// One edit, so that every disk is expected before any session logs in.
 	err := r.model.tryUpdate(func(e *edit) {
 		for _, id := range r.stored.Unfenced {
@@ -82,15 +80,12 @@ func (r *restore) run() error {
 		}
 		r.restoreUnknown(e)
 	})
-	r.markWriter.mu.Unlock()
 	if err != nil {
 		return err
 	}
 	for _, unknown := range r.inKernel {
 		r.log.Warn(unknown.path() + " is an srpd device that this state folder does not know; if no other daemon serves it, log in to its target to take it over")
 	}
-	_ = r.markWriter.record() // The markWriter sees to a failure.
-	r.markWriter.poke()
 	return nil
 }
 

@@ -1,27 +1,61 @@
 package daemon
 
 import (
+	"cmp"
+	"context"
+	"maps"
+	"slices"
+	"sync/atomic"
+
 	"srpd/config"
 	"srpd/initiator"
 	"srpd/internal/control"
 	"srpd/internal/state"
 )
 
-// A saver writes the state file.
+// A saver writes the state file, after each edit and each change in the engine.
 type saver struct {
+	worker
 	model *model
 	store *state.Dir
+
+	// claims has keys that are about to be registered. Whoever sets it holds claiming.
+	claims   atomic.Pointer[keyClaims]
+	claiming cancelableLock
 }
 
-// save writes the state file, if it has changed. The caller is inside the gate.
-func (s *saver) save() error { return s.saveClaiming(nil) }
+type keyClaims map[initiator.DiskID]initiator.Key
 
-// saveClaiming also stores keys that are about to be registered.
-func (s *saver) saveClaiming(claims map[initiator.DiskID]initiator.Key) error {
-	v := s.model.view()
-	now := state.State{Targets: v.targetRecords(), Disks: v.diskRecords(), Unfenced: v.fencePending, Attached: v.attached}
+// claim stores keys, and then runs register inside the gate. No save in between leaves them out.
+func (s *saver) claim(ctx context.Context, claims keyClaims, register func() error) error {
+	if err := s.claiming.lockUnless(ctx); err != nil {
+		return err
+	}
+	defer s.claiming.Unlock()
+	defer s.poke()
+	s.claims.Store(&claims)
+	defer s.claims.Store(nil)
+	if err := s.await(ctx); err != nil {
+		return err
+	}
+	return s.model.gate.do(ctx, register)
+}
+
+// round writes the file, if it has changed.
+func (s *saver) round() error {
+	var now state.State
+	s.model.inspect(func(v view) { now = s.stateOf(v) })
+	return s.store.Save(now)
+}
+
+// stateOf shares no memory with the model.
+func (s *saver) stateOf(v view) state.State {
+	now := state.State{
+		Targets: v.targetRecords(), Disks: v.diskRecords(), Unfenced: slices.Clone(v.fencePending), Attached: maps.Clone(v.attached),
+	}
+	claims := cmp.Or(s.claims.Load(), &keyClaims{}) // First, since a claim ends once the engine has its key.
 	keys := v.engine.Registrations()
-	for id, key := range claims {
+	for id, key := range *claims {
 		// A preemption stays stored until the initiator has ended it.
 		if was := keys[id].State; was != initiator.KeyRegistered && was != initiator.KeyPreempted {
 			keys[id] = initiator.Registration{Key: key, State: initiator.KeyRegistered}
@@ -31,7 +65,7 @@ func (s *saver) saveClaiming(claims map[initiator.DiskID]initiator.Key) error {
 	for _, t := range v.engine.Twins() {
 		now.Twins = append(now.Twins, state.Twin(t))
 	}
-	return s.store.Save(now)
+	return now
 }
 
 // targetRecords leaves out the paths that are tentative.

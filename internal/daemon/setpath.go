@@ -26,30 +26,51 @@ func (d *Daemon) SetPath(ctx context.Context, req control.PathRequest) (control.
 	return control.StatusResult{Modified: modified, Status: status}, err
 }
 
+// setPath brings a path up at once, since I/O may be waiting for it. It takes one down only once that is stored.
 func (d *Daemon) setPath(ctx context.Context, req control.PathRequest) (_ engine.SessionID, modified bool, _ error) {
-	leave, err := d.gate.enter(ctx)
-	if err != nil {
-		return 0, false, err
-	}
-	defer leave()
-	p, err := d.model.view().choosePath(req)
-	if err != nil {
-		return 0, false, err
-	}
-	was := p.disabled
-	d.model.update(func(e *edit) { e.markDisabled(p, !req.Enabled) })
-	if err = d.saver.save(); err != nil && req.Enabled {
-		err = nil // I/O may be waiting for the path. The status shows the failure until a later save works.
-		d.reconciler.poke()
-	}
-	d.model.update(func(e *edit) {
-		if err != nil {
-			e.markDisabled(p, was)
-		} else if was != p.disabled {
-			e.applyDisabled(p)
+	if !req.Enabled {
+		if err := d.disabling.lockUnless(ctx); err != nil {
+			return 0, false, err
 		}
+		defer d.disabling.Unlock()
+	}
+	var p *path
+	var reenter func(func())
+	err := d.gate.do(ctx, func() (err error) {
+		if p, err = d.model.view().choosePath(req); err != nil {
+			return err
+		}
+		modified = p.disabled == req.Enabled
+		d.model.update(func(e *edit) {
+			e.markDisabled(p, !req.Enabled)
+			if modified && req.Enabled {
+				e.applyDisabled(p)
+			}
+		})
+		if modified && !req.Enabled {
+			reenter = d.gate.reserve()
+		}
+		return nil
 	})
-	return p.session, was != p.disabled, err
+	if err != nil {
+		return 0, false, err
+	}
+	err = d.saver.await(ctx)
+	if req.Enabled {
+		return p.session, modified, nil // The status shows a failure until a later save works.
+	}
+	if modified {
+		reenter(func() {
+			d.model.update(func(e *edit) {
+				if err != nil {
+					e.markDisabled(p, false)
+				} else {
+					e.applyDisabled(p)
+				}
+			})
+		})
+	}
+	return p.session, modified, err
 }
 
 func (v view) choosePath(req control.PathRequest) (*path, error) {

@@ -17,7 +17,7 @@ const stopTimeout = 5 * time.Second
 
 // Stop answers the requests in hand and flushes. Kernel devices stay, and wait for the next daemon.
 func (d *Daemon) Stop() {
-	d.gate.shut()
+	d.gate.close()
 	d.workers.Wait()
 	d.model.locks.awaitNone()
 	d.gate.Lock()
@@ -38,7 +38,7 @@ func (d *Daemon) Stop() {
 	} else {
 		all.Go(d.subnet.Close)
 		all.Wait()
-		_ = d.saver.save() // The reconciler has logged a failure.
+		_ = d.saver.round() // Its worker has logged a failure.
 		d.engine.Close(s.handOver)
 	}
 	_ = d.store.Close()

@@ -55,8 +55,7 @@ func (d *Daemon) Accept(ctx context.Context, req control.AcceptRequest) (control
 	d.model.await(ctx, settleTimeout, func() bool {
 		return !slices.ContainsFunc(d.engine.DiskStatus(id).Paths, func(lun engine.LUNStatus) bool { return lun.State == initiator.PathChecking })
 	})
-	_, err = d.model.onDevice(ctx, string(id), func(initiator.DiskID) error { return d.reconciler.reconcile() })
-	result := d.model.deviceResult(id, errorText(err))
+	result := d.model.deviceResult(id, errorText(d.reconciler.awaitSaved(ctx)))
 	result.Modified = true
 	return result, nil
 }

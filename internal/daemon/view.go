@@ -26,6 +26,18 @@ func (m *model) inspect(f func(view)) { m.read(func() { f(m.view()) }) }
 // disksOf lists the disks that paths serve, in LUN order.
 func (v view) disksOf(paths []*path) []initiator.DiskID { return v.snapshot.DisksOf(sessionsOf(paths)) }
 
+// exportsOf also says why the first of those disks that has no export lacks it.
+func (v view) exportsOf(paths []*path) (exports []export.Export, err error) {
+	for _, id := range v.disksOf(paths) {
+		if dev := v.devices[id]; dev.export != nil {
+			exports = append(exports, dev.export)
+		} else if err == nil {
+			err = dev.err
+		}
+	}
+	return exports, err
+}
+
 // pathsOf lists the paths that serve a disk.
 func (v view) pathsOf(id initiator.DiskID) (paths []*path) {
 	for _, lun := range v.snapshot.Disk(id).Paths {
@@ -36,15 +48,15 @@ func (v view) pathsOf(id initiator.DiskID) (paths []*path) {
 	return paths
 }
 
-// goesWith reports whether paths include all of a disk's.
+// goesWith reports whether paths include all of a disk's that are not leaving.
 func (v view) goesWith(id initiator.DiskID, paths pathSet) bool {
-	return !slices.ContainsFunc(v.pathsOf(id), func(p *path) bool { return !paths[p] })
+	return !slices.ContainsFunc(v.pathsOf(id), func(p *path) bool { return !paths[p] && !p.isLeaving() })
 }
 
 // needs reports whether paths include all of a disk's working ones.
 func (v view) needs(id initiator.DiskID, paths pathSet) (needed bool) {
 	for _, lun := range v.snapshot.Disk(id).Paths {
-		if p := v.bySession[lun.Session]; p != nil && !p.disabled && lun.State == initiator.PathUp {
+		if p := v.bySession[lun.Session]; p != nil && !p.disabled && !p.isLeaving() && lun.State == initiator.PathUp {
 			if !paths[p] {
 				return false
 			}

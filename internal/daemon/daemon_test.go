@@ -85,8 +85,7 @@ func TestFailedLoginLeavesNothing(t *testing.T) {
 func TestLoginThatCannotBeRememberedFailsAndDisturbsNothing(t *testing.T) {
 	s := loggedIn(t, "", 0)
 	c := s.client(0)
-	blocker := filepath.Join(s.dir, "state/state.json.new")
-	s.must(os.MkdirAll(blocker+"/x", 0o700))
+	s.fillStateFolder()
 	_, err := s.Login(t.Context(), control.LoginRequest{Target: s.specs[1], Name: "a"})
 	s.wantError(err, control.CodeFailed, "save the state")
 	if s.await(onePath); c.do(nbd.OpWrite, make([]byte, 512)) != nbd.OK {

@@ -3,7 +3,6 @@ package daemon
 import (
 	"context"
 	"errors"
-	"os"
 	"runtime"
 	"strings"
 	"sync"
@@ -133,12 +132,14 @@ func TestAStopEndsAStuckDetach(t *testing.T) {
 
 // stallSaves returns once the status shows that a save is stuck.
 func (s *site) stallSaves() (resume func()) {
-	pipe := s.stateFile("state.json.new") // Opening it waits for a reader.
-	s.eventually("no save to be under way", func() bool { return syscall.Mkfifo(pipe, 0o600) == nil })
+	resumed := make(chan struct{})
+	s.writeFault.Store(new(func() error {
+		<-resumed
+		return syscall.EIO
+	}))
 	resume = sync.OnceFunc(func() {
-		reader, _ := os.OpenFile(pipe, os.O_RDONLY|syscall.O_NONBLOCK, 0)
-		_ = os.Remove(pipe)
-		_ = reader.Close()
+		s.writeFault.Store(nil)
+		close(resumed)
 	})
 	s.Cleanup(resume)
 	s.loop.Call(func() { s.target.AddLUN(2, sim.LUNConfig{SizeBytes: 64 << 10}) })

@@ -11,6 +11,8 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -51,8 +53,10 @@ type site struct {
 	luns    [2]*sim.LUN
 	specs   [2]string
 	// before may alter the target before the daemon meets it.
-	before   func()
-	withhold func(initiator.Identity) string
+	before func()
+	// writeFault, if set, takes the place of each write of a state file.
+	writeFault atomic.Pointer[func() error]
+	withhold   func(initiator.Identity) string
 }
 
 func newSite(t testing.TB, toml string) *site { return newSiteOn(t, nil, toml) }
@@ -132,6 +136,13 @@ func (s *site) start() {
 	var err error
 	s.Daemon, err = s.open()
 	s.must(err)
+	replace := s.store.ReplaceFile
+	s.store.ReplaceFile = func(path string, data []byte) error {
+		if fault := s.writeFault.Load(); fault != nil {
+			return (*fault)()
+		}
+		return replace(path, data)
+	}
 	s.must(s.Start())
 }
 
@@ -175,6 +186,8 @@ func copyWhole(from, to string) error {
 		}
 	}
 }
+
+func (s *site) fillStateFolder() { s.writeFault.Store(new(func() error { return syscall.ENOSPC })) }
 
 func (s *site) stateFile(name string) string { return filepath.Join(s.dir, "state", name) }
 

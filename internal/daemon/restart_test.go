@@ -30,9 +30,7 @@ func TestWritesAreHandedOnThoughStateCannotBeSaved(t *testing.T) {
 	s := loggedIn(t, alone, 0)
 	s.stop()
 	s.reboot()
-	for _, name := range []string{"state.json.new/x", "unflushed.new/x"} {
-		s.must(os.MkdirAll(s.stateFile(name), 0o700))
-	}
+	s.fillStateFolder()
 	s.start()
 	s.await(onePath)
 	s.stopWithUnflushed(block(1))
@@ -222,16 +220,12 @@ func TestFullStateFolderIsShownAndDoesNotBlockPathUp(t *testing.T) {
 	s := loggedIn(t, "", 0)
 	_, err := s.SetPath(t.Context(), control.PathRequest{Path: "a/1", Force: true})
 	s.must(err)
-	blocker := s.stateFile("state.json.new")
-	s.gate.Lock()
-	err = os.MkdirAll(blocker+"/x", 0o700)
-	s.gate.Unlock()
-	s.must(err)
+	s.fillStateFolder()
 	st, err := s.SetPath(t.Context(), control.PathRequest{Path: "a/1", Enabled: true})
 	if s.await(onePath); err != nil || !strings.Contains(st.StateError, "save the state") {
 		t.Fatalf("got %q, %v", st.StateError, err)
 	}
-	s.must(os.RemoveAll(blocker))
+	s.writeFault.Store(nil)
 	s.eventually("the state to be saved", func() bool { return s.status().StateError == "" })
 	s.kill(func() {})
 	s.start()

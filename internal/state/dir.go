@@ -3,12 +3,15 @@ package state
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/google/renameio/v2"
 	"golang.org/x/sys/unix"
 
 	"srpd/initiator"
@@ -19,6 +22,9 @@ var ErrLocked = errors.New("another srpd daemon is already running")
 
 // A Dir is a state folder, locked against other daemons. It is safe for concurrent use.
 type Dir struct {
+	// ReplaceFile writes one file atomically. Another may be put in its place before the first write.
+	ReplaceFile func(path string, data []byte) error
+
 	name string
 
 	// These two can be read while the folder has stalled.
@@ -44,7 +50,9 @@ func Open(path string) (*Dir, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Dir{name: path, dir: dir, marks: map[initiator.DiskID]Mark{}}, nil
+	d := &Dir{ReplaceFile: replaceFile, name: path, dir: dir, marks: map[initiator.DiskID]Mark{}}
+	d.removeTemporary()
+	return d, nil
 }
 
 func lock(path string) (*os.File, error) {
@@ -132,20 +140,27 @@ func (d *Dir) write(name string, data []byte) error {
 	if err := d.relock(); err != nil {
 		return err
 	}
-	temporary := d.path(name + ".new")
-	file, err := os.OpenFile(temporary, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
-	if err != nil {
-		return err
-	}
-	if _, err = file.Write(data); err == nil {
-		err = file.Sync()
-	}
-	if err = errors.Join(err, file.Close()); err == nil {
-		err = os.Rename(temporary, d.path(name))
+	err := d.ReplaceFile(d.path(name), data)
+	// Without the temporary file's random name, a fault that lasts reads the same at each try.
+	if cause, ok := errors.AsType[unix.Errno](err); ok {
+		err = &fs.PathError{Op: "write", Path: d.path(name), Err: cause}
 	}
 	if err != nil {
-		_ = os.Remove(temporary)
 		return err
 	}
 	return d.dir.Sync()
+}
+
+func replaceFile(path string, data []byte) error {
+	return renameio.WriteFile(path, data, 0o600, renameio.WithTempDir(filepath.Dir(path)))
+}
+
+// removeTemporary clears away what a daemon was writing when it was killed.
+func (d *Dir) removeTemporary() {
+	files, _ := os.ReadDir(d.name)
+	for _, file := range files {
+		if name := strings.TrimRight(file.Name(), "0123456789"); name == "."+fileName || name == "."+unflushedName {
+			_ = os.Remove(d.path(file.Name()))
+		}
+	}
 }

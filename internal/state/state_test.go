@@ -11,6 +11,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/go-cmp/cmp/cmpopts"
+	"github.com/google/renameio/v2"
 
 	"srpd/initiator"
 )
@@ -173,6 +174,38 @@ func TestBadFilesAreReportedAndLeftAlone(t *testing.T) {
 		if _, err := d.Load(); err == nil || !strings.Contains(err.Error(), want) || string(read(t, d.path(fileName))) != contents {
 			t.Errorf("got %v, want %q", err, want)
 		}
+	}
+}
+
+func TestAFaultThatLastsReadsTheSameAndLeavesNoFile(t *testing.T) {
+	d := open(t, nil)
+	if err := os.MkdirAll(d.path(fileName+"/x"), 0o700); err != nil {
+		t.Fatal(err)
+	}
+	s := State{Targets: []Target{{Name: "a"}}}
+	first, second := d.Save(s), d.Save(s)
+	if files, _ := os.ReadDir(d.name); first == nil || second == nil || first.Error() != second.Error() || len(files) != 1 {
+		t.Errorf("got %v, then %v, and the files %v", first, second, files)
+	}
+}
+
+func TestOnlyWhatAKillLeftHalfWrittenIsClearedAway(t *testing.T) {
+	d := open(t, []byte("{}"))
+	for _, name := range []string{fileName, unflushedName} {
+		left, err := renameio.TempFile(d.name, d.path(name))
+		if err != nil || left.File.Close() != nil {
+			t.Fatal(err)
+		}
+	}
+	if err := errors.Join(os.WriteFile(d.path("state.json.1"), nil, 0o600), d.Close()); err != nil {
+		t.Fatal(err)
+	}
+	next, err := Open(d.name)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if files, _ := os.ReadDir(d.name); next.Close() != nil || len(files) != 2 || !next.has(fileName) || !next.has("state.json.1") {
+		t.Errorf("it left %v", files)
 	}
 }
 

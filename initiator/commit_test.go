@@ -281,3 +281,26 @@ func TestSaferSettingsHoldWhateverTheOrderOfLogins(t *testing.T) {
 		equal(t, "lines", b.logged("disagree"), 1)
 	}
 }
+
+func TestALUNThatTakesAnothersPlaceIsFlushed(t *testing.T) {
+	b := loggedIn(t, setup{})
+	_, old := b.addDisk(1, sim.LUNConfig{SizeBytes: 4 * mib, WriteCache: true, Unsupported: []sim.Op{sim.OpSyncCache}})
+	b.ok(start(old, initiator.OpWrite, 0, 512, 1, false))
+	equal(t, "warnings", b.logged("no command to flush"), 1)
+	b.lun = b.target.AddLUN(1, sim.LUNConfig{SizeBytes: 4 * mib, WriteCache: true})
+	b.Run(10 * time.Second)
+	b.sessions[0].Rescan(true)
+	b.Run(time.Second)
+	b.disk = b.sessions[0].Status().Paths[1].Disk
+	b.ok(b.write(0, 512, 7))
+	b.wantMedium(0, 512, 7)
+}
+
+func TestALUNThatHasFlushedIsNeverTakenToLackTheCommand(t *testing.T) {
+	b := loggedIn(t, setup{lun: cached})
+	b.ok(b.write(0, 512, 1))
+	b.failNext(2, is(sim.OpSyncCache), sim.Fault{Sense: sim.SenseBadField})
+	b.fail(time.Minute, b.write(0, 512, 2), nil)
+	b.ok(b.write(512, 512, 7))
+	b.wantMedium(512, 512, 7)
+}

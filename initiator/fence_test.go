@@ -244,3 +244,27 @@ func TestAWriteThatOvertakesTheNoticeOfAResetWaitsForAFlush(t *testing.T) {
 	b.lun.PeekMedium(stored, 0)
 	equal(t, "the medium", stored[0], 1)
 }
+
+func TestAReopenedDiskIsFencedThroughTheHeadThatHadItsWrite(t *testing.T) {
+	b := newBed(t, setup{settings: initiator.Settings{PathPolicy: initiator.Failover, TargetName: "pair"}})
+	head := b.fabric.AddTarget(sim.TargetConfig{})
+	head.Map(0, b.lun)
+	b.disk = b.scan(b.connect(0))[0].Disk
+	b.join(head, 0)
+	b.Run(time.Second)
+	b.failNext(1, sim.Op.IsWrite, sim.Fault{Stuck: true})
+	b.write(0, 512, 1)
+	b.Run(100 * ms)
+	b.disk.Close()
+	b.target.Stop()
+	b.Run(time.Second)
+	b.disk = b.scan(b.sessions[1])[0].Disk
+	b.target.Start()
+	b.awaitPath(0, initiator.PathUp, 10*time.Second)
+	b.Run(time.Second)
+	newer := b.write(0, 512, 2)
+	b.Run(time.Second)
+	b.target.Unstick()
+	b.ok(newer)
+	equal(t, "resets through the first head", b.path(0).Fences, 1)
+}

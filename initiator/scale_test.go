@@ -61,6 +61,8 @@ func TestDiskIsFoundBehindTheNumberOfAnIdleOne(t *testing.T) {
 func TestIdleCostStopsGrowingWithTheLUNs(t *testing.T) {
 	commands := func(n initiator.LUN) int {
 		b := manyLUNs(t, n)
+		b.Run(10 * time.Second) // The disks take their first samples in turn.
+		b.seen = nil
 		b.Run(100 * time.Second)
 		return len(b.seen)
 	}

@@ -19,18 +19,21 @@ const (
 	maxStaleBytes  = 64 << 10
 )
 
+// bin takes the stale bytes of every socket. Nothing reads it.
+var bin [maxStaleBytes + peekWriteBytes + stagingBytes]byte
+
 type peeker struct {
-	bin   []byte // Takes the stale bytes. It is nil if the socket is not for peeking.
-	lone  int    // Requests in a row that came with no other in hand, up to peekAfter.
-	peeks int    // Since the last read.
-	bytes int    // Seen by those peeks, and still at the head of the socket.
+	allowed bool
+	lone    int // Requests in a row that came with no other in hand, up to peekAfter.
+	peeks   int // Since the last read.
+	bytes   int // Seen by those peeks, and still at the head of the socket.
 }
 
 // setUp allows peeks if the socket has a peek offset, as a kernel device's has. Any other client might
 // have too small a buffer for what is left in it.
 func (p *peeker) setUp(fd int) {
 	if offset, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PEEK_OFF); err == nil && offset == 0 {
-		p.bin = make([]byte, maxStaleBytes+peekWriteBytes+stagingBytes)
+		p.allowed = true
 	}
 }
 
@@ -41,7 +44,7 @@ func (p *peeker) note(lone bool) {
 }
 
 func (p *peeker) stop()    { p.lone = 0 }
-func (p *peeker) on() bool { return p.bin != nil && p.lone == peekAfter }
+func (p *peeker) on() bool { return p.allowed && p.lone == peekAfter }
 
 func (p *peeker) next() bool { return p.on() && p.peeks < maxPeeks && p.bytes < maxStaleBytes }
 
@@ -50,7 +53,7 @@ func (p *peeker) stale() []byte {
 	if p.next() {
 		return nil
 	}
-	return p.bin[:p.bytes]
+	return bin[:p.bytes]
 }
 
 // taken notes that n bytes have left the socket, and says how many of them are new.

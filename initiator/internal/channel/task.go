@@ -178,9 +178,9 @@ func (ch *Channel) abandon(s *send, fenced bool) {
 	ch.retire(s).owner.Unanswered(ch, fenced)
 }
 
-// AnsweredBefore reports whether every command to the unit that is older than tag has come back.
-func (ch *Channel) AnsweredBefore(u *Unit, tag descriptors.Tag) bool {
-	return ch.sent.First(func(t *Task) bool { return t.unit == u && t.tag < tag && t.kind != managing }) == nil
+// AnsweredBetween reports whether every command to the unit that was sent between two tags has come back.
+func (ch *Channel) AnsweredBetween(u *Unit, after, before descriptors.Tag) bool {
+	return ch.sent.First(func(t *Task) bool { return t.unit == u && after < t.tag && t.tag < before && t.kind != managing }) == nil
 }
 
 // Oldest is how long the unit's oldest task has been in flight, on any channel.

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"srpd/descriptors"
 	"srpd/initiator/internal/env"
 	"srpd/initiator/internal/path"
 	"srpd/initiator/internal/policy"
@@ -38,8 +39,12 @@ func (s *Store) voidWrites() {
 
 // Written implements queue.Store.
 func (s *Store) Written(c *queue.Command, moved int64) {
-	if c.Cached.On == nil && !s.answersEarly(c, moved) {
+	switch {
+	case c.Cached.On != nil:
+	case !s.answersEarly(c, moved):
 		c.Cached.On, c.Cached.First = c.Path, c.Tag()
+	case s.hasBacklog():
+		s.flush.next.note(c.Tag())
 	}
 }
 
@@ -69,7 +74,7 @@ func (s *Store) answersEarly(c *queue.Command, moved int64) bool {
 // older command that is still unanswered may have taken the notice.
 func mayHaveBeenReset(c *queue.Command) bool {
 	p := c.Path
-	return p.ModeInDoubt() || strings.HasPrefix(p.Info().Inquiry.Vendor, "SCST") && !p.Channel().AnsweredBefore(p.Unit, c.Tag())
+	return p.ModeInDoubt() || strings.HasPrefix(p.Info().Inquiry.Vendor, "SCST") && !p.Channel().AnsweredBetween(p.Unit, 0, c.Tag())
 }
 
 // AwaitCommit implements queue.Store.
@@ -113,6 +118,20 @@ func (s *Store) resendVoid() {
 func (s *Store) coveredByFlush(c *queue.Command) bool {
 	flush := &s.flush.command
 	return c.Cached.On == flush.Path && c.Cached.Last < flush.Tag() && !flush.Path.Voided(c.Cached.First)
+}
+
+// oldestCovered is the tag of the first write that the flush is for, or zero if that is not known.
+func (s *Store) oldestCovered() descriptors.Tag {
+	oldest := s.flush.command.Tag()
+	if s.flush.covers != (backlog{}) {
+		oldest = s.flush.covers.first
+	}
+	for _, c := range s.commits.waiting {
+		if s.coveredByFlush(c) {
+			oldest = min(oldest, c.Cached.First)
+		}
+	}
+	return oldest
 }
 
 // commit answers the writes that the flush has stored.

@@ -59,12 +59,18 @@ func (f *Fencer) Owe(due Fence, paths ...*path.Path) {
 	}
 	f.due, f.resetBy = max(f.due, due), nil
 	for _, p := range paths {
-		if guid := p.Session.Target().IOCGUID; !slices.Contains(f.controllers, guid) {
-			f.controllers = append(f.controllers, guid)
-		}
+		f.addControllers(p.Session.Target().IOCGUID)
 	}
 	f.Record()
 	f.g.Wake()
+}
+
+func (f *Fencer) addControllers(guids ...transport.GUID) {
+	for _, guid := range guids {
+		if !slices.Contains(f.controllers, guid) {
+			f.controllers = append(f.controllers, guid)
+		}
+	}
 }
 
 // ChannelLost is for a path whose commands will come back unanswered.
@@ -117,6 +123,7 @@ func (f *Fencer) formerWritesEnded() bool {
 		if f.former.q.Writing() {
 			return false
 		}
+		f.addControllers(f.former.controllers...)
 	}
 	return true
 }

@@ -16,15 +16,19 @@ import (
 	"srpd/initiator/internal/queue"
 )
 
-// maxDoublings bounds the timeout of a flush or a reset that keeps timing out.
-const maxDoublings = 4
+const (
+	// maxDoublings bounds the timeout of a flush or a reset that keeps timing out.
+	maxDoublings = 4
+	// rewriteAfter is how long an answered flush waits for a slow command. Its writes are then sent again, behind that.
+	rewriteAfter = 2 * time.Second
+)
 
 type flushState uint8
 
 const (
 	flushIdle flushState = iota
 	flushSent
-	// flushAnswered waits for older commands of its path, one of which may have taken a power-on attention.
+	// flushAnswered waits for the commands that came between its writes and itself. One may have taken a power-on attention.
 	flushAnswered
 )
 
@@ -35,6 +39,14 @@ type backlog struct {
 	untracked bool
 	// incidental ones lose nothing that was promised: trims, and writes to a cache that was said to be off.
 	incidental bool
+	// first is the tag of the oldest write, or zero if none is known.
+	first descriptors.Tag
+}
+
+func (b *backlog) note(tag descriptors.Tag) {
+	if b.first == 0 || tag != 0 && tag < b.first {
+		b.first = tag
+	}
 }
 
 type flusher struct {
@@ -43,7 +55,10 @@ type flusher struct {
 	stats   queue.OpStats
 	wanted  bool // By the disk itself.
 	// behind is the first tag that an answered flush need not wait for.
-	behind descriptors.Tag
+	behind     descriptors.Tag
+	answeredAt time.Duration
+	// delayed says that a slow command has held one up, and that none has been believed since.
+	delayed bool
 
 	// Client flushes that wait for the next command, and for the one under way.
 	waiting, covered deque.Deque[*queue.FlushRequest]
@@ -121,6 +136,7 @@ func (s *Store) StartFlush() {
 	if c.OutOfPaths() {
 		return
 	}
+	c.InOrder = f.delayed
 	if !c.Send(s.flushPath()) {
 		s.uncover()
 		return
@@ -142,7 +158,8 @@ func (s *Store) flushPath() *path.Path {
 // uncover hands all that the flush was for on to the next.
 func (s *Store) uncover() {
 	f := &s.flush
-	f.next = backlog{untracked: f.next.untracked || f.covers.untracked, incidental: f.next.incidental || f.covers.incidental}
+	f.next.untracked, f.next.incidental = f.next.untracked || f.covers.untracked, f.next.incidental || f.covers.incidental
+	f.next.note(f.covers.first)
 	f.covers = backlog{}
 	for f.waiting.Len() > 0 {
 		f.covered.PushBack(f.waiting.Pop())
@@ -197,14 +214,20 @@ func (s *Store) endFlush() {
 	case f.state != flushAnswered:
 	case s.kept.suspect || p.Group() != s.g || !s.Linked(p) || p.ModeInDoubt() || p.Voided(tag):
 		s.voidFlush()
-	case p.Channel().AnsweredBefore(p.Unit, f.behind):
+	case p.Channel().AnsweredBetween(p.Unit, s.oldestCovered(), f.behind):
 		// The log goes first: a replay after a kill must not land on a write that has been answered.
 		s.record.Log.Forget(f.covers.entries)
 		s.record.SetUntracked(f.next.untracked)
-		f.covers = backlog{}
+		f.covers, f.delayed = backlog{}, false
 		s.linkPaths(tag)
 		s.commit()
 		s.concludeFlush(nil)
+	case s.g.Now()-f.answeredAt >= rewriteAfter && !f.delayed:
+		if f.delayed = true; !s.hasBacklog() {
+			s.commits.voided = true
+			p.VoidWrites()
+			s.voidFlush()
+		}
 	}
 }
 

@@ -14,7 +14,7 @@ type flushOwner struct{ *Store }
 func (s flushOwner) Moved(c *queue.Command, _ int64) {
 	f := &s.flush
 	c.Served()
-	f.state, f.behind, f.timeouts = flushAnswered, c.Behind(), 0
+	f.state, f.behind, f.answeredAt, f.timeouts = flushAnswered, c.Behind(), s.g.Now(), 0
 	f.stats.Add(s.g.Now() - c.SentAt())
 	s.endFlush()
 }

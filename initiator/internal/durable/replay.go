@@ -63,6 +63,9 @@ func (r *Replayer) Start() path.Phase {
 		return path.Settling
 	}
 	s.kept.suspect, r.unsent = false, s.record.Log.Newest()
+	if len(r.unsent) > 0 {
+		s.flush.next.first = s.g.LastTag
+	}
 	var bytes int64
 	for _, w := range r.unsent {
 		bytes += w.Length

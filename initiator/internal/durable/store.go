@@ -115,7 +115,7 @@ func (s *Store) Tick(now time.Duration) (due bool) {
 	if f := &s.flush; f.state == flushSent {
 		f.timedOut = f.timedOut || s.flushTooSlow(now)
 	}
-	return s.RecoveryPending() || s.flushDue() || s.Fence.cache.tries > 0
+	return s.RecoveryPending() || s.flushDue() || s.flush.state == flushAnswered || s.Fence.cache.tries > 0
 }
 
 // Fail ends the writes and flushes that wait here, and began before a time.

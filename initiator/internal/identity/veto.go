@@ -115,7 +115,7 @@ func (m *Member) tickSamples(now time.Duration) {
 	if now < s.dueAt || s.by != nil && m.veto(s.by) == s.record || m.owner.Held() {
 		return
 	}
-	p := m.g.First(func(p *path.Path) bool { return p.Usable() && p.RestCause() == nil })
+	p := m.g.First(func(p *path.Path) bool { return p.Usable() && p.RestCause() == nil && p.MaySample() })
 	if p == nil {
 		return
 	}

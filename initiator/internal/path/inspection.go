@@ -142,7 +142,9 @@ func (p *Path) inspectLater() {
 }
 
 func (p *Path) tickInspection(now time.Duration) {
-	if p.inspectAt != 0 && now >= p.inspectAt && p.inspection == nil {
+	// Recovery needs a moment with nothing in flight, which on a slow target a routine look would never leave.
+	recovering := p.state == Up && p.group.Phase == Settling && p.group.owner.ResetDue()
+	if p.inspectAt != 0 && now >= p.inspectAt && p.inspection == nil && !recovering {
 		p.inspectAt = 0
 		p.inspect(inspect.Thorough)
 	}
@@ -201,7 +203,7 @@ func (p *Path) learn(f inspect.Info) {
 		p.Changed()
 	}
 	if fingerprint != p.fingerprint || p.state == Missing || p.appearedAt == 0 {
-		p.appearedAt = p.env.Now()
+		p.appearedAt, p.Quirks = p.env.Now(), Quirks{}
 	}
 	if was := p.info.Mode; f.Mode.WriteCache && was.CacheKnown && !was.WriteCache && fingerprint == p.fingerprint {
 		p.Logf(env.Warn, "the target has turned on the write cache of LUN %v, as SCST does at a reset; "+

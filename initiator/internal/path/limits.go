@@ -9,7 +9,7 @@ import (
 // unstatedTransferBytes is what ib_srp sends by default, and so what targets have been tried with.
 const unstatedTransferBytes = 512 << 10
 
-// Quirks are what a LUN has turned out not to support, on this connection.
+// Quirks are what a LUN has turned out not to support. They end with the connection, or when another LUN takes its place.
 type Quirks struct {
 	NoSync, NoUnmap, NoUnmapBit, NoWriteSame, NoBlockStatus bool
 	WriteSameBlocks                                         uint32

@@ -10,8 +10,11 @@ import (
 	"srpd/initiator/internal/scsi"
 )
 
-// MaxAttentions bounds the unit attentions that a command is resent for without a pause.
-const MaxAttentions = 16
+const (
+	// MaxAttentions bounds the unit attentions that a command is resent for without a pause.
+	MaxAttentions = 16
+	maxSamples    = 4
+)
 
 // Query asks the LUN something outside an inspection, and starts one if the answer calls for it.
 func (p *Path) Query(cdb scsi.CDB, length int, done func([]byte, scsi.Result)) {
@@ -29,12 +32,18 @@ func (p *Path) Tell(cdb scsi.CDB, data []byte, wanted func() bool, done func(scs
 	})
 }
 
+// MaySample reports whether there is room for a read that can wait. Those of stalled LUNs must not take the
+// credits of the others.
+func (p *Path) MaySample() bool { return p.table.samples < maxSamples }
+
 // ReadSample reads into the channel's scratch memory, so a stranger is shown none of the disk's. It gives
 // nil if the blocks cannot be read. final says that another try would not help.
 func (p *Path) ReadSample(offset, length int64, done func(data []byte, final bool)) {
 	block := int64(p.group.Info.BlockBytes)
 	length = min(max(length, block), p.TransferBytes(), p.group.Info.SizeBytes-offset)
+	p.table.samples++
 	p.Query(scsi.Read(scsi.LBA(offset/block), uint32(length/block)), int(length), func(data []byte, r scsi.Result) {
+		p.table.samples--
 		if r.Action() != scsi.Done || len(data) != int(length) {
 			data = nil
 		}

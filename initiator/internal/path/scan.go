@@ -49,6 +49,7 @@ type scanState struct {
 	acceptSwaps bool
 	concluding  bool
 	latest      inspect.Info // Of any LUN.
+	samples     int          // Being read.
 	caching     bool         // Some LUN may.
 
 	listing  *listing // Nil if no answer is awaited.

@@ -54,6 +54,8 @@ type Command struct {
 	// IntoCache says that the LUN's cache was on when that was sent.
 	IntoCache bool
 	Cached    Cached
+	// InOrder keeps a flush on the channel of the LUN's other commands.
+	InOrder bool
 
 	task    channel.Task
 	q       *Queue
@@ -116,7 +118,7 @@ func (c *Command) Send(p *path.Path) bool {
 		return false
 	}
 	q, ch, unit := c.q, p.Channel(), p.Unit
-	if c.Op == env.Flush {
+	if c.Op == env.Flush && !c.InOrder {
 		ch, unit = p.Session.Channels().ForFlush(unit)
 	}
 	if c.Op == env.Trim && !p.Trims() {
@@ -166,6 +168,7 @@ var errShort = errors.New("the target moved less data than it was asked to")
 
 func (c *Command) succeeded(m *srp.Message) {
 	c.Path.Traffic.PausedUntil = 0
+	c.q.flushed = c.q.flushed || c.Op == env.Flush
 	moved := c.round
 	if c.Op != env.Flush && (m.Overflow || m.ResidualBytes > 0) {
 		// Bytes inside a residual are junk, or some earlier request's.

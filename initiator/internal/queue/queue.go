@@ -76,9 +76,10 @@ type Queue struct {
 	// being tried by itself after that.
 	flushFailedAt descriptors.Tag
 	alone         *Command
-	slowUnmaps    bool
-	hold          hold
-	stats         [env.Zero + 1]OpStats
+	// What the disk has shown: that it can flush, and that an UNMAP can take it long.
+	flushed, slowUnmaps bool
+	hold                hold
+	stats               [env.Zero + 1]OpStats
 }
 
 type extent struct {

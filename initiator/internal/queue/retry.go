@@ -121,7 +121,10 @@ func (c *Command) rejected(r scsi.Result) {
 		t.recheckedOn = append(t.recheckedOn, p)
 		p.Revalidate()
 		c.Again()
-	case unsupported && c.form == formSync:
+	case unsupported && c.form == formSync && !c.q.flushed:
+		if p.Info().Mode.WriteCache {
+			p.Logf(env.Warn, "LUN %v says that its write cache is on, but has no command to flush it", p.LUN)
+		}
 		p.Quirks.NoSync = true // There is nothing to wait for.
 		c.owner.Moved(c, 0)
 	case unsupported && c.fallBack(r):

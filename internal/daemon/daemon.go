@@ -194,12 +194,22 @@ func (d *Daemon) startEngine(cfg *config.Config, aliases *logAliases) (*engine.E
 		Record: d.openRecord, Uptime: state.Uptime, Simulation: simulation,
 		Registrations: d.stored.Keys(),
 		Alias:         aliases.ofDisk,
-		Changed:       func() { d.model.changed.Raise(); d.reconciler.poke(); d.pokeWriters() },
+		Changed:       d.changed,
 		Shared: func(t initiator.Target, local transport.Endpoint) bool {
 			_, held := discovery.KernelHolds(opts.Sysfs, t, local)
 			return held
 		},
 	})
+}
+
+// changed runs on the loop.
+func (d *Daemon) changed(s engine.Subject) {
+	d.model.changed.Raise(s)
+	d.reconciler.poke()
+	d.saver.poke()
+	if s.Disk != "" {
+		d.markWriter.poke()
+	}
 }
 
 func (d *Daemon) pokeWriters() {

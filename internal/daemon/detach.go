@@ -64,7 +64,7 @@ func (d *Daemon) Detach(ctx context.Context, req control.DetachRequest) (result 
 	result.ID, result.Notes = string(st.ID), gone.Notes
 	if err == nil && result.Modified && st.State == initiator.DiskServing {
 		// Until the engine has found the LUN again, a status could not say whose it is.
-		d.model.await(ctx, refindTimeout, func() bool { return d.engine.DiskStatus(st.ID).State == initiator.DiskServing })
+		d.model.awaitDisk(ctx, st.ID, refindTimeout, func(now engine.DiskStatus) bool { return now.State == initiator.DiskServing })
 	}
 	return result, err
 }
@@ -97,11 +97,7 @@ func (d *Daemon) Attach(ctx context.Context, req control.NameRequest) (control.A
 	ctx, cancel := context.WithTimeout(ctx, settleTimeout)
 	defer cancel()
 	for _, id := range ids {
-		var dev device
-		d.model.await(ctx, settleTimeout, func() bool {
-			d.model.read(func() { dev = d.model.devices[id] })
-			return dev.export != nil || dev.err != nil
-		})
+		dev := d.model.awaitDevice(ctx, id, settleTimeout, func(dev device) bool { return dev.export != nil || dev.err != nil })
 		if dev.export == nil {
 			result.Notes = append(result.Notes, fmt.Sprintf("%s gets its device when a target serves it", id))
 		} else if err := dev.export.Ready(ctx); err != nil {

@@ -25,7 +25,6 @@ type edit struct {
 func (m *model) tryUpdate(f func(*edit)) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	defer m.changed.Raise()
 	defer m.edited()
 	e := &edit{model: m}
 	f(e)
@@ -276,6 +275,7 @@ func (e *edit) setAttachment(id initiator.DiskID, a attachment) {
 	if dev, ok := e.devices[id]; ok {
 		dev.attachment = a
 		e.devices[id] = dev
+		e.changed.Raise(engine.Subject{Disk: id})
 	}
 }
 

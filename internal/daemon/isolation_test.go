@@ -60,6 +60,29 @@ func TestAReloadThatDropsMuchIsLinear(t *testing.T) {
 	}
 }
 
+func TestAbsentTargetsCostAHealthyDiskLittle(t *testing.T) {
+	const paths = 4
+	var costs []uint64
+	for _, targets := range []int{100, 1000} {
+		s := newSite(t, "")
+		s.login(s.specs[0])
+		user := s.client(0)
+		costs = append(costs, allocations(func() {
+			s.reload(absentTargets(targets, paths))
+			s.eventually("every path to have dialled", func() bool { return s.dials() > targets*paths })
+		}))
+		for range 100 {
+			if user.do(nbd.OpRead, block(0)) != nbd.OK {
+				t.Fatal("a read failed")
+			}
+		}
+		s.stop()
+	}
+	if costs[1] > 30*costs[0] {
+		t.Errorf("ten times the targets took %d allocations, against %d", costs[1], costs[0])
+	}
+}
+
 func TestAReloadKeepsOnlyTheTargetsOfADeviceInUse(t *testing.T) {
 	s := loggedIn(t, "")
 	s.reload("[[target]]\nname = 'a'\npaths = ['PORT0']\nluns = [0]\n[[target]]\nname = 'b'\npaths = ['PORT1']\nluns = [1]\n" + absentTargets(1, 1))

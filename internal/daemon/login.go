@@ -256,17 +256,17 @@ func (l *login) awaitPaths(ctx context.Context) error {
 	for _, err := range errs {
 		l.notes = append(l.notes, err.Error()+"; srpd keeps trying")
 	}
-	l.model.await(ctx, readyTimeout, func() bool { return !l.recovering() })
+	ctx, cancel := context.WithTimeout(ctx, readyTimeout)
+	defer cancel()
+	for _, id := range l.model.engine.Latest().DisksOf(sessionsOf(l.paths)) {
+		l.model.awaitDisk(ctx, id, readyTimeout, func(st engine.DiskStatus) bool { return !recovering(st) })
+	}
 	return nil
 }
 
-// recovering reports whether one of the disks has a path but does not serve yet, as during a fence.
-func (l *login) recovering() bool {
-	snapshot := l.model.engine.Snapshot()
-	return slices.ContainsFunc(snapshot.DisksOf(sessionsOf(l.paths)), func(id initiator.DiskID) bool {
-		st := snapshot.Disk(id)
-		return st.State != initiator.DiskServing && slices.ContainsFunc(st.Paths, func(lun engine.LUNStatus) bool {
-			return lun.State == initiator.PathUp || lun.State == initiator.PathChecking
-		})
+// recovering reports whether a disk has a path but does not serve yet, as during a fence.
+func recovering(st engine.DiskStatus) bool {
+	return st.State != initiator.DiskServing && slices.ContainsFunc(st.Paths, func(lun engine.LUNStatus) bool {
+		return lun.State == initiator.PathUp || lun.State == initiator.PathChecking
 	})
 }

@@ -33,7 +33,8 @@ func (m *model) pendingMarks() map[initiator.DiskID]state.Mark {
 
 func (w *markWriter) round() error {
 	var marks map[initiator.DiskID]state.Mark
-	w.model.inspect(func(v view) {
+	w.model.read(func() {
+		v := w.model.latest()
 		marks = v.pendingMarks()
 		for _, st := range v.snapshot.Disks {
 			if v.remembers(st.ID) {

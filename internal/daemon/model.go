@@ -26,8 +26,8 @@ type model struct {
 	removed removedNames
 	// withhold is Options.Withhold.
 	withhold func(initiator.Identity) string
-	// changed follows each edit, and each change of state in the engine.
-	changed wake.Broadcast
+	// changed follows each change of state in the engine, and each edit of a device.
+	changed wake.Table[engine.Subject]
 	// edited must not block.
 	edited func()
 
@@ -67,21 +67,34 @@ func (m *model) read(f func()) {
 	f()
 }
 
-// awaitGap merges the changes of a target with many LUNs.
-const awaitGap = 10 * time.Millisecond
-
-// await returns when done says so, or else at the timeout or the end of ctx. It asks again after each change.
-func (m *model) await(ctx context.Context, timeout time.Duration, done func() bool) {
+// await returns when done says so, or else at the timeout or the end of ctx. It asks again after each
+// change of the subject.
+func (m *model) await(ctx context.Context, subject engine.Subject, timeout time.Duration, done func() bool) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	for changed := m.changed.Next(); !done(); changed = m.changed.Next() {
+	changed, stop := m.changed.Watch(subject)
+	defer stop()
+	for !done() {
 		select {
 		case <-changed:
-			time.Sleep(awaitGap)
 		case <-ctx.Done():
 			return
 		}
 	}
+}
+
+// awaitDisk is await for the state of a disk in the engine.
+func (m *model) awaitDisk(ctx context.Context, id initiator.DiskID, timeout time.Duration, done func(engine.DiskStatus) bool) {
+	m.await(ctx, engine.Subject{Disk: id}, timeout, func() bool { return done(m.engine.DiskStatus(id)) })
+}
+
+// awaitDevice is await for a device. It gives the device as it was last seen.
+func (m *model) awaitDevice(ctx context.Context, id initiator.DiskID, timeout time.Duration, done func(device) bool) (dev device) {
+	m.await(ctx, engine.Subject{Disk: id}, timeout, func() bool {
+		m.read(func() { dev = m.devices[id] })
+		return done(dev)
+	})
+	return dev
 }
 
 // onDevice runs f inside the gate, for the one device that a name stands for.

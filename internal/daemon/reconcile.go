@@ -86,9 +86,9 @@ func (r *reconciler) follow() view {
 	if len(r.model.movingTargets()) > 0 {
 		r.mover.poke()
 	}
-	v := r.model.view()
+	v := r.model.latest()
 	if r.closeRetired(v) {
-		v = r.model.view()
+		v = r.model.latest()
 	}
 	r.followAliases(v)
 	r.configs.warnOfUnmatched(v)

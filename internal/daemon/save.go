@@ -44,7 +44,7 @@ func (s *saver) claim(ctx context.Context, claims keyClaims, register func() err
 // round writes the file, if it has changed.
 func (s *saver) round() error {
 	var now state.State
-	s.model.inspect(func(v view) { now = s.stateOf(v) })
+	s.model.read(func() { now = s.stateOf(s.model.latest()) })
 	return s.store.Save(now)
 }
 

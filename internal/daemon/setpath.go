@@ -15,7 +15,7 @@ func (d *Daemon) SetPath(ctx context.Context, req control.PathRequest) (control.
 	if err != nil {
 		return control.StatusResult{}, err
 	}
-	d.model.await(ctx, settleTimeout, func() bool {
+	d.model.await(ctx, engine.Subject{Session: session}, settleTimeout, func() bool {
 		st := d.engine.SessionStatus(session)
 		if req.Enabled {
 			return st.Scanned || st.Failures > 0

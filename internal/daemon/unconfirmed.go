@@ -52,8 +52,8 @@ func (d *Daemon) Accept(ctx context.Context, req control.AcceptRequest) (control
 	} else if err != nil {
 		return control.DeviceResult{}, err
 	}
-	d.model.await(ctx, settleTimeout, func() bool {
-		return !slices.ContainsFunc(d.engine.DiskStatus(id).Paths, func(lun engine.LUNStatus) bool { return lun.State == initiator.PathChecking })
+	d.model.awaitDisk(ctx, id, settleTimeout, func(st engine.DiskStatus) bool {
+		return !slices.ContainsFunc(st.Paths, func(lun engine.LUNStatus) bool { return lun.State == initiator.PathChecking })
 	})
 	result := d.model.deviceResult(id, errorText(d.reconciler.awaitSaved(ctx)))
 	result.Modified = true

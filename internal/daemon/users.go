@@ -19,13 +19,9 @@ const (
 func (m *model) inUse(id initiator.DiskID) bool {
 	ctx, cancel := context.WithTimeout(context.Background(), usersTimeout)
 	defer cancel()
-	var dev device
 	untilStop, cancelWait := m.gate.untilShut(ctx)
 	defer cancelWait()
-	m.await(untilStop, usersTimeout, func() bool {
-		m.read(func() { dev = m.devices[id] })
-		return dev.export != nil || !dev.wasInKernel
-	})
+	dev := m.awaitDevice(untilStop, id, usersTimeout, func(dev device) bool { return dev.export != nil || !dev.wasInKernel })
 	if time.Now().Before(dev.clientsDueBy) {
 		return true
 	}

@@ -20,6 +20,10 @@ type view struct {
 // view is for a caller inside the gate.
 func (m *model) view() view { return view{m, m.engine.Snapshot()} }
 
+// latest is a cheaper view for the workers, whose counters and ages may be old. The caller is inside
+// the gate, or in read.
+func (m *model) latest() view { return view{m, m.engine.Latest()} }
+
 // inspect is for a caller outside the gate.
 func (m *model) inspect(f func(view)) { m.read(func() { f(m.view()) }) }
 

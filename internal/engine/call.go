@@ -94,6 +94,7 @@ func (e *Engine) Disconnect(ids []SessionID, disks []initiator.DiskID, spare fun
 				s.Close(closing.Done)
 				delete(e.sessions, id)
 				delete(e.labels, s)
+				e.report(Subject{Session: id})
 			}
 		}
 	})

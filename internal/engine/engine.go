@@ -1,7 +1,8 @@
 // Package engine runs the initiator on the I/O loop, and is the only holder of its disks and sessions.
 //
 // Commands come in by disk ID and session ID (command.go, and call.go for those with an answer).
-// Snapshots go out (snapshot.go). An export gets a Disk, which is its way to the data path (disk.go).
+// Snapshots and changes go out (snapshot.go, changes.go). An export gets a Disk, which is its way to the
+// data path (disk.go).
 //
 // The methods of Engine wait for the loop, so they may be called from any goroutine but the loop's.
 // The loop never waits for a caller, who may therefore hold locks.
@@ -43,7 +44,7 @@ type Options struct {
 	// Threads counts the engine's loop and its front loops. Zero chooses by the number of processors.
 	Threads int
 	// Changed runs on the loop when a session or a disk has changed state. It must not block, and may be nil.
-	Changed func()
+	Changed func(Subject)
 	// InUse reports whether anything has a disk open. It runs on a goroutine of its own.
 	InUse func(initiator.DiskID) bool
 }
@@ -70,6 +71,7 @@ type Engine struct {
 	loop   Loop
 	fronts *fronts
 	asking sync.WaitGroup // Calls of InUse.
+	latest latest
 
 	// Owned by the loop.
 	initiator *initiator.Initiator
@@ -156,22 +158,6 @@ func (e *Engine) disk(id initiator.DiskID) *Disk {
 		}
 	}
 	return e.disks[id]
-}
-
-func (e *Engine) sessionChanged(*initiator.Session) { e.changed() }
-
-// diskChanged tells the frontend directly, since the engine's caller may be busy for long.
-func (e *Engine) diskChanged(id initiator.DiskID) {
-	if d := e.disks[id]; d != nil && d.frontend != nil {
-		d.frontend.Changed()
-	}
-	e.changed()
-}
-
-func (e *Engine) changed() {
-	if e.opts.Changed != nil {
-		e.opts.Changed()
-	}
 }
 
 func (e *Engine) logEvent(event initiator.Event) {

@@ -42,13 +42,26 @@ type Snapshot struct {
 
 	sessions map[SessionID]SessionStatus
 	disks    map[initiator.DiskID]*DiskStatus
+	open     map[*initiator.Disk]*DiskStatus
 }
 
 // Snapshot takes one. The loop only copies, a few LUNs a turn; the caller's goroutine does the rest.
-func (e *Engine) Snapshot() Snapshot {
+func (e *Engine) Snapshot() Snapshot { return e.refresh(Snapshot{}, &changes{}) }
+
+// refresh reads only what last lacks, what has changed since, and what is not steady.
+func (e *Engine) refresh(last Snapshot, since *changes) Snapshot {
 	var labels map[*initiator.Session]label
-	e.loop.Call(func() { labels = maps.Clone(e.labels) })
-	sessions := slices.Collect(maps.Keys(labels))
+	var changed changes
+	e.loop.Call(func() { labels, changed.sessions = maps.Clone(e.labels), since.sessions.take() })
+	s := Snapshot{sessions: make(map[SessionID]SessionStatus, len(labels))}
+	var sessions []*initiator.Session
+	for session, l := range labels {
+		if st, ok := last.sessions[l.id]; ok && st.steady() && !changed.sessions[l.id] {
+			s.sessions[l.id] = st
+		} else {
+			sessions = append(sessions, session)
+		}
+	}
 	described := make([]SessionStatus, len(sessions))
 	e.inTurns(len(sessions), func(i int) (luns int) {
 		described[i] = SessionStatus{SessionStatus: sessions[i].Status(), Up: sessions[i].Up()}
@@ -56,31 +69,44 @@ func (e *Engine) Snapshot() Snapshot {
 	})
 
 	var disks []*initiator.Disk
-	e.loop.Call(func() { disks = e.initiator.Disks() })
-	s := Snapshot{
-		Disks:    make([]DiskStatus, len(disks)),
-		sessions: make(map[SessionID]SessionStatus, len(sessions)), disks: make(map[initiator.DiskID]*DiskStatus, len(disks)),
-	}
+	e.loop.Call(func() { disks, changed.disks = e.initiator.Disks(), since.disks.take() })
+	s.Disks = make([]DiskStatus, len(disks))
 	clear(s.Disks) // Fresh pages fault when first written, which should not be on the loop.
-	e.inTurns(len(disks), func(i int) (luns int) {
-		s.Disks[i].DiskStatus = disks[i].Status()
-		return len(s.Disks[i].DiskStatus.Paths)
+	s.disks, s.open = make(map[initiator.DiskID]*DiskStatus, len(disks)), make(map[*initiator.Disk]*DiskStatus, len(disks))
+	var unread []*initiator.Disk
+	for i, d := range disks {
+		s.open[d] = &s.Disks[i]
+		if st := last.open[d]; st != nil && st.steady() && !changed.disks[st.ID] {
+			s.Disks[i] = *st
+		} else {
+			unread = append(unread, d)
+		}
+	}
+	e.inTurns(len(unread), func(i int) (luns int) {
+		st := &s.open[unread[i]].DiskStatus
+		*st = unread[i].Status()
+		return len(st.Paths)
 	})
 
-	ids := make(map[*initiator.Disk]initiator.DiskID, len(disks))
-	for i, d := range disks {
-		ids[d] = s.Disks[i].ID
+	n := namer{labels, s.idOf}
+	for _, d := range unread {
+		s.open[d].Paths = n.take(&s.open[d].DiskStatus.Paths)
 	}
-	n := namer{labels, func(d *initiator.Disk) initiator.DiskID { return ids[d] }}
-	for i := range s.Disks {
-		st := &s.Disks[i]
-		st.Paths, s.disks[st.ID] = n.take(&st.DiskStatus.Paths), st
+	for _, st := range s.open {
+		s.disks[st.ID] = st
 	}
 	for i, st := range described {
 		st.Paths = n.take(&st.SessionStatus.Paths)
 		s.sessions[labels[sessions[i]].id] = st
 	}
 	return s
+}
+
+func (s Snapshot) idOf(d *initiator.Disk) initiator.DiskID {
+	if st := s.open[d]; st != nil {
+		return st.ID
+	}
+	return ""
 }
 
 // inTurns visits 0 to n-1 on the loop, and lets I/O have a turn after every lunsPerTurn.

@@ -1,7 +1,10 @@
 // Package wake lets any goroutine, the I/O loop too, ask a worker for another round.
 package wake
 
-import "sync"
+import (
+	"slices"
+	"sync"
+)
 
 // A Signal wakes the one goroutine that receives from it, and merges the calls made while that is busy.
 type Signal chan struct{}
@@ -17,28 +20,36 @@ func (s Signal) Raise() {
 	}
 }
 
-// A Broadcast wakes every goroutine that waits for a change. Its zero value is ready for use.
-type Broadcast struct {
-	mu   sync.Mutex
-	next chan struct{}
+// A Table wakes the goroutines that wait for a change of one key. Its zero value is ready for use.
+type Table[Key comparable] struct {
+	mu      sync.Mutex
+	waiting map[Key][]Signal
 }
 
-// Next closes at the next Raise. Take it before looking at what may change.
-func (b *Broadcast) Next() <-chan struct{} {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.next == nil {
-		b.next = make(chan struct{})
+// Watch gives a signal that follows each Raise of the key, until stop. Take it before looking at what may change.
+func (t *Table[Key]) Watch(key Key) (_ Signal, stop func()) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.waiting == nil {
+		t.waiting = map[Key][]Signal{}
 	}
-	return b.next
+	s := New()
+	t.waiting[key] = append(t.waiting[key], s)
+	return s, func() {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.waiting[key] = slices.DeleteFunc(t.waiting[key], func(o Signal) bool { return o == s })
+		if len(t.waiting[key]) == 0 {
+			delete(t.waiting, key)
+		}
+	}
 }
 
 // Raise never blocks for long.
-func (b *Broadcast) Raise() {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.next != nil {
-		close(b.next)
-		b.next = nil
+func (t *Table[Key]) Raise(key Key) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, s := range t.waiting[key] {
+		s.Raise()
 	}
 }

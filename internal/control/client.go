@@ -65,7 +65,7 @@ func (c *Client) dial(ctx context.Context) (net.Conn, error) {
 
 // Status implements Service.
 func (c *Client) Status(ctx context.Context) (Status, error) {
-	return read(c, func(c *Client) (Status, error) { return exchange[Status](ctx, c, http.MethodGet, "/v1/status", nil) })
+	return read(c, func(c *Client) (Status, error) { return roundTrip[Status](ctx, c, http.MethodGet, "/v1/status", nil) })
 }
 
 // read turns to the read-only socket, for a user who may not use the other.
@@ -117,10 +117,10 @@ func post[Result, Request any](ctx context.Context, c *Client, path string, req 
 	if err != nil {
 		return result, err
 	}
-	return exchange[Result](ctx, c, http.MethodPost, path, body)
+	return roundTrip[Result](ctx, c, http.MethodPost, path, body)
 }
 
-func exchange[Result any](ctx context.Context, c *Client, method, path string, body []byte) (result Result, err error) {
+func roundTrip[Result any](ctx context.Context, c *Client, method, path string, body []byte) (result Result, err error) {
 	req, err := http.NewRequestWithContext(ctx, method, "http://srpd"+path, bytes.NewReader(body))
 	if err != nil {
 		return result, err

@@ -58,7 +58,7 @@ func (r *rescan) run(ctx context.Context, name string) error {
 	return err
 }
 
-// awaitScans takes no notice of a session's failure, which shows in the status.
+// awaitScans ignores a session's failure, which shows in the status.
 func awaitScans(ctx context.Context, scans []<-chan struct{}) error {
 	for _, done := range scans {
 		select {

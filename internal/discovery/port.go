@@ -1,6 +1,6 @@
 package discovery
 
-// A portWatcher follows one local port. Its run goroutine serves one "link" after another: a link
+// A portWatcher follows one local port. Its run goroutine serves one monitor after another: a monitor
 // lasts while the port's state, LID, partitions and subnet manager stay the same.
 
 import (
@@ -27,14 +27,14 @@ const (
 )
 
 type portWatcher struct {
-	parent *Watcher
-	name   transport.PortName
-	log    *zap.Logger
-	ctx    context.Context
-	stop   context.CancelFunc
-	table  table
-	relink wake.Signal // The port is no longer as the link knows it.
-	wake   wake.Signal // A rescan is wanted, or the interval is new.
+	parent  *Watcher
+	name    transport.PortName
+	log     *zap.Logger
+	ctx     context.Context
+	stop    context.CancelFunc
+	table   table
+	restart wake.Signal // The port is no longer as the monitor knows it.
+	wake    wake.Signal // A rescan is wanted, or the interval is new.
 
 	mu      sync.Mutex
 	local   ports.Port
@@ -45,7 +45,7 @@ type portWatcher struct {
 
 func newPortWatcher(parent *Watcher, local ports.Port) *portWatcher {
 	pw := &portWatcher{
-		parent: parent, name: local.Port, local: local, relink: wake.New(), wake: wake.New(),
+		parent: parent, name: local.Port, local: local, restart: wake.New(), wake: wake.New(),
 		log:   parent.log.With(zap.Stringer("port", local.Port)),
 		stats: control.DiscoveryPort{Port: local.Port.String()},
 	}
@@ -67,7 +67,7 @@ func (pw *portWatcher) run() {
 		failures++
 		select {
 		case <-time.After(retry.After(failures)):
-		case <-pw.relink:
+		case <-pw.restart:
 			sleep(pw.ctx, eventGap)
 		case <-pw.wake:
 		case <-pw.ctx.Done():
@@ -80,10 +80,10 @@ func (pw *portWatcher) run() {
 	release(pw.takeWaiters())
 }
 
-// serve runs one link. It returns nil if the port has changed.
+// serve runs one monitor. It returns nil if the port has changed.
 func (pw *portWatcher) serve(waiters []chan struct{}) error {
 	select {
-	case <-pw.relink: // About to be read afresh.
+	case <-pw.restart: // About to be read afresh.
 	default:
 	}
 	local, _ := pw.parent.sysfs.Find(pw.name)
@@ -103,7 +103,7 @@ func (pw *portWatcher) serve(waiters []chan struct{}) error {
 	}
 	defer client.Close()
 	pw.putBack(waiters)
-	if err = newLink(pw, client).run(); err != nil {
+	if err = newMonitor(pw, client).run(); err != nil {
 		pw.setError(err)
 	}
 	return err
@@ -113,7 +113,7 @@ func (pw *portWatcher) serve(waiters []chan struct{}) error {
 func (pw *portWatcher) watchEvents() {
 	for {
 		err := subnet.WatchPort(pw.ctx, pw.name, func() {
-			pw.relink.Raise()
+			pw.restart.Raise()
 			pw.parent.pollNow.Raise()
 		})
 		if pw.ctx.Err() == nil {
@@ -131,7 +131,7 @@ func (pw *portWatcher) update(local ports.Port) {
 	defer pw.mu.Unlock()
 	if local != pw.local {
 		pw.local = local
-		pw.relink.Raise()
+		pw.restart.Raise()
 	}
 }
 

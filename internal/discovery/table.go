@@ -133,7 +133,7 @@ func choosePKeys(heard, before []Found) (unique, chosen []Found) {
 	return unique, chosen
 }
 
-// trapped notes that a trap has just vouched for the port.
+// trapped notes that a trap has just reported the port.
 func (t *table) trapped(lid subnet.LID, now time.Time) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

@@ -23,8 +23,8 @@ import (
 )
 
 const (
-	// DefaultInterval is the time between scans that nothing prompts.
-	DefaultInterval = time.Minute
+	// defaultInterval is the time between scans that nothing prompts.
+	defaultInterval = time.Minute
 	// pollInterval is how often sysfs is read for ports that come, go or change.
 	pollInterval = time.Second
 	// announceGap merges the changes of a large scan into few calls of Changed.
@@ -38,7 +38,7 @@ var errClosed = errors.New("discovery has stopped")
 // Options configure a Watcher.
 type Options struct {
 	Sysfs    ports.Sysfs
-	Interval time.Duration // Zero means DefaultInterval.
+	Interval time.Duration // Zero means defaultInterval.
 	Log      *zap.Logger
 	// Changed is called, from any goroutine, when the set of Found changes or a local port of any
 	// kind comes, goes or changes state. It must not call Close.
@@ -212,10 +212,10 @@ func (w *Watcher) Rescan(ctx context.Context) error {
 }
 
 // SetInterval changes the time between scans, counted from the last one. Zero means
-// DefaultInterval.
+// defaultInterval.
 func (w *Watcher) SetInterval(d time.Duration) {
 	if d <= 0 {
-		d = DefaultInterval
+		d = defaultInterval
 	}
 	w.interval.Store(int64(d))
 	for _, pw := range w.portWatchers() {

@@ -136,14 +136,14 @@ func parse(data []byte) (s State, err error) {
 		return s, errors.New("it has no version")
 	}
 	if s.Version < 3 {
-		s.migrateHomes()
+		s.migrateLocations()
 	}
 	return s, s.check()
 }
 
-// migrateHomes doubts those of version 1, which merged paths on their names alone. A disk that is
+// migrateLocations marks those of version 1 as unproven, since it merged paths on their names alone. A disk that is
 // left with no proven location is the LUN that it was first found at.
-func (s State) migrateHomes() {
+func (s State) migrateLocations() {
 	for _, d := range s.Disks {
 		for i := range d.Locations {
 			d.Locations[i].Unproven = d.Locations[i].Unproven || s.Version == 1

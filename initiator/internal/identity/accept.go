@@ -22,7 +22,7 @@ var (
 // unconfirmed LUN of its name. A nil table means the only such LUN, by all its paths. With none, Accept
 // forgets that the disk was told apart from twins, so that the next login decides anew.
 func (m *Member) Accept(s *path.Table, lun env.LUN) error {
-	waiting := m.awaitingWord()
+	waiting := m.awaitingAccept()
 	if s != nil {
 		waiting = slices.DeleteFunc(waiting, func(p *path.Path) bool { return p.Table() != s || p.LUN != lun })
 	}
@@ -63,7 +63,7 @@ func (m *Member) Accept(s *path.Table, lun env.LUN) error {
 	return nil
 }
 
-func (m *Member) awaitingWord() (waiting []*path.Path) {
+func (m *Member) awaitingAccept() (waiting []*path.Path) {
 	for _, s := range m.registry.tables {
 		for _, p := range s.Paths() {
 			own := p.Group() == m.g && !p.Unit.Stalled() && (p.State() == path.Refused || m.Veto(p) == path.Vetoed)

@@ -12,8 +12,8 @@ import (
 const (
 	// ReadBytes is the most that is read in search of a block that is not zero.
 	ReadBytes = 4096
-	// VetoAt is how many samples must be known, and all differ, for a veto.
-	VetoAt = 4
+	// vetoAt is how many samples must be known, and all differ, for a veto.
+	vetoAt = 4
 
 	sumBytes    = 512
 	evenZones   = 8

@@ -57,7 +57,7 @@ func (m *Member) VetPaths() {
 		if v.state == path.Vetted || v.reading || !p.Responsive() || m.g.Now() < v.retryAt {
 			continue
 		}
-		if known := m.samples.Known(); len(known) < VetoAt {
+		if known := m.samples.Known(); len(known) < vetoAt {
 			m.concludeVet(p, path.Vetted)
 		} else if p.Freshen() {
 			v.reading = true

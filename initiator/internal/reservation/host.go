@@ -118,8 +118,8 @@ func (h *Host) WriteError() error {
 // Admits reports whether a path may carry I/O.
 func (h *Host) Admits(p *path.Path) bool { return h.admitted(p) && !h.keyAwaited() }
 
-// OwnKey is zero unless this host is registered.
-func (h *Host) OwnKey() Key {
+// ownKey is zero unless this host is registered.
+func (h *Host) ownKey() Key {
 	if h.registered() {
 		return h.Key
 	}
@@ -210,7 +210,7 @@ func (h *Host) notePreemption() {
 func (h *Host) Conflict(p *path.Path, clientRead, repeated bool) (again bool) {
 	switch {
 	case h.Preempted() && !clientRead: // It is refused where it waits.
-	case !h.registered(), h.seen.keepsOut(h.OwnKey()):
+	case !h.registered(), h.seen.keepsOut(h.ownKey()):
 		h.readSoon()
 		return false
 	default:
@@ -231,7 +231,7 @@ func (h *Host) Sense(p *path.Path, sense scsi.Sense) {
 
 // OthersRegistered reports whether the LUN last listed another host's key.
 func (h *Host) OthersRegistered() bool {
-	return slices.ContainsFunc(h.seen.Keys, func(k Key) bool { return k != h.OwnKey() })
+	return slices.ContainsFunc(h.seen.Keys, func(k Key) bool { return k != h.ownKey() })
 }
 
 func (h *Host) busy() bool {
@@ -272,5 +272,5 @@ func (h *Host) Step() {
 
 // Status returns a snapshot.
 func (h *Host) Status() Status {
-	return Status{Key: h.Key, State: h.State, Reservations: h.seen, KeptOut: h.seen.keepsOut(h.OwnKey())}
+	return Status{Key: h.Key, State: h.State, Reservations: h.seen, KeptOut: h.seen.keepsOut(h.ownKey())}
 }

@@ -107,7 +107,7 @@ func (e *registering) putOff(problem error, final bool) {
 // readKeys goes on only while the disk has its key.
 func (e *registering) readKeys(then func(Reservations)) {
 	e.transaction.readKeys(func(now Reservations) {
-		if e.host.OwnKey() == e.key {
+		if e.host.ownKey() == e.key {
 			then(now)
 		} else {
 			e.end()
@@ -145,7 +145,7 @@ func (e *registering) join(now Reservations) {
 		e.putOff(errPortLost, false)
 		return
 	case h.claiming, h.pending().restoring():
-	case now.Count(e.key) <= othersUnsure, !known && h.knownPortsInDoubt():
+	case now.Count(e.key) <= othersUnsure, !known && h.knownPortsUnsure():
 		e.putOff(errPortUnsure, false)
 		return
 	}
@@ -172,9 +172,9 @@ func (e *registering) join(now Reservations) {
 	})
 }
 
-// knownPortsInDoubt reports whether some that are up have yet to show that they are registered, and none
+// knownPortsUnsure reports whether some that are up have yet to show that they are registered, and none
 // has. It covers for a list of unsure ports that has gone with a reboot.
-func (h *Host) knownPortsInDoubt() bool {
+func (h *Host) knownPortsUnsure() bool {
 	known := func(p *path.Path) bool { return p.AboutToServe() && slices.Contains(h.Ports, portsOf(p)) }
 	return h.g.Any(known) && !h.g.Any(func(p *path.Path) bool { return h.port(p).registered })
 }

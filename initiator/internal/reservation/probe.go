@@ -23,7 +23,7 @@ func (h *Host) KeysAreFresh() bool {
 
 // KeptOut reports whether, at the latest probe, a reservation kept this host from writing.
 func (h *Host) KeptOut() bool {
-	return h.reservedOldStyle || h.seen.keepsOut(h.OwnKey())
+	return h.reservedOldStyle || h.seen.keepsOut(h.ownKey())
 }
 
 func (h *Host) probeKeys() {

@@ -138,7 +138,7 @@ func (h *Host) Reserve(t Type, done Done) {
 		switch {
 		case now.Type == 0:
 			return c.send(x, scsi.ReserveOut{Action: scsi.Reserve, Type: byte(t)}, func() {})
-		case now.Type != t || !now.heldBy(h.OwnKey()):
+		case now.Type != t || !now.heldBy(h.ownKey()):
 			return fmt.Errorf("%w: %v", ErrConflict, now)
 		case h.g.Any(h.admitted):
 			return errSucceeded
@@ -152,7 +152,7 @@ func (h *Host) Reserve(t Type, done Done) {
 // Release gives this host's reservation up. Only the path that took it can, so each is tried, and then it is moved.
 func (h *Host) Release(done Done) {
 	h.enqueue(&call{done: done, needsKey: true, round: func(c *call, x *transaction, now Reservations) error {
-		switch held := now.heldBy(h.OwnKey()); {
+		switch held := now.heldBy(h.ownKey()); {
 		case now.Type == 0, !held && len(c.served) > 0:
 			return errSucceeded
 		case !held:
@@ -200,7 +200,7 @@ func (h *Host) Preempt(victim Key, t Type, done Done) {
 	h.enqueue(&call{done: done, needsKey: true, round: func(c *call, x *transaction, now Reservations) error {
 		out := scsi.ReserveOut{Action: scsi.Reserve, Type: byte(t)}
 		switch {
-		case victim == h.OwnKey():
+		case victim == h.ownKey():
 			return fmt.Errorf("%w: %v is this host's own key", ErrBadRequest, victim)
 		case now.Count(victim) > 0:
 			out.Action, out.ActionKey = scsi.Preempt, uint64(victim)

@@ -59,7 +59,7 @@ func (d *device) Ready(ctx context.Context) error {
 	return d.AwaitReady(ctx, d.disk, d.Changed, func() bool { return d.supervisor.health.Load() != nil })
 }
 
-func (d *device) serve(l link) {
+func (d *device) serve(l connection) {
 	served := false
 	d.loop.Call(func() {
 		if served = !d.stopped; served {

@@ -81,7 +81,7 @@ func (dr *Driver) Attach(disk *engine.Disk, r export.Request) (export.Export, er
 		orphans = append(orphans, nbd.Device{Index: o.Index, Backend: dr.backendID(info), Sysfs: dr.Sysfs})
 	}
 	life, halt := context.WithCancel(context.Background())
-	var l link
+	var l connection
 	keeper, err := dr.Keep(life, info, r, func() (_ blockdev.Opened, err error) {
 		l, err = dr.open(info, orphans)
 		return blockdev.Opened{Device: block(l.kernel), Fresh: l.fresh}, err
@@ -107,8 +107,8 @@ func (dr *Driver) Attach(disk *engine.Disk, r export.Request) (export.Export, er
 	return d, nil
 }
 
-// A link is a kernel device with a new socket.
-type link struct {
+// A connection is a kernel device with a new socket.
+type connection struct {
 	kernel    nbd.Device
 	fd        int
 	sizeBytes int64
@@ -117,7 +117,7 @@ type link struct {
 }
 
 // open reconnects the first of the known devices that is still there, or else makes one.
-func (dr *Driver) open(info initiator.Info, known []nbd.Device) (l link, err error) {
+func (dr *Driver) open(info initiator.Info, known []nbd.Device) (l connection, err error) {
 	for _, kernel := range known {
 		if l, err = dr.reconnect(kernel, info); !errors.Is(err, nbd.ErrGone) {
 			return l, err
@@ -128,11 +128,11 @@ func (dr *Driver) open(info initiator.Info, known []nbd.Device) (l link, err err
 }
 
 // create takes the lowest index that is free.
-func (dr *Driver) create(info initiator.Info) (link, error) {
+func (dr *Driver) create(info initiator.Info) (connection, error) {
 	dr.creating.Lock()
 	defer dr.creating.Unlock()
 	for ; ; dr.passed++ {
-		l := link{kernel: nbd.Device{Index: firstIndex + dr.passed, Backend: dr.backendID(info), Sysfs: dr.Sysfs}, sizeBytes: info.SizeBytes, fresh: true}
+		l := connection{kernel: nbd.Device{Index: firstIndex + dr.passed, Backend: dr.backendID(info), Sysfs: dr.Sysfs}, sizeBytes: info.SizeBytes, fresh: true}
 		err := dr.Resizes.Netlink(func() (err error) {
 			l.fd, err = dr.connect(l.kernel, info)
 			return err
@@ -155,8 +155,8 @@ func (dr *Driver) connect(kernel nbd.Device, info initiator.Info) (fd int, err e
 	return kernel.Connect(described)
 }
 
-func (dr *Driver) reconnect(kernel nbd.Device, info initiator.Info) (l link, err error) {
-	l = link{kernel: kernel}
+func (dr *Driver) reconnect(kernel nbd.Device, info initiator.Info) (l connection, err error) {
+	l = connection{kernel: kernel}
 	if err := kernel.Check(); err != nil {
 		return l, err
 	}

@@ -39,7 +39,7 @@ type supervisor struct {
 	failed   action // The one that health is about.
 }
 
-func newSupervisor(d *device, l link) *supervisor {
+func newSupervisor(d *device, l connection) *supervisor {
 	return &supervisor{device: d, kernel: kernelState{sizeBytes: l.sizeBytes}, relay: l.relay, wake: wake.New(), done: make(chan struct{})}
 }
 
@@ -151,8 +151,8 @@ func (s *supervisor) askForResize() {
 	})
 }
 
-// beginResize puts a relay between a link's socket and the loop. It closes the socket if it fails.
-func (s *supervisor) beginResize(l *link, sizeBytes int64) (err error) {
+// beginResize puts a relay between a connection's socket and the loop. It closes the socket if it fails.
+func (s *supervisor) beginResize(l *connection, sizeBytes int64) (err error) {
 	dr := s.device.driver
 	l.relay, s.resized, err = dr.Resizes.Begin(l.kernel, l.fd, sizeBytes, func(j resize.Job) error {
 		defer dr.resizing.Unlock()

@@ -22,7 +22,7 @@ func TestTwoHostsFailWithARuleSwitchedOff(t *testing.T) {
 		"a write is sent again if the cache may be lost": {edit{"path/path.go", "p.voidedAt = p.env.LastTag", ""}, "wrong data"},
 		"a loss fails every flush":                       {edit{"durable/flush.go", "!r.Own() && s.record.Lost()", "false"}, "wrong data"},
 		"something must vouch for a path":                {edit{"identity/admit.go", "SamePlace: slices.Contains(m.places, placeOf(p))", "SamePlace: true"}, "wrong data"},
-		"other data is a veto":                           {edit{"identity/veto.go", "len(known) < VetoAt", "true"}, "wrong data"},
+		"other data is a veto":                           {edit{"identity/veto.go", "len(known) < vetoAt", "true"}, "wrong data"},
 		"an unknown outcome is fenced":                   {edit{"durable/store.go", "{ s.Fence.Owe(FenceAtOnce, p) }", "{}"}, "wrong data"},
 		"nothing else is":                                {edit{"durable/takeover.go", "Owe(s.record.Fence(),", "Owe(FenceAtOnce,"}, "wrong reset"},
 		"no reset under a reservation":                   {edit{"durable/fence.go", "if f.keys.KeptOut() {", "if false {"}, "wrong reset"},

@@ -1,6 +1,6 @@
 package discovery
 
-// A link's run goroutine only decides: scans and the probes that traps prompt each get a goroutine
+// A monitor's run goroutine only decides: scans and the probes that traps prompt each get a goroutine
 // of their own, so that none waits for another.
 
 import (
@@ -23,11 +23,11 @@ const (
 	maxNotices = 64
 	// maxClaimPause bounds the wait between tries for traps that another program has.
 	maxClaimPause = time.Hour
-	// farewell is how long a link waits to unsubscribe, from a manager that may be gone.
-	farewell = 200 * time.Millisecond
+	// unsubscribeTimeout is how long a monitor waits to unsubscribe, from a manager that may be gone.
+	unsubscribeTimeout = 200 * time.Millisecond
 )
 
-type link struct {
+type monitor struct {
 	*portWatcher
 	client *subnet.Client
 	tasks  sync.WaitGroup
@@ -43,18 +43,18 @@ type link struct {
 	nextClaim   time.Time
 }
 
-func newLink(pw *portWatcher, client *subnet.Client) *link {
-	return &link{
+func newMonitor(pw *portWatcher, client *subnet.Client) *monitor {
+	return &monitor{
 		portWatcher: pw, client: client,
 		notices: make(chan subnet.Notice, maxNotices), suspect: wake.New(), settled: make(chan error, 1),
 	}
 }
 
 // run returns nil when the port changes or the watcher stops.
-func (l *link) run() error {
-	ctx, cancel := context.WithCancel(l.ctx)
-	defer l.finish(cancel)
-	pkeys := l.parent.sysfs.PKeys(l.name)
+func (m *monitor) run() error {
+	ctx, cancel := context.WithCancel(m.ctx)
+	defer m.finish(cancel)
+	pkeys := m.parent.sysfs.PKeys(m.name)
 
 	var (
 		scanning, suspect bool
@@ -65,40 +65,40 @@ func (l *link) run() error {
 	defer timer.Stop()
 	for {
 		if !scanning {
-			wait := time.Duration(l.parent.interval.Load())
+			wait := time.Duration(m.parent.interval.Load())
 			if failures > 0 {
 				wait = min(wait, retry.After(failures))
 			} else if suspect {
 				wait = min(wait, retry.First)
 			}
-			if waiters := l.takeWaiters(); len(waiters) > 0 || time.Since(last) >= wait {
-				if !slices.Equal(pkeys, l.parent.sysfs.PKeys(l.name)) {
-					l.putBack(waiters)
+			if waiters := m.takeWaiters(); len(waiters) > 0 || time.Since(last) >= wait {
+				if !slices.Equal(pkeys, m.parent.sysfs.PKeys(m.name)) {
+					m.putBack(waiters)
 					return nil
 				}
 				scanning, suspect = true, false
-				l.tasks.Go(func() { l.scan(ctx, waiters) })
+				m.tasks.Go(func() { m.scan(ctx, waiters) })
 			} else {
 				timer.Reset(wait - time.Since(last))
 			}
 		}
 		select {
 		case <-timer.C:
-		case <-l.wake:
-		case <-l.suspect:
+		case <-m.wake:
+		case <-m.suspect:
 			suspect = true
-		case err := <-l.settled:
+		case err := <-m.settled:
 			scanning, last = false, time.Now()
 			if err == nil {
 				failures = 0
 			} else {
 				failures++
 			}
-		case n := <-l.notices:
-			l.takeNotice(ctx, n)
-		case <-l.client.Done():
+		case n := <-m.notices:
+			m.takeNotice(ctx, n)
+		case <-m.client.Done():
 			return errors.New("the port's MAD device has failed")
-		case <-l.relink:
+		case <-m.restart:
 			return nil
 		case <-ctx.Done():
 			return nil
@@ -106,21 +106,21 @@ func (l *link) run() error {
 	}
 }
 
-func (l *link) finish(cancel context.CancelFunc) {
+func (m *monitor) finish(cancel context.CancelFunc) {
 	cancel()
-	l.tasks.Wait()
-	l.setTraps(false)
-	ctx, cancel := context.WithTimeout(context.Background(), farewell)
+	m.tasks.Wait()
+	m.setTraps(false)
+	ctx, cancel := context.WithTimeout(context.Background(), unsubscribeTimeout)
 	defer cancel()
-	_ = l.client.Unsubscribe(ctx) // A manager drops a subscriber that stops answering.
+	_ = m.client.Unsubscribe(ctx) // A manager drops a subscriber that stops answering.
 }
 
 // scan looks at the whole subnet. It sends on settled exactly once.
-func (l *link) scan(ctx context.Context, waiters []chan struct{}) {
+func (m *monitor) scan(ctx context.Context, waiters []chan struct{}) {
 	// Subscribing comes first, so that no change falls between the list and the traps. But an
 	// administrator that ignores subscriptions must not hold up the scan.
 	subscribed := make(chan struct{})
-	l.tasks.Go(func() { l.subscribe(ctx); close(subscribed) })
+	m.tasks.Go(func() { m.subscribe(ctx); close(subscribed) })
 	select {
 	case <-subscribed:
 	case <-time.After(patience):
@@ -128,130 +128,130 @@ func (l *link) scan(ctx context.Context, waiters []chan struct{}) {
 
 	began := time.Now()
 	var changed atomic.Bool
-	lids, err := l.client.IOPorts(ctx)
+	lids, err := m.client.IOPorts(ctx)
 	if err != nil {
-		l.settled <- err
+		m.settled <- err
 	} else {
-		changed.Store(l.table.keepOnly(lids, began))
-		l.announce(changed.Load())
+		changed.Store(m.table.keepOnly(lids, began))
+		m.announce(changed.Load())
 		probes := make([]*probe, len(lids))
 		for i, lid := range lids {
-			probes[i] = newProbe(l.client, l.client.Local(), lid)
+			probes[i] = newProbe(m.client, m.client.Local(), lid)
 		}
-		l.tasks.Go(func() {
+		m.tasks.Go(func() {
 			for _, p := range probes {
 				<-p.settled
 			}
-			l.settled <- nil
+			m.settled <- nil
 		})
 		err = sweep(ctx, probes, func(r *Remote) {
-			if l.record(r, began) {
+			if m.record(r, began) {
 				changed.Store(true)
 			}
 		})
 		if err != nil {
-			l.suspect.Raise()
+			m.suspect.Raise()
 		}
 	}
 	if ctx.Err() != nil {
-		l.putBack(waiters) // The next link serves them.
+		m.putBack(waiters) // The next monitor serves them.
 		return
 	}
-	l.setError(err)
+	m.setError(err)
 	if err == nil {
-		l.countScan(time.Since(began))
+		m.countScan(time.Since(began))
 	}
 	if changed.Load() {
-		targets, silent := l.table.count()
-		l.log.Info("scanned the subnet", zap.Int("targets", targets), zap.Int("silent_ports", silent))
+		targets, silent := m.table.count()
+		m.log.Info("scanned the subnet", zap.Int("targets", targets), zap.Int("silent_ports", silent))
 	}
 	release(waiters)
 }
 
 // subscribe is repeated for every scan, as a manager that restarts forgets its subscribers.
-func (l *link) subscribe(ctx context.Context) {
-	if !l.subscribing.TryLock() {
+func (m *monitor) subscribe(ctx context.Context) {
+	if !m.subscribing.TryLock() {
 		return
 	}
-	defer l.subscribing.Unlock()
-	if time.Now().Before(l.nextClaim) {
+	defer m.subscribing.Unlock()
+	if time.Now().Before(m.nextClaim) {
 		return
 	}
-	err := l.client.Subscribe(ctx, func(n subnet.Notice) {
+	err := m.client.Subscribe(ctx, func(n subnet.Notice) {
 		select {
-		case l.notices <- n:
+		case m.notices <- n:
 		default:
-			l.suspect.Raise()
+			m.suspect.Raise()
 		}
 	})
-	l.setTraps(err == nil)
+	m.setTraps(err == nil)
 	if errors.Is(err, subnet.ErrTrapsTaken) {
 		// The kernel logs each refused claim, so the pause between them doubles.
-		l.takenSince = cmp.Or(l.takenSince, time.Now())
-		l.nextClaim = time.Now().Add(min(time.Since(l.takenSince), maxClaimPause))
+		m.takenSince = cmp.Or(m.takenSince, time.Now())
+		m.nextClaim = time.Now().Add(min(time.Since(m.takenSince), maxClaimPause))
 	}
 	switch {
 	case err == nil:
-		l.trapError = ""
-	case ctx.Err() == nil && !errors.Is(err, subnet.ErrNoManager) && err.Error() != l.trapError:
-		l.trapError = err.Error()
-		l.log.Info("no traps on this port; new targets will be found by the timer", zap.Error(err))
+		m.trapError = ""
+	case ctx.Err() == nil && !errors.Is(err, subnet.ErrNoManager) && err.Error() != m.trapError:
+		m.trapError = err.Error()
+		m.log.Info("no traps on this port; new targets will be found by the timer", zap.Error(err))
 	}
 }
 
-func (l *link) takeNotice(ctx context.Context, n subnet.Notice) {
+func (m *monitor) takeNotice(ctx context.Context, n subnet.Notice) {
 	now := time.Now()
 	if n.Trap == subnet.TrapPortDown || n.Trap == subnet.TrapCapabilities && !n.IOPort {
-		if l.table.forget(now, func(lid subnet.LID, e *entry) bool {
+		if m.table.forget(now, func(lid subnet.LID, e *entry) bool {
 			return lid == n.LID || n.Trap == subnet.TrapPortDown && e.gid == n.GID
 		}) {
-			l.log.Info("a target port has left the subnet", zap.Stringer("remote", &Remote{LID: n.LID, GID: n.GID}))
-			l.announce(true)
+			m.log.Info("a target port has left the subnet", zap.Stringer("remote", &Remote{LID: n.LID, GID: n.GID}))
+			m.announce(true)
 		}
 		return
 	}
-	if l.following.Load() >= maxNotices {
-		l.suspect.Raise()
+	if m.following.Load() >= maxNotices {
+		m.suspect.Raise()
 		return
 	}
-	l.following.Add(1)
-	l.tasks.Go(func() {
-		defer l.following.Add(-1)
-		if l.follow(ctx, n, now) {
+	m.following.Add(1)
+	m.tasks.Go(func() {
+		defer m.following.Add(-1)
+		if m.follow(ctx, n, now) {
 			return
 		}
 		// The records, the routes or the target itself may be a moment behind the trap.
 		if sleep(ctx, retry.First) {
-			l.follow(ctx, n, now)
+			m.follow(ctx, n, now)
 		}
 	})
 }
 
 // follow probes the port that a trap names, and reports whether it has targets.
-func (l *link) follow(ctx context.Context, n subnet.Notice, heard time.Time) bool {
+func (m *monitor) follow(ctx context.Context, n subnet.Notice, heard time.Time) bool {
 	lid := n.LID
 	if n.Trap == subnet.TrapPortUp {
 		var isIO bool
 		var err error
-		if lid, err = l.client.Locate(ctx, n.GID); err == nil {
-			isIO, err = l.client.IsIOPort(ctx, lid)
+		if lid, err = m.client.Locate(ctx, n.GID); err == nil {
+			isIO, err = m.client.IsIOPort(ctx, lid)
 		}
 		if err != nil && !errors.Is(err, subnet.ErrNoRecord) {
-			l.suspect.Raise()
+			m.suspect.Raise()
 		}
 		if !isIO {
 			return false
 		}
 	}
-	l.table.trapped(lid, heard)
+	m.table.trapped(lid, heard)
 	found, began := false, time.Now()
-	if sweep(ctx, []*probe{newProbe(l.client, l.client.Local(), lid)}, func(r *Remote) {
+	if sweep(ctx, []*probe{newProbe(m.client, m.client.Local(), lid)}, func(r *Remote) {
 		found = len(r.Found) > 0
-		if l.record(r, began) && found {
-			l.log.Info("a target port has joined the subnet", zap.Stringer("remote", r))
+		if m.record(r, began) && found {
+			m.log.Info("a target port has joined the subnet", zap.Stringer("remote", r))
 		}
 	}) != nil {
-		l.suspect.Raise()
+		m.suspect.Raise()
 	}
 	return found
 }

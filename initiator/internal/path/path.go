@@ -57,7 +57,7 @@ type Path struct {
 
 	knowledge
 	presence   presence
-	rest       rest
+	rests      rests
 	activation activation
 }
 
@@ -135,7 +135,7 @@ func (p *Path) Rank() int {
 	if p.Session.Flapping() {
 		rank += 2
 	}
-	if p.rest.cause != nil {
+	if p.rests.current != nil {
 		rank += 4
 	}
 	return rank
@@ -262,7 +262,7 @@ func (p *Path) Unbind() {
 	p.Changed()
 	p.distrust()
 	p.interrupt()
-	p.group, p.rest = nil, rest{}
+	p.group, p.rests = nil, rests{}
 	p.Unit.PauseQueries(false)
 	g.Paths = env.Without(g.Paths, p)
 	g.Refresh()

@@ -15,42 +15,53 @@ const testBytes = 4096
 
 // A rest keeps I/O off a path that has failed what another served, unless it is all there is.
 type rest struct {
-	cause        error // Nil unless the path is resting.
+	cause        error
 	op           env.Op
 	offset       int64
 	since, until time.Duration
-	inARow       int
 	tests        int
-	endedAt      time.Duration
+}
+
+// rests is a path's record of them.
+type rests struct {
+	current *rest // Nil unless the path is resting.
+	inARow  int
+	endedAt time.Duration
 }
 
 // RestCause is nil unless the path is resting.
-func (p *Path) RestCause() error { return p.rest.cause }
+func (p *Path) RestCause() error {
+	if r := p.rests.current; r != nil {
+		return r.cause
+	}
+	return nil
+}
 
 // Rest is for a path of a disk that has failed an operation which is not the disk's fault.
 func (p *Path) Rest(op env.Op, offset int64, cause error) {
-	r, now := &p.rest, p.env.Now()
-	if r.cause != nil || p.group == nil {
+	all, now := &p.rests, p.env.Now()
+	if all.current != nil || p.group == nil {
 		return
 	}
-	if now-r.endedAt >= env.StableAge {
-		r.inARow = 0
+	if now-all.endedAt >= env.StableAge {
+		all.inARow = 0
 	}
-	inARow := r.inARow + 1
-	*r = rest{cause: p.group.OpError(op, offset, cause), op: op, offset: offset, since: now, until: now + restLength.After(inARow), inARow: inARow}
+	all.inARow++
+	r := &rest{cause: p.group.OpError(op, offset, cause), op: op, offset: offset, since: now, until: now + restLength.After(all.inARow)}
+	all.current = r
 	p.Logf(env.Warn, "resting the path to LUN %v, which fails I/O: %v", p.LUN, r.cause)
 	p.Changed()
 }
 
 // Served ends a rest when the path, as the last resort, has done what it failed before.
 func (p *Path) Served(op env.Op, sentAt time.Duration) {
-	if r := &p.rest; r.cause != nil && op == r.op && sentAt > r.since {
+	if r := p.rests.current; r != nil && op == r.op && sentAt > r.since {
 		p.endRest()
 	}
 }
 
 func (p *Path) endRest() {
-	p.rest.cause, p.rest.endedAt = nil, p.env.Now()
+	p.rests.current, p.rests.endedAt = nil, p.env.Now()
 	p.Logf(env.Info, "the path to LUN %v works again", p.LUN)
 	p.Changed()
 	p.Wake()
@@ -58,15 +69,15 @@ func (p *Path) endRest() {
 
 // tickRest tries a resting path with a read of its own, so that no request has to.
 func (p *Path) tickRest(now time.Duration) {
-	r := &p.rest
-	if r.cause == nil || now < r.until || !p.Responsive() || p.Unit.InFlight() > 0 || !p.Freshen() {
+	r := p.rests.current
+	if r == nil || now < r.until || !p.Responsive() || p.Unit.InFlight() > 0 || !p.Freshen() {
 		return
 	}
 	// The block may have gone bad since, so every other try is of the first.
-	offset, since := r.offset*int64(1-r.tests%2), r.since
+	offset := r.offset * int64(1-r.tests%2)
 	r.tests, r.until = r.tests+1, now+restLength.First
 	p.ReadSample(offset, testBytes, func(data []byte, _ bool) {
-		if data != nil && r.cause != nil && r.since == since {
+		if data != nil && p.rests.current == r {
 			p.endRest()
 		}
 	})

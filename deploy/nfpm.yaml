@@ -15,6 +15,14 @@ contents:
   - { src: srpd, dst: /usr/bin/srpd }
   - { src: ../bin/srpd, dst: /usr/sbin/fence_srpd, type: symlink }
   - { src: deploy/unmount, dst: /usr/libexec/srpd/unmount }
+  - { src: deploy/root/files, dst: /usr/libexec/srpd/root/files }
+  - { src: deploy/root/modules, dst: /usr/libexec/srpd/root/modules }
+  - { src: deploy/root/rebuild, dst: /usr/libexec/srpd/root/rebuild }
+  - { src: deploy/root/start, dst: /usr/libexec/srpd/root/start }
+  - { src: deploy/root/dracut-module, dst: /usr/lib/dracut/modules.d/95srpd/module-setup.sh }
+  - { src: deploy/root/*.sh, dst: /usr/lib/dracut/modules.d/95srpd/ }
+  - { src: deploy/root/initramfs-hook, dst: /usr/share/initramfs-tools/hooks/srpd, packager: deb }
+  - { src: deploy/root/initramfs-script, dst: /usr/share/initramfs-tools/scripts/init-premount/srpd, packager: deb }
   - { src: deploy/srpd.service, dst: /usr/lib/systemd/system/srpd.service }
   - { src: deploy/srpd-unmount.service, dst: /usr/lib/systemd/system/srpd-unmount.service }
   - { src: deploy/srpd-release.service, dst: /usr/lib/systemd/system/srpd-release.service }

@@ -74,12 +74,17 @@ func runDaemon(g *globals, metricsListen string, load func() (*config.Config, er
 		return err
 	}
 	var metricsServer metrics.Server
-	d, err := daemon.Open(daemon.Options{
+	opts := daemon.Options{
 		Version: buildVersion(), StateDir: g.stateDir, SocketDir: exportsDir(socket),
 		ResizeDir: resizeDir(socket), NamesDir: namesDir(socket), RecordDir: strings.TrimSuffix(socket, ".sock") + "-disks",
 		ConfigCopy: strings.TrimSuffix(socket, ".sock") + "-config.json", MetricsErr: metricsServer.Err,
 		Sysfs: g.sysfs, LoadConfig: load, Log: log, LogLevel: level,
-	})
+	}
+	wrap, err := takeRole(&opts)
+	if err != nil {
+		return err
+	}
+	d, err := daemon.Open(opts)
 	if err != nil {
 		return err
 	}
@@ -101,10 +106,11 @@ func runDaemon(g *globals, metricsListen string, load func() (*config.Config, er
 	if err := d.Start(); err != nil {
 		return err
 	}
-	defer serveHTTP(listener, control.Handler(d), log)()
-	defer serveReadOnly(g.socket, d, log)()
+	service := wrap(d)
+	defer serveHTTP(listener, control.Handler(service), log)()
+	defer serveReadOnly(g.socket, service, log)()
 	if address := cmp.Or(metricsListen, configuredAddress); address != "" {
-		defer metricsServer.Start(address, metrics.Handler(d.Status, g.sysfs), log)()
+		defer metricsServer.Start(address, metrics.Handler(service.Status, g.sysfs), log)()
 	}
 	log.Info("ready", zap.String("version", buildVersion()), zap.String("socket", socket))
 	notify(systemd.SdNotifyReady)

@@ -21,6 +21,7 @@ import (
 	"srpd/internal/export/nbddev/resize"
 	"srpd/internal/export/ublkdev"
 	"srpd/internal/process"
+	"srpd/internal/rootfs"
 	"srpd/internal/text"
 )
 
@@ -82,8 +83,16 @@ const exitCodeHelp = `Exit codes:
   9  wait ran out of time`
 
 func main() {
-	if isAgent() {
+	switch {
+	case isAgent():
 		runAgent()
+		return
+	case os.Args[0] == rootfs.SupervisorName:
+		rootfs.Supervise()
+	case len(os.Args) == 2 && os.Args[1] == rootfs.StartCommand:
+		if rootfs.Start() != nil {
+			os.Exit(exitFailed)
+		}
 		return
 	}
 	root := newRootCommand()

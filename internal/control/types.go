@@ -203,6 +203,9 @@ const (
 
 // A Device is one disk, over all its paths.
 type Device struct {
+	// Root says that the root instance serves it.
+	Root bool `json:"root,omitempty"`
+
 	ID string `json:"id"`
 	// Path is "/dev/nbd0" or an nbd+unix URI. It is empty until the disk is exported.
 	Path           string      `json:"path"`

@@ -56,12 +56,12 @@ func (e *exam) bootFile(name string, parse func(fields []string) bootLine) {
 
 func (l bootLine) has(option string) bool { return slices.Contains(l.options, option) }
 
-// isOurs reads no device, since one may be waiting for its target.
+// isOurs reads no device, since one may be waiting for its target. The root's is there before systemd, and does not count.
 func (e *exam) isOurs(l bootLine) bool {
 	if strings.HasPrefix(l.source, export.AliasDir) || strings.HasPrefix(l.source, export.Link("")) {
 		return true
 	}
-	isMounted := func(d control.Device) bool { return slices.Contains(d.Mounts, filepath.Clean(l.point)) }
+	isMounted := func(d control.Device) bool { return !d.Root && slices.Contains(d.Mounts, filepath.Clean(l.point)) }
 	if l.point != "" && slices.ContainsFunc(e.Status.Devices, isMounted) {
 		return true
 	}
@@ -85,7 +85,7 @@ func nodeOf(source string) string {
 
 // restsOnOurs looks below a partition, a volume, an array or a LUKS mapping.
 func (e *exam) restsOnOurs(name string) bool {
-	if slices.ContainsFunc(e.Status.Devices, func(d control.Device) bool { return d.Path == "/dev/"+name }) {
+	if slices.ContainsFunc(e.Status.Devices, func(d control.Device) bool { return !d.Root && d.Path == "/dev/"+name }) {
 		return true
 	}
 	dir, err := filepath.EvalSymlinks(filepath.Join(string(e.Sysfs), "class/block", name))

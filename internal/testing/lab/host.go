@@ -57,7 +57,7 @@ type host struct {
 	ctx              context.Context
 	repo, work, self string
 	pass
-	peer *guest
+	peer, node *guest
 }
 
 // A guest is a running scripts/lab/vm.
@@ -189,6 +189,7 @@ func (h *host) runTests(run string, skip []string) error {
 		args = append(args, fmt.Sprint("-soak=", h.soaks()))
 		tests := h.boot(os.Stdout, hardware{"3G", 2}, append(args, "-exports="+string(h.export), "-test.run="+run, "-test.skip="+strings.Join(skip, "|")))
 		h.serve(tests)
+		h.killNode()
 		h.killPeer()
 		if tests.err == nil {
 			return failed
@@ -311,18 +312,25 @@ func (h *host) do(request []string) error {
 		}
 		return h.run(nil, "bash", "-c", `source scripts/lab/common.sh; with_unpacked mkfs.ext4 -q "$0"`, h.path("disk"))
 	case "package": // package VERSION
+		if built, _ := filepath.Glob(h.path("dist/srpd_" + request[1] + "_*.deb")); len(built) > 0 {
+			return nil
+		}
 		return h.run([]string{"SRPD_VERSION=" + request[1]}, "scripts/package", "-o", h.path("dist"), "deb")
 	}
-	return fmt.Errorf("unknown request %q", request)
+	return h.doForNode(request)
 }
 
 func (h *host) bootPeer(size hardware, args ...string) error {
+	return h.bootWiredPeer(size, append(h.wires("b", "a"), args...))
+}
+
+func (h *host) bootWiredPeer(size hardware, args []string) error {
 	h.killPeer()
 	console, err := os.Create(h.path("out/peer.log"))
 	if err != nil {
 		return err
 	}
-	args = append(append(h.wires("b", "a"), "-t", "3600"), args...)
+	args = append([]string{"-t", "3600"}, args...)
 	peer := h.boot(console, size, append(args, h.command("agent")...))
 	go func() {
 		<-peer.done

@@ -88,6 +88,11 @@ func (l *Lab) BootPeer(request string) {
 	l.Helper()
 	l.KillPeer()
 	l.askHost(request)
+	l.awaitPeer()
+}
+
+func (l *Lab) awaitPeer() {
+	l.Helper()
 	l.Sh("modprobe virtio_net; ip address replace 203.0.113.1/24 dev eth2; ip link set eth2 up")
 	l.Await("the peer to boot", 3*time.Minute, func() bool {
 		l.askHost("check")

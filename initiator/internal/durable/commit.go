@@ -90,6 +90,9 @@ func (s *Store) Committing() bool { return len(s.commits.waiting) > 0 }
 // takeCommits takes out the writes that match, and then visits them.
 func (s *Store) takeCommits(match func(*queue.Command) bool, visit func(*queue.Command)) {
 	k := &s.commits
+	if len(k.waiting) == 0 {
+		return
+	}
 	taken := k.spare[:0]
 	k.spare = nil
 	k.waiting = slices.DeleteFunc(k.waiting, func(c *queue.Command) bool {

@@ -8,7 +8,7 @@ import (
 
 	"srpd/initiator"
 	"srpd/reactor"
-	"srpd/transport/verbs"
+	"srpd/transport"
 )
 
 // A direct drives the initiator with no NBD, no copy and no other process: the most that srpd could do.
@@ -27,13 +27,10 @@ type direct struct {
 	ended    chan struct{}
 }
 
-func openDirect(t initiator.Target, readOnly bool) (*direct, error) {
-	loop, err := reactor.Start()
-	if err != nil {
-		return nil, err
-	}
-	d := &direct{loop: loop, engine: initiator.New(loop, verbs.NewDialer(loop, sysfs), initiator.Options{})}
-	session, disks, err := d.engine.Open(context.Background(), t, initiator.Settings{ReadOnly: readOnly})
+// openDirect takes the loop over.
+func openDirect(loop *reactor.Loop, dialer transport.Dialer, t initiator.Target, settings initiator.Settings) (*direct, error) {
+	d := &direct{loop: loop, engine: initiator.New(loop, dialer, initiator.Options{})}
+	session, disks, err := d.engine.Open(context.Background(), t, settings)
 	if err == nil && len(disks) == 0 {
 		err = errors.New("the target has no LUN")
 	}

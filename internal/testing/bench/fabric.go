@@ -12,8 +12,10 @@ import (
 
 	"srpd/config"
 	"srpd/initiator"
+	"srpd/reactor"
 	"srpd/transport"
 	"srpd/transport/ports"
+	"srpd/transport/verbs"
 )
 
 const (
@@ -63,7 +65,11 @@ func runTarget(o options) error {
 		return err
 	}
 	defer daemon.logOutAndStop(o.spec)
-	direct, err := openDirect(forDirect, !o.write)
+	loop, err := reactor.Start()
+	if err != nil {
+		return err
+	}
+	direct, err := openDirect(loop, verbs.NewDialer(loop, sysfs), forDirect, initiator.Settings{ReadOnly: !o.write})
 	if err != nil {
 		return err
 	}

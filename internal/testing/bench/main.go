@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"regexp"
+	"runtime/pprof"
 	"time"
 )
 
@@ -29,7 +30,7 @@ type options struct {
 
 var parts = map[string]func(options) error{
 	"lab": runLab, "icount": runCount, "target": runTarget, "scale": runScale, "native": runNative,
-	"threads": runThreads, "serve": serveSimulator,
+	"threads": runThreads, "engine": runEngine, "serve": serveSimulator,
 }
 
 func main() {
@@ -66,11 +67,22 @@ func run(args []string) (err error) {
 	flags.BoolVar(&o.write, "write", false, "also write, destroying data")
 	flags.IntVar(&o.luns, "luns", 1, "simulated LUNs to serve")
 	flags.StringVar(&o.dir, "dir", "", "scratch folder")
+	profile := flags.String("profile", "", "write a CPU profile of this process into this file")
 	if err := flags.Parse(args[1:]); err != nil {
 		return err
 	}
 	if o.rounds < 1 || o.time < time.Millisecond || flags.NArg() > 0 {
 		return errors.New("-rounds and -time must be positive, and no argument may follow the options")
+	}
+	if *profile != "" {
+		file, err := os.Create(*profile)
+		if err != nil {
+			return err
+		}
+		if err := pprof.StartCPUProfile(file); err != nil {
+			return err
+		}
+		defer pprof.StopCPUProfile()
 	}
 	if o.dir == "" {
 		if o.dir, err = os.MkdirTemp("/dev/shm", "srpd-bench"); err != nil {

@@ -122,7 +122,7 @@ func report(title string, o options, races []race) error {
 			_, _ = fmt.Fprintf(w, "  %s\t%s\t%s\t%s\t%s\n", r.names[i],
 				spreadOf(len(s), func(i int) float64 { return s[i].iops }).format(0), r.ratio(i, r.base()).format(2),
 				spreadOf(len(s), func(i int) float64 { return s[i].p99Micros }).format(0),
-				spreadOf(len(s), func(i int) float64 { return s[i].cpuMicros }).format(1))
+				spreadOf(len(s), func(i int) float64 { return s[i].cpuMicros }).format(2))
 		}
 	}
 	return w.Flush()

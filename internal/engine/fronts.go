@@ -1,12 +1,13 @@
 package engine
 
-// Front loops make the socket calls of busy exports, so that their copying is spread over several
+// Front loops make the system calls of exports, so that their copying is spread over several
 // processors. Every request still begins and ends on the engine's loop.
 
 import (
 	"runtime"
 	"slices"
 	"strconv"
+	"sync"
 	"time"
 
 	"srpd/reactor"
@@ -42,7 +43,8 @@ type fronts struct {
 	placedAt    time.Duration
 	busyThen    time.Duration // The engine's loop's.
 	stopPlacing func()
-	turn        int // Of forced moves.
+	turn        int             // Of forced moves.
+	assigned    [maxThreads]int // By loop.
 }
 
 // A placedClient is a client, with where it is served.
@@ -115,6 +117,19 @@ func (f *fronts) close() {
 			route.Inbox.Close()
 		}
 	}
+}
+
+// Assign chooses a loop for an export that can never move: the one that has fewest such. The first gets the
+// engine's own, which spares each request two wake-ups. release may be called more than once.
+func (d *Disk) Assign() (loop *reactor.Loop, route *reactor.Front, release func()) {
+	f, first := d.fronts, 0
+	if f.forced {
+		first = 1
+	}
+	counts := f.assigned[first:len(f.loops)]
+	i := first + slices.Index(counts, slices.Min(counts))
+	f.assigned[i]++
+	return f.loops[i], f.routes[i], sync.OnceFunc(func() { f.assigned[i]-- })
 }
 
 // Place has the engine choose the loop for a client's socket calls, until remove is called.

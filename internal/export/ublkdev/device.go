@@ -80,22 +80,24 @@ func (d *device) open(info initiator.Info, r export.Request) (o blockdev.Opened,
 }
 
 func (d *device) openQueue(device ublk.Info) error {
-	unplace := func() {} // Only the loop uses it.
-	q, err := d.driver.server.Open(d.loop, device.Index, d.disk, func() {
-		if unplace(); d.queue != nil && d.queue.Ended() {
+	var owner ublk.Owner
+	release := func() {}
+	d.loop.Call(func() { owner.Loop, owner.Front, release = d.disk.Assign() })
+	if owner.Loop == nil {
+		return errors.New("the daemon is stopping")
+	}
+	q, err := d.driver.server.Open(owner, device.Index, d.disk, func() {
+		if release(); d.queue != nil && d.queue.Ended() {
 			d.queue = nil
 		}
 		d.wake.Raise()
 	})
 	d.loop.Call(func() {
 		if err != nil || q.Ended() {
+			release()
 			return
 		}
-		d.queue = q
-		if device.AnyThreadMayCopy() {
-			unplace = d.disk.Place(q)
-		}
-		if d.stopped {
+		if d.queue = q; d.stopped {
 			q.Abort()
 		}
 	})

@@ -17,6 +17,9 @@ import (
 func TestKillsUnderMountedFilesystems(t *testing.T) {
 	l := Start(t, Local)
 	l.Target("target lun 0 64M 512; target lun 1 320M 4096")
+	if overUblk() {
+		l.Config = "io_threads = 2" // One device on the engine's loop, and one on a front loop.
+	}
 	devices := l.Login(Spec)
 	l.Sh(`mkfs.ext4 -q $1; TEST_DIR=1 TEST_DEV=1 QA_CHECK_FS=1 mkfs.xfs -q -l size=8m $2
 		mount --mkdir $1 /run/fs0; mount --mkdir $2 /run/fs1

@@ -1,7 +1,7 @@
 // Package ublk serves a disk through the kernel's ublk driver, as /dev/ublkbN.
 //
-// A Control makes, recovers and deletes devices, and blocks. A Server's rings carry their requests on
-// one loop, since the kernel takes a device's commands only from the thread that first asked for them.
+// A Control makes, recovers and deletes devices, and blocks. A Server's rings carry their requests, each
+// on the loop that owns it.
 // A Queue turns one device's requests into the disk's. The layouts are those of linux/ublk_cmd.h.
 package ublk
 
@@ -106,10 +106,6 @@ func (i Info) Started() bool { return !i.Stopped() && i.server != noServer }
 // StartsItself reports whether Start is safe with a Queue as the server, and leaves the kernel able to
 // read the partition table when it is asked. Otherwise the device needs StartUnserved.
 func (i Info) StartsItself() bool { return i.features&featureNoAutoScan != 0 }
-
-// AnyThreadMayCopy reports whether the kernel waits for copies before it requeues a dead server's
-// requests. It has done so for longer than it can resize. Before that, it failed such a request.
-func (i Info) AnyThreadMayCopy() bool { return i.CanGrow() }
 
 // CanGrow reports whether Resize works.
 func (i Info) CanGrow() bool { return i.features&featureUpdateSize != 0 }

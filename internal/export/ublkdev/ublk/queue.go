@@ -2,12 +2,10 @@ package ublk
 
 import (
 	"errors"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"srpd/initiator"
-	"srpd/reactor"
 )
 
 // A tag names one of a device's requests, from its arrival to its answer.
@@ -36,12 +34,11 @@ type Disk interface {
 	NewRequest(initiator.Waiter) *initiator.Request
 }
 
-// kernel is the driver's side of a Queue.
+// kernel is the driver's side of a Queue. All but close belong to the owner's loop.
 type kernel interface {
 	// answer takes a length, or a negative errno. It is sent later in the turn, or by answerNow.
 	answer(t tag, result int32)
 	answerNow()
-	// copy moves a request's data, and may be called on any thread.
 	copy(t tag, buffers [][]byte, toKernel bool) (ok bool)
 	close()
 }
@@ -57,7 +54,7 @@ const (
 	gone
 )
 
-// A Queue serves one device's requests. Its methods belong to the loop.
+// A Queue serves one device's requests. Its methods belong to the engine's loop.
 type Queue struct {
 	kernel kernel
 	disk   Disk
@@ -69,9 +66,9 @@ type Queue struct {
 
 	whenIdle, ended func()
 
-	front   *reactor.Front // Makes the copies, if it is not nil.
-	copying int            // Slots that a front has.
-	usage   usage
+	owner   Owner
+	letters *[Depth]letters // Only with a front loop.
+	copying int             // Slots that it has.
 }
 
 type stage uint8
@@ -93,11 +90,15 @@ type slot struct {
 	payload int32 // Bytes that a read or a write carries.
 	// answered says that the request runs on, although the kernel has been told that it failed.
 	answered bool
-	loan     loan
+	transfer transfer
 }
 
-func newQueue(k kernel, disk Disk, ended func()) *Queue {
-	return &Queue{kernel: k, disk: disk, ended: ended}
+func newQueue(k kernel, owner Owner, disk Disk, ended func()) *Queue {
+	q := &Queue{kernel: k, owner: owner, disk: disk, ended: ended}
+	if owner.Front != nil {
+		q.bindLetters()
+	}
+	return q
 }
 
 // Drain starts no more requests, and calls idle when those in hand have been answered.
@@ -109,7 +110,7 @@ func (q *Queue) Drain(idle func()) {
 // Abort answers nothing more. Requests that the disk has started run on.
 func (q *Queue) Abort() {
 	q.mode = max(q.mode, aborted)
-	q.kernel.answerNow() // Or a flush could fail unheard.
+	q.answerNow() // Or a flush could fail unheard.
 	q.dropWaiting()
 }
 
@@ -129,7 +130,7 @@ func (q *Queue) Fail() {
 // refuse is for a request that the disk is not to be given.
 func (q *Queue) refuse(t tag) {
 	if q.left[t] = q.mode != failing; !q.left[t] {
-		q.kernel.answer(t, -int32(unix.EIO))
+		q.answer(t, -int32(unix.EIO))
 	}
 }
 
@@ -187,7 +188,6 @@ func (q *Queue) arrived(t tag, d descriptor) {
 		s = &slot{queue: q, tag: t}
 		s.request, q.slots[t] = q.disk.NewRequest(s), s
 	}
-	q.usage.count(q.busy > 0)
 	q.busy++
 	s.stage, s.op, s.payload, s.answered = waiting, noOp, 0, false
 	if op := int(d.opAndFlags & opMask); op < len(ops) {
@@ -241,6 +241,7 @@ func (s *slot) copied(ok bool) {
 	case !ok:
 		s.finish(errCopy)
 	case s.op == initiator.OpRead:
+		s.answered = true
 		s.finish(nil)
 	case s.queue.mode <= draining:
 		s.start()
@@ -276,24 +277,5 @@ func (s *slot) answer(err error) {
 	default:
 		result = -int32(unix.EIO)
 	}
-	q.kernel.answer(s.tag, result)
-}
-
-type usage struct {
-	timed                bool
-	copyTime             time.Duration
-	requests, overlapped int
-}
-
-func (u *usage) count(overlaps bool) {
-	if u.requests++; overlaps {
-		u.overlapped++
-	}
-}
-
-// TakeUsage implements engine.Client. Copies are not timed before the first call.
-func (q *Queue) TakeUsage() (copyTime time.Duration, serial bool) {
-	u := q.usage
-	q.usage = usage{timed: true}
-	return u.copyTime, 2*u.overlapped < u.requests
+	q.answer(s.tag, result)
 }

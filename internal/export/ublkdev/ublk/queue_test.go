@@ -74,12 +74,9 @@ func newBench(t *testing.T, withFronts bool) *bench {
 	b.must((<-b.engine.AwaitLogins([]engine.SessionID{1})).Err)
 	b.disk, err = b.engine.Disk(b.engine.Snapshot().Disks[0].ID)
 	b.must(err)
-	b.Queue = newQueue(b, b.disk, nil)
-	b.on(func() {
-		if unplace := b.disk.Place(b.Queue); withFronts {
-			unplace() // It stays on its first front.
-		}
-	})
+	var owner Owner
+	b.on(func() { owner.Loop, owner.Front, _ = b.disk.Assign() })
+	b.Queue = newQueue(b, owner, b.disk, nil)
 	t.Cleanup(func() {
 		b.engine.Close(func(map[initiator.DiskID]engine.Remains) {})
 		b.must(fabric.Finish())
@@ -100,8 +97,8 @@ const kernelRead, kernelWrite, kernelFlush, kernelWriteSame = 0, 1, 2, 4
 
 // send asks for the block that has the tag's number.
 func (b *bench) send(t tag, op uint32) {
-	b.on(func() {
-		b.arrived(t, descriptor{opAndFlags: op, sectors: block / sectorBytes, firstSector: uint64(t) * block / sectorBytes})
+	b.owner.Loop.Call(func() {
+		b.fetched(t, descriptor{opAndFlags: op, sectors: block / sectorBytes, firstSector: uint64(t) * block / sectorBytes})
 	})
 }
 
@@ -114,7 +111,7 @@ func (b *bench) want(t tag, result int32) {
 
 func (b *bench) wantNoAnswer() {
 	b.Helper()
-	if b.on(func() {}); len(b.answers) > 0 {
+	if b.on(b.Queue.answerNow); len(b.answers) > 0 {
 		b.Fatalf("got %+v", <-b.answers)
 	}
 }
@@ -178,6 +175,18 @@ func TestDrainAnswersWhatIsInHandAndLeavesTheRest(t *testing.T) {
 	})
 }
 
+// A flush that has failed must not be sent to the next daemon, which might not fail it.
+func TestAbortDeliversTheAnswersThatHaveBeenGiven(t *testing.T) {
+	onEitherLoop(t, func(b *bench) {
+		b.on(func() {
+			b.arrived(0, descriptor{opAndFlags: kernelWriteSame})
+			if b.Abort(); len(b.answers) != 1 {
+				b.Error("the answer is still on its way")
+			}
+		})
+	})
+}
+
 func TestFailAnswersEachRequestOnce(t *testing.T) {
 	onEitherLoop(t, func(b *bench) {
 		b.stall(0, kernelRead)
@@ -199,9 +208,8 @@ func TestATagAndTheDescriptorStayWhileAFrontCopies(t *testing.T) {
 	b.send(0, kernelWrite)
 	<-b.copies
 	b.on(b.Fail)
-	b.wantNoAnswer()
-	if b.on(b.deviceGone); b.closed {
-		t.Error("the descriptor was closed under a copy")
+	if b.on(b.deviceGone); b.closed || len(b.answers) > 0 {
+		t.Error("the descriptor was closed, or the tag given back, under a copy")
 	}
 	b.gate.Unlock()
 	b.await(func() bool { return b.closed && b.Ended() })
@@ -210,17 +218,18 @@ func TestATagAndTheDescriptorStayWhileAFrontCopies(t *testing.T) {
 	}
 }
 
-func TestRequestsAllocateNothing(t *testing.T) {
-	b := newBench(t, false)
+func TestRequestsAllocateNothing(t *testing.T) { onEitherLoop(t, requestsAllocateNothing) }
+
+func requestsAllocateNothing(b *bench) {
 	done := make(chan struct{})
 	sendAll := func() {
 		for t := range tag(Depth) {
-			b.arrived(t, descriptor{opAndFlags: uint32(t % 2), sectors: block / sectorBytes, firstSector: uint64(t) * block / sectorBytes})
+			b.fetched(t, descriptor{opAndFlags: uint32(t % 2), sectors: block / sectorBytes, firstSector: uint64(t) * block / sectorBytes})
 		}
 		done <- struct{}{}
 	}
 	round := func() {
-		b.disk.Loop().Post(sendAll)
+		b.owner.Loop.Post(sendAll)
 		<-done
 		for range Depth {
 			<-b.answers
@@ -230,7 +239,7 @@ func TestRequestsAllocateNothing(t *testing.T) {
 		round()
 	}
 	if n := testing.AllocsPerRun(100, round); n > 4 { // Post makes one.
-		t.Errorf("%v allocations for %d requests", n, Depth)
+		b.Errorf("%v allocations for %d requests", n, Depth)
 	}
 }
 

@@ -34,14 +34,14 @@ type ioEntry struct {
 	_      uint64
 }
 
-// A Server serves devices on one loop. The zero value is ready.
+// A Server serves devices. The zero value is ready.
 type Server struct {
 	mu    sync.Mutex // Held while a queue is opened.
 	rings []*ring
 }
 
 // A ring carries the commands of several devices, so that a turn's answers go in one call. It belongs
-// to the loop, and stays for the life of the process.
+// to their owner, and stays for the life of the process.
 type ring struct {
 	*uring[ioEntry]
 	loop       *reactor.Loop
@@ -51,8 +51,8 @@ type ring struct {
 }
 
 // Open asks for a device's requests, which come once it has been recovered. It waits for
-// the loop. ended runs there when the device has gone, and the disk has finished its last request.
-func (s *Server) Open(loop *reactor.Loop, index Index, disk Disk, ended func()) (*Queue, error) {
+// the owner. ended runs on the engine's loop when the device has gone, and the disk has finished its last request.
+func (s *Server) Open(owner Owner, index Index, disk Disk, ended func()) (*Queue, error) {
 	fd, err := index.open()
 	if err != nil {
 		return nil, err
@@ -60,14 +60,12 @@ func (s *Server) Open(loop *reactor.Loop, index Index, disk Disk, ended func()) 
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	c := &channel{fd: fd}
-	if c.ring, err = s.ringWithRoom(loop); err != nil {
+	if c.ring, err = s.ringWithRoom(owner.Loop); err != nil {
 		return nil, errors.Join(err, unix.Close(fd))
 	}
 	err = errors.New("the daemon is stopping")
-	loop.Call(func() {
-		c.queue = newQueue(c, disk, ended)
-		err = c.start()
-	})
+	c.queue = newQueue(c, owner, disk, ended)
+	owner.Loop.Call(func() { err = c.start() })
 	if err != nil {
 		return nil, fmt.Errorf("serve /dev/%s: %w", index.Name(), err)
 	}
@@ -76,7 +74,7 @@ func (s *Server) Open(loop *reactor.Loop, index Index, disk Disk, ended func()) 
 
 func (s *Server) ringWithRoom(loop *reactor.Loop) (r *ring, err error) {
 	loop.Call(func() {
-		if i := slices.IndexFunc(s.rings, func(r *ring) bool { return slices.Contains(r.channels[:], nil) }); i >= 0 {
+		if i := slices.IndexFunc(s.rings, func(r *ring) bool { return r.loop == loop && slices.Contains(r.channels[:], nil) }); i >= 0 {
 			r = s.rings[i]
 		}
 	})
@@ -155,9 +153,6 @@ func (c *channel) start() (err error) {
 	pages := (int(unsafe.Sizeof(*c.descriptors))-1)/os.Getpagesize() + 1
 	if c.mapping, err = unix.Mmap(c.fd, 0, pages*os.Getpagesize(), unix.PROT_READ, unix.MAP_SHARED); err == nil {
 		c.descriptors = (*[Depth]descriptor)(unsafe.Pointer(&c.mapping[0]))
-	} else {
-		c.descriptors = new([Depth]descriptor) // Newer kernels send requests at once.
-		c.queue.Abort()
 	}
 	r.Poll()
 	return cmp.Or(c.failure, err)
@@ -165,7 +160,9 @@ func (c *channel) start() (err error) {
 
 func (c *channel) completed(t tag, result int32) {
 	if result >= 0 {
-		c.queue.arrived(t, c.descriptors[t])
+		if c.descriptors != nil { // Otherwise it is left to the next daemon.
+			c.queue.fetched(t, c.descriptors[t])
+		}
 		return
 	}
 	if c.endedTags++; c.failure == nil {
@@ -173,7 +170,7 @@ func (c *channel) completed(t tag, result int32) {
 	}
 	if c.endedTags == Depth {
 		c.ring.channels[c.slot] = nil
-		c.queue.deviceGone()
+		c.queue.fetchesEnded()
 	}
 }
 

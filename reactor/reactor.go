@@ -1,7 +1,7 @@
 // Package reactor is the event loop that carries srpd's I/O, and the mailboxes between such loops.
 //
-// A turn of the loop waits for file descriptors, runs their handlers, polls completion queues and
-// then runs what those steps deferred. Deferring is how work is batched: however many requests a
+// A turn of the loop polls completion queues, waits for file descriptors and runs their handlers. Each of
+// those steps is followed by what it has deferred. Deferring is how work is batched: however many requests a
 // turn brings, they leave in one post, and their replies in one write.
 package reactor
 
@@ -268,11 +268,14 @@ func (l *Loop) run() {
 			l.busy.Add(int64(cmp.Or(before, l.now) - began))
 		}
 		l.handle(l.events[:n])
-		if worked = l.poll() || n > 0; worked {
+		if worked = n > 0; worked {
 			spin.found(l.now)
 			warmUntil = l.now + warmFor
 		}
-		worked = l.tick() || worked
+		if l.untilNextTick() == 0 {
+			l.tick()
+			worked = true
+		}
 	}
 	_ = unix.Close(l.wake)
 	_ = unix.Close(l.epoll)
@@ -285,6 +288,7 @@ func (l *Loop) handle(events []unix.EpollEvent) {
 			w.handler(Events(e.Events))
 		}
 	}
+	l.runDeferred()
 }
 
 func (l *Loop) poll() (found bool) {
@@ -311,15 +315,18 @@ func (l *Loop) runDeferred() {
 	l.deferred = l.deferred[:0]
 }
 
-func (l *Loop) tick() (ran bool) {
+// tick first takes in all that has come, since the process may have been stopped for longer than any deadline.
+func (l *Loop) tick() {
+	if l.unasked > 0 {
+		l.handle(l.events[:l.wait(0, true)])
+	}
+	l.poll()
 	for _, t := range l.tickers {
 		if l.now >= t.due {
 			t.due = l.now.Truncate(t.period) + t.period
 			t.f()
-			ran = true
 		}
 	}
-	return ran
 }
 
 func (l *Loop) untilNextTick() time.Duration {

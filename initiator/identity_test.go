@@ -208,7 +208,7 @@ func TestLostResponseDoesNotKeepAPathFresh(t *testing.T) {
 	untouched(t, stranger)
 }
 
-func TestSurveyThatPausesProvesNothingAboutItsEnd(t *testing.T) {
+func TestAnInspectionThatPausesProvesNothingAboutItsEnd(t *testing.T) {
 	b := loggedIn(t, setup{})
 	b.failNext(1, is(sim.OpModeSense6), sim.Fault{Reply: time.Second})
 	b.port(0).Cut()
@@ -271,7 +271,7 @@ func TestMovedLUNIsNotTakenForATwin(t *testing.T) {
 	equal(t, "LUN", b.disk.Status().Paths[0].LUN, 1)
 }
 
-func TestSurveyTakesNoFactsFromAnotherLUN(t *testing.T) {
+func TestAnInspectionTakesNoFactsFromAnotherLUN(t *testing.T) {
 	for name, test := range map[string]struct {
 		after    sim.Op
 		stranger sim.LUNConfig

@@ -274,7 +274,7 @@ func TestCreditsCarriedByAsynchronousEvents(t *testing.T) {
 	equal(t, "commands at once", b.burst() >= 8, true)
 }
 
-func TestEndlessAsynchronousEventsDoNotMakeASurveySpin(t *testing.T) {
+func TestEndlessAsynchronousEventsDoNotMakeAnInspectionSpin(t *testing.T) {
 	b := loggedIn(t, setup{})
 	b.port(0).Latency = 100 * time.Microsecond
 	b.fault = func(sim.Command) sim.Fault { b.port(0).Notify(0, sim.SenseModeChanged); return sim.Fault{} }

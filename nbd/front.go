@@ -1,14 +1,14 @@
 package nbd
 
 // Copying through the socket is most of a request's cost, so a Conn can have a front loop make its
-// socket calls. Nothing else moves: parsing, the requests and their outcomes stay on the home loop.
+// socket calls. Nothing else moves: parsing, the requests and their outcomes stay on the engine's loop.
 //
-// Home lends the front one receive and one send at a time, each with the memory that it names. The
+// The engine lends the front one receive and one send at a time, each with the memory that it names. The
 // front waits for the socket, makes the call, and returns it with the number of bytes moved. Until
-// then home neither touches nor releases that memory, and a reply does not count as told.
+// then the engine neither touches nor releases that memory, and a reply does not count as told.
 //
 // The front judges nothing. On an error, the end of the stream, Drain or Abort, the socket is
-// recalled, and home carries on as if it had never been away.
+// recalled, and the engine carries on as if it had never been away.
 
 import (
 	"time"
@@ -29,26 +29,26 @@ const (
 
 // A socketCall is a receive or a send that can be lent.
 type socketCall struct {
-	lent         bool // Owned by home.
-	there, back  reactor.Letter
+	lent         bool // Owned by the engine.
+	there, back  reactor.Message
 	trap, flags  uintptr
 	waitsFor     reactor.Events
-	iovecs       []unix.Iovec // This and the rest go with the letter.
+	iovecs       []unix.Iovec // This and the rest go with the message.
 	enough       int          // Bytes that are worth a return.
 	moved        int
 	failed       bool
 	began, spent time.Duration
 }
 
-// A relay is home's side of the exchange.
+// A relay is the engine's side of the exchange.
 type relay struct {
-	at, wanted *reactor.Front // Nil is home. The front may read at while it holds a letter or a call.
+	at, wanted *reactor.Front // Nil is the engine. The front may read at while it holds a message or a call.
 	recalling  bool
-	pinned     bool // The socket stays at home from now on.
+	pinned     bool // The socket stays with the engine from now on.
 
 	receive, send    socketCall
 	direct, offered  int // Of those two.
-	recall, recalled reactor.Letter
+	recall, recalled reactor.Message
 	remote           remote
 }
 
@@ -70,13 +70,13 @@ type remote struct {
 // has to end first. The Conn must end before the front does.
 func (c *Conn) MoveTo(front *reactor.Front) {
 	if c.relay.remote.conn == nil {
-		c.bindLetters()
+		c.bindMessages()
 	}
 	c.relay.wanted = front
 	c.soon()
 }
 
-func (c *Conn) bindLetters() {
+func (c *Conn) bindMessages() {
 	r := &c.relay
 	r.remote.conn = c
 	r.receive = socketCall{trap: unix.SYS_RECVMSG, waitsFor: reactor.Readable}
@@ -84,18 +84,18 @@ func (c *Conn) bindLetters() {
 	r.receive.there.Deliver = func() { r.remote.take(receiving, &r.receive) }
 	r.send.there.Deliver = func() { r.remote.take(sending, &r.send) }
 	r.receive.back.Deliver, r.send.back.Deliver = c.receiveReturned, c.sendReturned
-	r.recall.Deliver, r.recalled.Deliver = r.remote.giveUp, c.cameHome
+	r.recall.Deliver, r.recalled.Deliver = r.remote.giveUp, c.returned
 }
 
 func (r *relay) away() bool { return r.at != nil }
 
-// pin brings the socket home for good.
+// pin brings the socket back for good.
 func (r *relay) pin() {
 	r.pinned = true
 	r.move()
 }
 
-// move takes the next step towards where the socket is wanted. The way between fronts is through home.
+// move takes the next step towards where the socket is wanted. The way between fronts is through the engine.
 func (r *relay) move() {
 	if r.pinned {
 		r.wanted = nil
@@ -163,8 +163,8 @@ func (c *Conn) sendReturned() {
 	}
 }
 
-// cameHome follows the return of both calls, since the mailbox keeps their order.
-func (c *Conn) cameHome() {
+// returned follows the return of both calls, since the mailbox keeps their order.
+func (c *Conn) returned() {
 	c.relay.at, c.relay.recalling = nil, false
 	if c.closed {
 		c.release()
@@ -241,7 +241,7 @@ func (r *remote) watch() error {
 func (r *remote) giveBack(i direction) {
 	k := r.held[i]
 	r.held[i] = nil
-	r.conn.relay.at.Home.Send(&k.back)
+	r.conn.relay.at.Engine.Send(&k.back)
 }
 
 func (r *remote) giveUp() {
@@ -255,5 +255,5 @@ func (r *remote) giveUp() {
 		front.Loop.Forget(r.conn.fd)
 		r.watching = 0
 	}
-	front.Home.Send(&r.conn.relay.recalled)
+	front.Engine.Send(&r.conn.relay.recalled)
 }

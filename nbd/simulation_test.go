@@ -1,6 +1,6 @@
 package nbd
 
-// One seed plays a client, a backend and an operator against a Conn that keeps moving between its home
+// One seed plays a client, a backend and an operator against a Conn that keeps moving between the engine's
 // loop and two fronts. Any of them may fall far behind the others.
 
 import (
@@ -39,7 +39,7 @@ type world struct {
 	testing.TB
 	*rand.Rand
 	now    time.Duration
-	loops  [3]*simLoop // Home is first.
+	loops  [3]*simLoop // The engine's is first.
 	fronts [3]*reactor.Front
 	conn   *Conn
 	ops    []simOp
@@ -76,7 +76,7 @@ func newWorld(t testing.TB, seed uint64) *world {
 		l := newSimLoop(t, &w.now)
 		t.Cleanup(l.close)
 		if w.loops[i] = l; i > 0 {
-			w.fronts[i] = &reactor.Front{Loop: l, Inbox: l.inbox, Home: w.loops[0].inbox}
+			w.fronts[i] = &reactor.Front{Loop: l, Inbox: l.inbox, Engine: w.loops[0].inbox}
 		}
 	}
 	ours, theirs, err := socketPair()

@@ -9,20 +9,20 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A Letter is a function to run on another loop. It is its own place in the queue, so sending it
+// A Message is a function to run on another loop. It is its own place in the queue, so sending it
 // never allocates and never finds a mailbox full. It may be sent again once Deliver has begun.
-type Letter struct {
+type Message struct {
 	Deliver func()
 
-	next   *Letter
+	next   *Message
 	queued bool
 }
 
-// A Mailbox delivers letters on one loop, each sender's in the order sent. What a sender wrote before
+// A Mailbox delivers messages on one loop, each sender's in the order sent. What a sender wrote before
 // Send is visible to Deliver. Sending takes no lock, and makes a system call only if the loop sleeps.
 type Mailbox struct {
 	wake   int
-	newest atomic.Pointer[Letter]
+	newest atomic.Pointer[Message]
 	asleep atomic.Bool
 
 	justArmed bool // Owned by the loop.
@@ -47,13 +47,13 @@ func NewMailbox(loop Dispatcher) (*Mailbox, error) {
 func (m *Mailbox) Close() { _ = unix.Close(m.wake) }
 
 // Send may be called from any goroutine.
-func (m *Mailbox) Send(l *Letter) {
-	if l.queued {
-		panic("reactor: a letter was sent twice")
+func (m *Mailbox) Send(msg *Message) {
+	if msg.queued {
+		panic("reactor: a message was sent twice")
 	}
-	l.queued = true
-	for l.next = m.newest.Load(); !m.newest.CompareAndSwap(l.next, l); {
-		l.next = m.newest.Load()
+	msg.queued = true
+	for msg.next = m.newest.Load(); !m.newest.CompareAndSwap(msg.next, msg); {
+		msg.next = m.newest.Load()
 	}
 	if m.asleep.Load() && m.asleep.Swap(false) {
 		one := uint64(1)
@@ -77,23 +77,23 @@ func (m *Mailbox) Poll() bool {
 	if m.newest.Load() == nil {
 		return false
 	}
-	var oldest *Letter
-	for l := m.newest.Swap(nil); l != nil; {
-		older := l.next
-		l.next, oldest = oldest, l
-		l = older
+	var oldest *Message
+	for msg := m.newest.Swap(nil); msg != nil; {
+		older := msg.next
+		msg.next, oldest = oldest, msg
+		msg = older
 	}
 	for oldest != nil {
-		l := oldest
-		oldest, l.next, l.queued = l.next, nil, false
-		l.Deliver()
+		msg := oldest
+		oldest, msg.next, msg.queued = msg.next, nil, false
+		msg.Deliver()
 	}
 	return true
 }
 
-// A Front is a loop that makes system calls for another, its home.
+// A Front is a loop that makes system calls for another, the engine's.
 type Front struct {
-	Loop  Dispatcher
-	Inbox *Mailbox // Delivers on Loop.
-	Home  *Mailbox // Delivers on the home loop.
+	Loop   Dispatcher
+	Inbox  *Mailbox // Delivers on Loop.
+	Engine *Mailbox // Delivers on the engine's loop.
 }

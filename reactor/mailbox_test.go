@@ -25,7 +25,7 @@ func startWithMailbox(t *testing.T, n int) (loops []*Loop, boxes []*Mailbox) {
 	return loops, boxes
 }
 
-func TestLettersKeepEachSendersOrder(t *testing.T) {
+func TestMessagesKeepEachSendersOrder(t *testing.T) {
 	const senders, each = 4, 20_000
 	_, boxes := startWithMailbox(t, 1)
 	done := make(chan bool, senders)
@@ -33,7 +33,7 @@ func TestLettersKeepEachSendersOrder(t *testing.T) {
 		go func() {
 			next, inOrder := 0, true
 			for i := range each {
-				boxes[0].Send(&Letter{Deliver: func() {
+				boxes[0].Send(&Message{Deliver: func() {
 					inOrder = inOrder && i == next
 					if next++; next == each {
 						done <- inOrder
@@ -44,29 +44,29 @@ func TestLettersKeepEachSendersOrder(t *testing.T) {
 	}
 	for range senders {
 		if !<-done {
-			t.Error("a letter overtook another")
+			t.Error("a message overtook another")
 		}
 	}
 }
 
 // The loops have no ticker, so a lost wake-up is a hang.
-func TestLetterWakesASleepingLoopAndAllocatesNothing(t *testing.T) {
+func TestMessageWakesASleepingLoopAndAllocatesNothing(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(4)) // Each busy loop keeps one.
 	_, boxes := startWithMailbox(t, 2)
-	var letter Letter
+	var message Message
 	crossings, done := 0, make(chan struct{})
-	letter.Deliver = func() {
+	message.Deliver = func() {
 		if crossings++; crossings%100 == 0 {
 			done <- struct{}{}
 		} else {
-			boxes[crossings%2].Send(&letter)
+			boxes[crossings%2].Send(&message)
 		}
 	}
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
 	for range 20 {
 		time.Sleep(2 * warmFor)
-		boxes[0].Send(&letter)
+		boxes[0].Send(&message)
 		<-done
 	}
 	// The runtime makes a few of its own.

@@ -100,7 +100,7 @@ func (f *fronts) addLoop(withMailbox bool) error {
 	case len(f.loops) == 0:
 		f.engineInbox, f.routes = inbox, append(f.routes, nil)
 	default:
-		f.routes = append(f.routes, &reactor.Front{Loop: loop, Inbox: inbox, Home: f.engineInbox})
+		f.routes = append(f.routes, &reactor.Front{Loop: loop, Inbox: inbox, Engine: f.engineInbox})
 	}
 	f.loops = append(f.loops, loop)
 	return nil

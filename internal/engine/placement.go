@@ -48,7 +48,7 @@ func place(clients []*placedClient, loops int, engineBusy float64) {
 		p.totals[s.loop] += s.share
 	}
 	p.room = max(1-max(engineBusy-p.totals[0], 0), minRoom)
-	p.bringHome()
+	p.takeBack()
 	if p.totals[0]/p.room > crowded {
 		p.sendOut()
 	}
@@ -74,7 +74,7 @@ func (p placement) crowding(s *placedClient) float64 {
 	return (others + s.share) / p.room
 }
 
-func (p placement) bringHome() {
+func (p placement) takeBack() {
 	for _, s := range p.clients {
 		if s.loop != 0 && (s.share < quiet/2 || p.crowding(s) < roomy/2) {
 			p.move(s, 0)

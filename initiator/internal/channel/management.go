@@ -12,6 +12,7 @@ import (
 	"srpd/descriptors"
 	"srpd/initiator/internal/scsi"
 	"srpd/initiator/internal/srp"
+	"srpd/internal/backoff"
 )
 
 // afterReset is how long a command that another host's reset may have dropped is waited for, both
@@ -110,7 +111,9 @@ func (a *abort) Overdue(ch *Channel) {
 		ch.stall(u)
 	}
 	// The answer may have been lost. Each repeat holds a credit, so they grow ever rarer, and leave one for probes.
-	if ch.now()-a.sentAt >= ch.session.Timeouts().Command<<min(a.repeats, 12) && ch.room(probing) > 1 {
+	timeout := ch.session.Timeouts().Command
+	repeat := backoff.Schedule{First: timeout, Limit: 4096 * timeout}
+	if ch.now()-a.sentAt >= repeat.After(a.repeats+1) && ch.room(probing) > 1 {
 		ch.Forget(&a.Task)
 		ch.sendAbort(u, a.victim, a.repeats+1)
 	}

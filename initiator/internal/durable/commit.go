@@ -74,7 +74,7 @@ func (s *Store) answersEarly(c *queue.Command, moved int64) bool {
 // older command that is still unanswered may have taken the notice.
 func mayHaveBeenReset(c *queue.Command) bool {
 	p := c.Path
-	return p.ModeInDoubt() || strings.HasPrefix(p.Info().Inquiry.Vendor, "SCST") && !p.Channel().AnsweredBetween(p.Unit, 0, c.Tag())
+	return p.ModeStale() || strings.HasPrefix(p.Info().Inquiry.Vendor, "SCST") && !p.Channel().AnsweredBetween(p.Unit, 0, c.Tag())
 }
 
 // AwaitCommit implements queue.Store.

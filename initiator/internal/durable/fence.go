@@ -179,7 +179,7 @@ func (f *Fencer) sendReset() path.Phase {
 	f.noteCacheSetting(p)
 	r := &reset{f: f, path: p}
 	// Each one that goes unanswered stays behind on the target, so try ever more rarely.
-	p.Channel().Reset(&r.task, r, p.Unit, p.Session.Settings().CommandTimeout<<min(f.timeouts, maxDoublings))
+	p.Channel().Reset(&r.task, r, p.Unit, timeouts(p.Session.Settings().CommandTimeout).After(f.timeouts+1))
 	return path.Fencing
 }
 

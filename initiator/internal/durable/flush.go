@@ -14,14 +14,16 @@ import (
 	"srpd/initiator/internal/env"
 	"srpd/initiator/internal/path"
 	"srpd/initiator/internal/queue"
+	"srpd/internal/backoff"
 )
 
-const (
-	// maxDoublings bounds the timeout of a flush or a reset that keeps timing out.
-	maxDoublings = 4
-	// rewriteAfter is how long an answered flush waits for a slow command. Its writes are then sent again, behind that.
-	rewriteAfter = 2 * time.Second
-)
+// rewriteAfter is how long an answered flush waits for a slow command. Its writes are then sent again, behind that.
+const rewriteAfter = 2 * time.Second
+
+// timeouts are those of a flush or a reset that keeps timing out.
+func timeouts(first time.Duration) backoff.Schedule {
+	return backoff.Schedule{First: first, Limit: 16 * first}
+}
 
 type flushState uint8
 
@@ -179,11 +181,12 @@ func (s *Store) flushTooSlow(now time.Duration) bool {
 	if f.awaitedSince == 0 && (f.urgent || s.q.Admitting() > 0 || s.Committing() || writeStuck) {
 		f.awaitedSince = now
 	}
-	doublings := maxDoublings
+	schedule := timeouts(s.g.Policy.CommandTimeout)
+	timeout := schedule.Limit
 	if f.urgent {
-		doublings = min(f.timeouts, maxDoublings)
+		timeout = schedule.After(f.timeouts + 1)
 	}
-	return f.awaitedSince != 0 && now-f.awaitedSince >= s.g.Policy.CommandTimeout<<doublings
+	return f.awaitedSince != 0 && now-f.awaitedSince >= timeout
 }
 
 // writesAwaitFlush reports whether the cache holds some that this host still has to see stored.
@@ -212,7 +215,7 @@ func (s *Store) endFlush() {
 	f := &s.flush
 	switch p, tag := f.command.Path, f.command.Tag(); {
 	case f.state != flushAnswered:
-	case s.kept.suspect || p.Group() != s.g || !s.Linked(p) || p.ModeInDoubt() || p.Voided(tag):
+	case s.kept.suspect || p.Group() != s.g || !s.Linked(p) || p.ModeStale() || p.Voided(tag):
 		s.voidFlush()
 	case p.Channel().AnsweredBetween(p.Unit, s.oldestCovered(), f.behind):
 		// The log goes first: a replay after a kill must not land on a write that has been answered.

@@ -33,7 +33,7 @@ func (f *Fencer) RestoreCacheSetting() {
 	}
 	p := f.g.Pick((*path.Path).Usable)
 	switch {
-	case p == nil || p.ModeInDoubt():
+	case p == nil || p.ModeStale():
 		return
 	case !p.Info().Mode.WriteCache:
 		*k = cacheSetting{}

@@ -242,7 +242,7 @@ func (p *Path) Judge() {
 		if !p.announced {
 			p.Logf(env.Info, "LUN %v is up", p.LUN)
 		}
-		p.notReady, p.modeInDoubt, p.announced, g.served = 0, false, true, true
+		p.notReady, p.modeStale, p.announced, g.served = 0, false, true, true
 		p.SetState(Up, "")
 		g.owner.Inspected(p)
 		g.Refresh()

@@ -47,8 +47,8 @@ type Path struct {
 	group  *Group
 	state  State
 	reason string
-	// modeInDoubt says that the LUN has been reset or changed since it last described its cache.
-	modeInDoubt bool
+	// modeStale says that the LUN has been reset or changed since it last described its cache.
+	modeStale bool
 	// announced says that the log knows that it is up.
 	announced bool
 	polling   bool // A question for unit attentions is under way.
@@ -97,8 +97,8 @@ func (p *Path) State() State { return p.state }
 // Reason says why the path is not up.
 func (p *Path) Reason() string { return p.reason }
 
-// ModeInDoubt reports whether the LUN has been reset or changed since it last described its cache.
-func (p *Path) ModeInDoubt() bool { return p.modeInDoubt }
+// ModeStale reports whether the LUN has been reset or changed since it last described its cache.
+func (p *Path) ModeStale() bool { return p.modeStale }
 
 // UpBefore reports whether the path was already up when a tag was sent.
 func (p *Path) UpBefore(tag descriptors.Tag) bool { return tag > p.upAt }
@@ -203,7 +203,7 @@ func (p *Path) SetState(state State, reason string) {
 	switch state {
 	case Checking, Resting:
 	case Up:
-		p.modeInDoubt, p.upAt = false, p.env.LastTag
+		p.modeStale, p.upAt = false, p.env.LastTag
 	case NotReady, Refused, Missing, Unconfirmed:
 		if p.group != nil || state == Refused || state == Unconfirmed {
 			p.Logf(env.Warn, "LUN %v is %s: %s", p.LUN, state, reason)

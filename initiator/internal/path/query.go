@@ -78,9 +78,9 @@ func (p *Path) HandleSense(sense scsi.Sense) {
 	case sense.Code == scsi.LUNsChanged:
 		p.table.lunsChanged(p)
 	case sense.Code.ASC() == 0x28 || sense.Reset():
-		p.modeInDoubt = true
+		p.modeStale = true
 	case sense.Code.ASC() == 0x2a && p.group != nil: // ALUA states and sizes change on all paths at once.
-		p.modeInDoubt = true
+		p.modeStale = true
 		p.group.InspectAll(p)
 	}
 }

@@ -49,9 +49,9 @@ func (t *Table) Paths() []*Path { return t.paths }
 // Len counts them.
 func (t *Table) Len() int { return len(t.paths) }
 
-// Survey implements session.LUNs.
-func (t *Table) Survey() session.Survey {
-	return session.Survey{LUNs: len(t.paths), Vendor: t.latest.Inquiry.Vendor, Caching: t.caching}
+// Inventory implements session.LUNs.
+func (t *Table) Inventory() session.Inventory {
+	return session.Inventory{LUNs: len(t.paths), Vendor: t.latest.Inquiry.Vendor, Caching: t.caching}
 }
 
 // Lookup returns nil if there is no path to the LUN.

@@ -57,16 +57,16 @@ type Command struct {
 	// InOrder keeps a flush on the channel of the LUN's other commands.
 	InOrder bool
 
-	task    channel.Task
-	q       *Queue
-	owner   Owner
-	request *Request // For the commands that the queue itself holds.
-	buf     buffers.Buffer
-	done    int64
-	round   int64
-	doubted int64 // Bytes of that round which have been read, and do not count yet.
-	form    form
-	retries *retries // Nil until something goes wrong.
+	task       channel.Task
+	q          *Queue
+	owner      Owner
+	request    *Request // For the commands that the queue itself holds.
+	buf        buffers.Buffer
+	done       int64
+	round      int64
+	unverified int64 // Bytes of that round which have been read, and do not count yet.
+	form       form
+	retries    *retries // Nil until something goes wrong.
 }
 
 // NewCommand makes one that its owner sends. It has the buffer until Release.

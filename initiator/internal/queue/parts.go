@@ -19,7 +19,7 @@ func (parts) Moved(c *Command, bytes int64) {
 		c.requeue()
 		return
 	case c.mayBeDummy():
-		c.doubted = bytes
+		c.unverified = bytes
 		c.requeue()
 		return
 	}

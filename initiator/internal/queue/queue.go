@@ -68,7 +68,7 @@ type Queue struct {
 
 	admission     admission
 	reads, writes deque.Deque[*Command]
-	retries       deque.Deque[*Command] // Those that some path has failed, or whose answer is in doubt.
+	retries       deque.Deque[*Command] // Those that some path has failed, or whose data is not yet verified.
 	// writing holds the commands in flight that change the medium, with all their rounds to come.
 	writing    []extent
 	writesSent uint64
@@ -131,7 +131,7 @@ func (q *Queue) WaitingSince(before time.Duration) (write, other bool) {
 
 func (q *Queue) of(c *Command) *deque.Deque[*Command] {
 	switch {
-	case c.Cached.Alone, c.Failing(), c.doubted > 0:
+	case c.Cached.Alone, c.Failing(), c.unverified > 0:
 		return &q.retries
 	case c.Op == env.Read:
 		return &q.reads
@@ -222,8 +222,8 @@ func (q *Queue) sendFirst(queue *deque.Deque[*Command]) (sent bool) {
 
 // trySend reports whether c has been sent, or has ended.
 func (q *Queue) trySend(c *Command) bool {
-	if c.doubted > 0 {
-		return c.resolveDoubt()
+	if c.unverified > 0 {
+		return c.verifyRead()
 	}
 	if c.OutOfPaths() {
 		return true

@@ -16,8 +16,8 @@ const (
 	manySessions = 64
 )
 
-// A Survey is what a session's LUNs have shown, as far as that decides its channels.
-type Survey struct {
+// An Inventory is what a session's LUNs have shown, as far as that decides its channels.
+type Inventory struct {
 	LUNs int
 	// Vendor is that of the LUN which was inspected last.
 	Vendor string
@@ -27,7 +27,7 @@ type Survey struct {
 
 // channelsFor says how many a session should have. Only Linux's target gets several: it needs them most, SCST
 // binds a reservation to one channel, and illumos allows no second.
-func channelsFor(t *Target, s Survey, sessions int) (w channel.Width) {
+func channelsFor(t *Target, s Inventory, sessions int) (w channel.Width) {
 	// QueueSize is a limit for each channel, and was set with one in mind.
 	if s.Vendor != "LIO-ORG" || t.Channels == 0 && (t.QueueSize > 0 || sessions >= manySessions) {
 		return channel.Width{Data: 1}
@@ -45,7 +45,7 @@ func (s *Session) widen() {
 	if !s.Up() || !s.luns.Scanned() {
 		return
 	}
-	if want, tried := channelsFor(&s.login.target, s.luns.Survey(), len(s.set.all)), s.ch.Tried(); want.Data > tried.Data || want.Flush > tried.Flush {
+	if want, tried := channelsFor(&s.login.target, s.luns.Inventory(), len(s.set.all)), s.ch.Tried(); want.Data > tried.Data || want.Flush > tried.Flush {
 		s.ch.Widen(want, s.dialRequest(patientLogin, func(transport.Endpoint) bool { return true }))
 	}
 }

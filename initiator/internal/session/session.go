@@ -60,7 +60,7 @@ type LUNs interface {
 	ProbeLUN() descriptors.LUN
 
 	Len() int
-	Survey() Survey
+	Inventory() Inventory
 	// Scanned says that every LUN on this connection has been examined, and Starting that one may be ready soon.
 	Scanned() bool
 	Starting() bool

@@ -36,7 +36,7 @@ type device struct {
 	done   chan struct{}
 	health atomic.Pointer[export.Health] // Nil while nothing is wrong.
 
-	link link // Owned by supervise, until done is closed.
+	kernel served // Owned by supervise, until done is closed.
 
 	// Owned by the loop.
 	queue   *ublk.Queue // Nil once the kernel's device has gone, and its last request has ended.
@@ -60,7 +60,7 @@ func (d *device) open(info initiator.Info, r export.Request) (o blockdev.Opened,
 		}
 		return d.openQueue(device)
 	}
-	var l link
+	var l served
 	if o.Fresh {
 		l, err = d.driver.create(info, serve)
 	} else {
@@ -74,7 +74,7 @@ func (d *device) open(info initiator.Info, r export.Request) (o blockdev.Opened,
 			return o, errors.Join(err, d.driver.delete(l.Info))
 		}
 	}
-	d.link = l
+	d.kernel = l
 	d.driver.noteServed(l.Info)
 	return o, nil
 }
@@ -145,14 +145,14 @@ func (d *device) repair() (settled bool) {
 		if err = d.replace(info); err != nil {
 			now = export.Health{Warning: "the device was deleted, and cannot be made again: " + err.Error(), Unserved: true}
 		}
-	case info.SizeBytes <= d.link.sizeBytes:
-	case !d.link.CanGrow():
+	case info.SizeBytes <= d.kernel.sizeBytes:
+	case !d.kernel.CanGrow():
 		now.Warning = fmt.Sprintf("the LUN has grown to %d bytes, but this kernel cannot resize a ublk device; %s", info.SizeBytes, d.GrowthAdvice())
 	default:
-		if err = withControl(func(c *ublk.Control) error { return c.Resize(d.link.Index, info.SizeBytes) }); err != nil {
+		if err = withControl(func(c *ublk.Control) error { return c.Resize(d.kernel.Index, info.SizeBytes) }); err != nil {
 			now.Warning = "cannot resize the device: " + err.Error()
 		} else {
-			d.link.sizeBytes = info.SizeBytes
+			d.kernel.sizeBytes = info.SizeBytes
 		}
 	}
 	if now.Warning == "" {
@@ -164,7 +164,7 @@ func (d *device) repair() (settled bool) {
 }
 
 func (d *device) replace(info initiator.Info) error {
-	d.driver.noteGone(d.link.Info)
+	d.driver.noteGone(d.kernel.Info)
 	opened, err := d.open(info, export.Request{})
 	if err == nil {
 		d.Replace(opened.Device, "the device was deleted behind srpd's back")
@@ -193,7 +193,7 @@ func (d *device) Remove() error {
 			d.queue.Fail()
 		}
 	})
-	return d.driver.delete(d.link.Info)
+	return d.driver.delete(d.kernel.Info)
 }
 
 func (d *device) Drain(ctx context.Context) {

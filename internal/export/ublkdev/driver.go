@@ -127,8 +127,8 @@ func (dr *Driver) Attach(disk *engine.Disk, r export.Request) (export.Export, er
 	return d, nil
 }
 
-// A link is a kernel device that is being served.
-type link struct {
+// A served is a kernel device with its server.
+type served struct {
 	ublk.Info
 	sizeBytes int64
 }
@@ -163,7 +163,7 @@ func deleteUnstarted(c *ublk.Control, device ublk.Info) error {
 }
 
 // create makes a device, and has open serve it.
-func (dr *Driver) create(info initiator.Info, open openQueue) (l link, err error) {
+func (dr *Driver) create(info initiator.Info, open openQueue) (l served, err error) {
 	added, err := dr.add(info)
 	if err != nil {
 		return l, err
@@ -215,7 +215,7 @@ func scanOf(device ublk.Info) blockdev.Scan {
 	return blockdev.ScanNever
 }
 
-func (dr *Driver) takeOver(index ublk.Index, info initiator.Info, open openQueue) (l link, err error) {
+func (dr *Driver) takeOver(index ublk.Index, info initiator.Info, open openQueue) (l served, err error) {
 	for deadline := time.Now().Add(releaseTimeout); ; time.Sleep(releaseGap) {
 		err = dr.controls.with(func(c *ublk.Control) error { return l.recover(c, index, info, open) })
 		if !ublk.IsHeld(err) {
@@ -227,7 +227,7 @@ func (dr *Driver) takeOver(index ublk.Index, info initiator.Info, open openQueue
 	}
 }
 
-func (l *link) recover(c *ublk.Control, index ublk.Index, info initiator.Info, open openQueue) (err error) {
+func (l *served) recover(c *ublk.Control, index ublk.Index, info initiator.Info, open openQueue) (err error) {
 	if l.Info, err = c.Info(index); err != nil {
 		return err
 	}

@@ -3,6 +3,7 @@ package main
 // The comparison on one target: in the lab, or on real hardware.
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -97,11 +98,13 @@ func runTarget(o options) error {
 	return errors.Join(err, report("One target", o, races))
 }
 
+// kernelLogin gives ib_srp its best settings, unless the target's string has others.
 func kernelLogin(t initiator.Target, port string, lun initiator.LUN) (disk string, logout func(), err error) {
 	if _, err := output("modprobe", "-a", "ib_srp", "sd_mod"); err != nil {
 		return "", nil, err
 	}
 	before, _ := filepath.Glob("/sys/class/srp_remote_ports/*")
+	t.QueueSize, t.MaxTransferBytes = cmp.Or(t.QueueSize, 127), cmp.Or(t.MaxTransferBytes, 1<<20)
 	t.Address.Port, t.Address.PortGUID = transport.PortName{}, 0 // The kernel takes the port from the file's name.
 	if err := os.WriteFile("/sys/class/infiniband_srp/srp-"+strings.Replace(port, ":", "-", 1)+"/add_target", []byte(config.FormatTarget(t)), 0); err != nil {
 		return "", nil, fmt.Errorf("log in with ib_srp: %w", err)
@@ -122,6 +125,10 @@ func kernelLogin(t initiator.Target, port string, lun initiator.LUN) (disk strin
 	}); err != nil {
 		logout()
 		return "", nil, fmt.Errorf("ib_srp found no disk: %w", err)
+	}
+	if err := os.WriteFile("/sys/block/"+filepath.Base(disk)+"/queue/scheduler", []byte("none"), 0); err != nil {
+		logout()
+		return "", nil, err
 	}
 	return disk, logout, nil
 }

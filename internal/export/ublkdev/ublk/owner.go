@@ -2,7 +2,7 @@ package ublk
 
 // The kernel takes a device's commands only from the thread that first asked for its requests. That thread
 // fetches, copies and commits, which is most of a request's cost. If it is a front loop, each step between it
-// and the engine's loop is a letter.
+// and the engine's loop is a message.
 
 import (
 	"srpd/initiator"
@@ -15,18 +15,18 @@ type Owner struct {
 	Front *reactor.Front // Nil if that is the engine's.
 }
 
-// letters are one tag's. Each is sent again only in reply to the other.
-type letters struct {
-	arrival, answer reactor.Letter
+// messages are one tag's. Each is sent again only in reply to the other.
+type messages struct {
+	arrival, answer reactor.Message
 	descriptor      descriptor
 	result          int32
 }
 
-func (q *Queue) bindLetters() {
+func (q *Queue) bindMessages() {
 	k := q.kernel
-	q.letters = new([Depth]letters)
+	q.messages = new([Depth]messages)
 	for t := range tag(Depth) {
-		l := &q.letters[t]
+		l := &q.messages[t]
 		l.arrival.Deliver = func() { q.arrived(t, l.descriptor) }
 		l.answer.Deliver = func() { k.answer(t, l.result) }
 	}
@@ -37,8 +37,8 @@ func (q *Queue) fetched(t tag, d descriptor) {
 	if front := q.owner.Front; front == nil {
 		q.arrived(t, d)
 	} else {
-		q.letters[t].descriptor = d
-		front.Home.Send(&q.letters[t].arrival)
+		q.messages[t].descriptor = d
+		front.Engine.Send(&q.messages[t].arrival)
 	}
 }
 
@@ -46,7 +46,7 @@ func (q *Queue) fetchesEnded() {
 	if front := q.owner.Front; front == nil {
 		q.deviceGone()
 	} else {
-		front.Home.Send(&reactor.Letter{Deliver: q.deviceGone})
+		front.Engine.Send(&reactor.Message{Deliver: q.deviceGone})
 	}
 }
 
@@ -54,8 +54,8 @@ func (q *Queue) answer(t tag, result int32) {
 	if front := q.owner.Front; front == nil {
 		q.kernel.answer(t, result)
 	} else {
-		q.letters[t].result = result
-		front.Inbox.Send(&q.letters[t].answer)
+		q.messages[t].result = result
+		front.Inbox.Send(&q.messages[t].answer)
 	}
 }
 
@@ -74,7 +74,7 @@ func (q *Queue) answerNow() {
 
 // A transfer is the copy of a request's data. The buffers and the tag are the owner's until it has ended.
 type transfer struct {
-	there, back reactor.Letter
+	there, back reactor.Message
 	kernel      kernel
 	buffers     [][]byte
 	ok          bool
@@ -92,7 +92,7 @@ func (s *slot) copy() {
 	if x.there.Deliver == nil {
 		x.there.Deliver = func() {
 			s.makeCopy()
-			front.Home.Send(&x.back)
+			front.Engine.Send(&x.back)
 		}
 		x.back.Deliver = func() {
 			q.copying--
@@ -104,7 +104,7 @@ func (s *slot) copy() {
 	front.Inbox.Send(&x.there)
 }
 
-// makeCopy also answers a read, which so need not wait for two more letters.
+// makeCopy also answers a read, which so need not wait for two more messages.
 func (s *slot) makeCopy() {
 	x, read := &s.transfer, s.op == initiator.OpRead
 	if x.ok = x.kernel.copy(s.tag, x.buffers, read); x.ok && read {

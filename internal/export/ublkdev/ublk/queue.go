@@ -66,9 +66,9 @@ type Queue struct {
 
 	whenIdle, ended func()
 
-	owner   Owner
-	letters *[Depth]letters // Only with a front loop.
-	copying int             // Slots that it has.
+	owner    Owner
+	messages *[Depth]messages // Only with a front loop.
+	copying  int              // Slots that it has.
 }
 
 type stage uint8
@@ -96,7 +96,7 @@ type slot struct {
 func newQueue(k kernel, owner Owner, disk Disk, ended func()) *Queue {
 	q := &Queue{kernel: k, owner: owner, disk: disk, ended: ended}
 	if owner.Front != nil {
-		q.bindLetters()
+		q.bindMessages()
 	}
 	return q
 }

@@ -8,15 +8,15 @@ func (c *Command) mayBeDummy() bool {
 	return c.Op == env.Read && c.Path.DummyAnswers(c.Offset+c.done+c.round)
 }
 
-// resolveDoubt reports whether the command has moved on. It sends the round again if the path has not stayed up.
-func (c *Command) resolveDoubt() bool {
-	p, moved := c.Path, c.doubted
+// verifyRead reports whether the command has moved on. It sends the round again if the path has not stayed up.
+func (c *Command) verifyRead() bool {
+	p, moved := c.Path, c.unverified
 	switch {
 	case p.Group() != c.q.g || !p.Usable() || !p.UpBefore(c.Tag()):
-		c.doubted = 0
+		c.unverified = 0
 		c.Again()
 	case p.PresentAfter(c.Tag()):
-		c.doubted = 0
+		c.unverified = 0
 		c.Advance(moved)
 	default:
 		return false

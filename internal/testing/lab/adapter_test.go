@@ -33,7 +33,7 @@ func TestAdapterResendsBeforeThePathIsGivenUp(t *testing.T) {
 	l := Start(t, Local)
 	l.Target("target lun 0 16M")
 	_, logged := l.startOnAdapterShim()
-	l.Login(Spec)
+	l.Login(Spec + ",ch_count=1")
 	// 268 ms, in the second that a probe is given. Left alone, RoCE takes 17 or more.
 	if got := logged("timeout"); !slices.Equal(got, []string{"timeout 16\n"}) {
 		t.Errorf("the queue pair was given %q", got)
@@ -48,6 +48,7 @@ func TestAdapterThatWillNotLetGo(t *testing.T) {
 	device := l.Login(Spec)[0]
 	load := l.StartLoad(device)
 	for _, call := range []string{"ibv_dereg_mr", "ibv_destroy_qp"} {
+		l.awaitChannels(2)
 		connections := len(logged("timeout"))
 		l.Must(os.WriteFile(filepath.Join(dir, call), nil, 0o644))
 		l.Target("target off; target on")

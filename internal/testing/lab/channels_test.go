@@ -3,27 +3,50 @@
 package lab
 
 import (
+	"fmt"
 	"os"
+	"regexp"
 	"testing"
 	"time"
 )
 
-// Linux's target serves nothing else on a channel while a file LUN flushes.
-func TestSlowFlushStallsNoOtherLUN(t *testing.T) {
+// awaitChannels waits until the daemon has so many connections.
+func (l *Lab) awaitChannels(n int) {
+	l.Helper()
+	ready := regexp.MustCompile("state RTS.*comm srpd")
+	l.Await(fmt.Sprint(n, " channels"), Patience, func() bool { return len(ready.FindAllString(l.Sh("rdma resource show qp"), -1)) == n })
+}
+
+// Linux's target serves nothing else on a channel while a file LUN flushes. There are more LUNs here than channels.
+func TestSlowFlushStallsNoOtherIO(t *testing.T) {
 	l := Start(t, Local)
 	const flush = 6 * time.Second
 	m := l.AddMedium()
-	l.Target("target lun 0 16M; FILE=$1 target lun 1 16M", m.Map("slow", m.SlowFlushes(int(flush.Milliseconds()))))
+	l.Target("FILE=$1 target lun 0 16M; target luns 1 5 4M", m.Map("slow", m.SlowFlushes(int(flush.Milliseconds()))))
 	devices := l.Login(Spec)
-	l.Await("a second channel", Patience, func() bool { return l.Status().Targets[0].Paths[0].Credits > 128 })
-	load, slow := l.StartLoad(devices[0]), l.Open(devices[1], os.O_RDWR)
-	defer slow.Close()
-	began := time.Now()
-	l.write(slow, Buffer(Block), 0)
-	took := time.Since(began)
-	load.AwaitProgress()
-	if stall := load.TakeStall(); took < flush || stall > flush/2 {
-		t.Errorf("a write that took %v stalled the other LUN for %v", took, stall)
+	l.awaitChannels(8)
+	var loads []*Load
+	for _, device := range devices[1:] {
+		loads = append(loads, l.StartLoad(device))
 	}
-	load.Finish()
+	slow := l.Open(devices[0], os.O_RDWR)
+	defer slow.Close()
+	began, written := time.Now(), make(chan error, 1)
+	go func() { _, err := slow.WriteAt(Buffer(Block), 0); written <- err }()
+	var stall time.Duration
+	for ; len(written) == 0; time.Sleep(100 * time.Millisecond) {
+		asked := time.Now()
+		l.expect(slow, Buffer(Block), 1<<20)
+		stall = max(stall, time.Since(asked))
+	}
+	l.Must(<-written)
+	took := time.Since(began)
+	for _, load := range loads {
+		load.AwaitProgress()
+		stall = max(stall, load.TakeStall())
+		load.Finish()
+	}
+	if took < flush || stall > flush/2 {
+		t.Errorf("a write that took %v stalled another request for %v", took, stall)
+	}
 }

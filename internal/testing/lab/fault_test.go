@@ -39,6 +39,7 @@ func TestTargetRestarts(t *testing.T) {
 	l := Start(t, Local)
 	l.Target("target lun 0 16M")
 	device := l.Login(Spec)[0]
+	l.awaitChannels(2)
 	time.Sleep(time.Second) // The control connection closes.
 	before := l.resources()
 	load := l.StartLoad(device)

@@ -183,8 +183,8 @@ func TestSubnetLoginReplacesTheOldSession(t *testing.T) {
 	l.Sh("fabric cable 1 2 up")
 	l.awaitLogins(2, "again", anyPath)
 	held := regexp.MustCompile("softib1.*type RC.*state RTS")
-	l.Await("the target to hold two sessions", Patience, func() bool {
-		return len(held.FindAllString(l.Sh("fabric far rdma resource show qp"), -1)) == 2
+	l.Await("the target to hold two sessions of two channels", Patience, func() bool {
+		return len(held.FindAllString(l.Sh("fabric far rdma resource show qp"), -1)) == 4
 	})
 	if sibling := l.paths()[0]; sibling.Reconnects != 0 {
 		t.Errorf("the other path was evicted: %s", sibling.LastError)

@@ -58,22 +58,26 @@ func TestNumberOfChannels(t *testing.T) {
 // Linux's target runs nothing else of a channel while it flushes a file.
 func TestNothingQueuesBehindASlowFlush(t *testing.T) {
 	b := withLUNs(t, 9, setup{lun: cached})
-	b.seen = nil
-	b.failNext(1, is(sim.OpSyncCache), sim.Fault{Backend: 5 * time.Second})
-	slow := b.write(0, 4*kib, 1)
-	b.Run(10 * ms)
-	blocked := b.sent(is(sim.OpSyncCache))[0].Channel
-	b.seen = nil
-	all := []*io{b.read(mib, 4*kib)}
-	for _, d := range b.in.Disks()[1:] {
-		all = append(all, start(d, initiator.OpWrite, 0, 4*kib, 1, false), start(d, initiator.OpRead, mib, 4*kib, 0, false))
-	}
-	b.ok(all...)
-	equal(t, "other flushes", b.count(sim.OpSyncCache), 8)
-	b.succeed(6*time.Second, slow)
-	for _, c := range b.seen {
-		if c.Channel == blocked {
-			t.Errorf("%v of LUN %v was sent behind the flush", c.Op, c.LUN)
+	// The first is known to be slow only once it has taken long, and the second at once.
+	for _, headStart := range []time.Duration{10 * ms, 0} {
+		b.seen = nil
+		b.failNext(1, is(sim.OpSyncCache), sim.Fault{Backend: 5 * time.Second})
+		slow := b.write(0, 4*kib, 1)
+		b.within(time.Second, "the flush is sent", func() bool { return b.count(sim.OpSyncCache) > 0 })
+		b.Run(headStart)
+		blocked := b.sent(is(sim.OpSyncCache))[0].Channel
+		b.seen = nil
+		all := []*io{b.read(mib, 4*kib)}
+		for _, d := range b.in.Disks()[1:] {
+			all = append(all, start(d, initiator.OpWrite, 0, 4*kib, 1, false), start(d, initiator.OpRead, mib, 4*kib, 0, false))
+		}
+		b.ok(all...)
+		equal(t, "other flushes", b.count(sim.OpSyncCache), 8)
+		b.succeed(6*time.Second, slow)
+		for _, c := range b.seen {
+			if c.Channel == blocked {
+				t.Errorf("%v of LUN %v was sent behind the flush", c.Op, c.LUN)
+			}
 		}
 	}
 }

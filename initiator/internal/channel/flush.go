@@ -8,10 +8,14 @@ import "time"
 // ForFlush gives the channel and the unit for a LUN's next flush. They are the LUN's own if no other is free.
 func (g *Group) ForFlush(u *Unit) (*Channel, *Unit) {
 	var best *Channel
+	var least time.Duration
 	for _, ch := range g.channels {
 		// A channel knows nothing of unit attentions from before its login.
-		if ch.forFlushes && ch.upAfter < u.cleanAt && ch.room(ordinary) > 0 && (best == nil || ch.busyFor() < best.busyFor()) {
-			best = ch
+		if !ch.forFlushes || ch.upAfter >= u.cleanAt || ch.room(ordinary) == 0 {
+			continue
+		}
+		if wait := ch.likelyWait(); best == nil || wait < least {
+			best, least = ch, wait
 		}
 	}
 	if best == nil || u.flush.inFlight > 0 || u.flush.stage != idle {
@@ -21,10 +25,12 @@ func (g *Group) ForFlush(u *Unit) (*Channel, *Unit) {
 	return best, u.flush
 }
 
-// busyFor is how long the oldest task has been in flight. A slow flush holds up all behind it, however few.
-func (ch *Channel) busyFor() time.Duration {
-	if s := ch.sent.First(func(*Task) bool { return true }); s != nil {
-		return ch.now() - s.Request.sentAt + 1
+// likelyWait is how long a new flush would wait for those before it. Each is expected to take as long as its LUN's
+// last, or as it has taken so far.
+func (ch *Channel) likelyWait() (wait time.Duration) {
+	ch.scratch = append(ch.sent.AppendTo(ch.scratch[:0]), ch.batch...)
+	for _, s := range ch.scratch {
+		wait += max(s.Request.unit.took, ch.now()-s.Request.sentAt, 1)
 	}
-	return 0
+	return wait
 }

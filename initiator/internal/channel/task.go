@@ -139,6 +139,7 @@ func (ch *Channel) retire(s *send) *Task {
 	ch.inFlight--
 	if u := t.unit; u != nil {
 		u.inFlight--
+		u.took = ch.now() - t.sentAt
 		ch.exposedBytes -= t.exposed.Len()
 		u.exposedBytes -= t.exposed.Len()
 		u.owner.Wake()

@@ -1,6 +1,8 @@
 package channel
 
 import (
+	"time"
+
 	"srpd/descriptors"
 	"srpd/initiator/internal/scsi"
 )
@@ -43,6 +45,7 @@ type Unit struct {
 	exposedBytes int64
 	starved      bool
 	paused       bool
+	took         time.Duration // Its latest task.
 	// cleanAt is the latest command whose answer showed that there was no unit attention.
 	cleanAt descriptors.Tag
 	// flush is the LUN on a channel for flushes. That unit has none itself.

@@ -17,7 +17,7 @@ func (l *Lab) awaitChannels(n int) {
 	l.Await(fmt.Sprint(n, " channels"), Patience, func() bool { return len(ready.FindAllString(l.Sh("rdma resource show qp"), -1)) == n })
 }
 
-// Linux's target serves nothing else on a channel while a file LUN flushes. There are more LUNs here than channels.
+// Linux's target serves nothing else on a channel while a file LUN flushes. There are more LUNs here than channels for data.
 func TestSlowFlushStallsNoOtherIO(t *testing.T) {
 	l := Start(t, Local)
 	const flush = 6 * time.Second
@@ -26,7 +26,7 @@ func TestSlowFlushStallsNoOtherIO(t *testing.T) {
 	devices := l.Login(Spec)
 	l.awaitChannels(8)
 	var loads []*Load
-	for _, device := range devices[1:] {
+	for _, device := range devices[2:] {
 		loads = append(loads, l.StartLoad(device))
 	}
 	slow := l.Open(devices[0], os.O_RDWR)

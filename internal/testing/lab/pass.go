@@ -36,12 +36,12 @@ func passesOf(kernels, exports []string) (all []pass) {
 
 // unfit matches the tests that are about the other kind of device or about none, and those that the kernel cannot run.
 func (p pass) unfit() (pattern string) {
-	if p.kernel != "6.12" { // The subnet's module is built for no other.
-		pattern = "^TestSubnet|"
+	if p.kernel != "6.12" { // The subnet's module is built for no other, and a diskless node boots no other.
+		pattern = "^Test(Subnet|Root|SoakRoot)|"
 	}
 	if p.export == config.ExportUblk {
 		return pattern + "^Test(NBD|Socket|DaemonRestartsUnderQemu|FirstLoginPage|KernelSession|WatchingEthernet|" +
-			"SoakPacemaker|RefusedLogins|HostNotReady|DownPaths|ReloadMoves|Subnet(List|Partition|Adapter|Login|Failed|Manager|Port|Lost))"
+			"(Soak|Subnet)?Root|SoakPacemaker|RefusedLogins|HostNotReady|DownPaths|ReloadMoves|Subnet(List|Partition|Adapter|Login|Failed|Manager|Port|Lost))"
 	}
 	return pattern + "^TestUblk"
 }

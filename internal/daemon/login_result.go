@@ -18,6 +18,10 @@ func (l *login) result() (r control.LoginResult) {
 		r.Target = v.describeTarget(l.paths[0].target)
 		for _, id := range v.disksOf(l.paths) {
 			st := v.snapshot.Disk(id)
+			if reason := v.withheld(st.Info); reason != "" {
+				l.notes = append(l.notes, fmt.Sprintf("%s %s gets no device: %s", st.Vendor, st.Model, reason))
+				continue
+			}
 			if v.isDetached(st.Info) {
 				l.notes = append(l.notes, fmt.Sprintf("%s %s is detached; 'srpd attach %s' gives it a device", st.Vendor, st.Model, id))
 				continue

@@ -17,7 +17,9 @@ func TestWithheldDiskGetsNoDevice(t *testing.T) {
 		return ""
 	}
 	s.start()
-	s.login(s.specs[0])
+	if r := s.login(s.specs[0]); !mentions(r.Notes, "gets no device: it is the root") || mentions(r.Notes, "srpd attach") {
+		t.Errorf("the login says %q", r.Notes)
+	}
 	s.awaitLUNs("detached up")
 	status := s.status()
 	if reason := status.Targets[0].Paths[0].LUNs[0].Reason; len(status.Devices) != 1 || reason != "it is the root" {

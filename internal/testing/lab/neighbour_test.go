@@ -125,7 +125,7 @@ func TestTakeoverWithTooFewFiles(t *testing.T) {
 	l := Start(t, Local)
 	const luns = 12
 	l.Target("target luns 0 $1 4M", luns)
-	devices := l.Login(Spec)
+	devices := l.Login(Spec + ",ch_count=1") // It would do without the others.
 	var fronts []*os.File
 	for _, device := range devices {
 		fronts = append(fronts, l.Open(device, os.O_RDONLY))

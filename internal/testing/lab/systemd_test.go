@@ -184,6 +184,10 @@ func TestSystemd(t *testing.T) {
 	step("started a service after its device", "timeout 60 sh -c 'until systemctl -q is-active reader; do sleep 0.5; done'")
 	step("removed", "umount /srv/a /srv/b; udevadm settle\n"+goBack+`udevadm settle
 		if systemctl is-active srpd || ls /sys/block/nbd*/backend || ls /sys/class/ublk-char/* || ls /dev/disk/by-id/srpd1-*; then exit 1; fi`)
+	if !*soak {
+		l.KillPeer()
+		return
+	}
 	l.Target("target unlun 2 3 4")
 	step("back under multipathd", `modprobe -a dm_multipath dm_service_time sd_mod; systemctl start multipathd
 		`+kernelLogin+`

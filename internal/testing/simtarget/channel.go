@@ -180,7 +180,7 @@ func (ch *channel) find(tag uint64) *task {
 
 func (ch *channel) accept(iu []byte) {
 	k := ch.newTask()
-	k.Channel, k.Tag, k.LUN = int(ch.conn.id), be.Uint64(iu[8:]), getLUN(iu[20:])
+	k.Channel, k.Tag, k.LUN = ch.conn.id, be.Uint64(iu[8:]), getLUN(iu[20:])
 	k.lun = ch.port.target.lookup(k.LUN)
 	if iu[0] == iuTaskManagement {
 		k.Op = opManagement | Op(iu[30])

@@ -114,7 +114,7 @@ func (s *Store) hasBacklog() bool {
 
 // backlogDue reports whether a flush is needed for more than the writes that wait.
 func (s *Store) backlogDue() bool {
-	return s.flush.waiting.Len() > 0 && s.hasBacklog() || s.flush.wanted || s.record.Log.HalfFull()
+	return s.flush.waiting.Len() > 0 && s.hasBacklog() || s.flush.wanted || s.record.Log.FlushDue()
 }
 
 func (s *Store) flushDue() bool {

@@ -141,9 +141,10 @@ func (l *Log) Bytes() int64 { return l.bytes }
 // MemoryBytes is the room that the log has taken.
 func (l *Log) MemoryBytes() int64 { return int64(len(l.used)+len(l.free)) * segmentBytes }
 
-// HalfFull reports whether a flush should begin, so that it ends before the log is full.
-func (l *Log) HalfFull() bool {
-	return len(l.writes) >= maxEntries/2 || len(l.used) > 1 && int64(len(l.used))*segmentBytes > l.limit/2
+// FlushDue reports whether one should begin, so that it ends before the log is full. Beginning early keeps the
+// log of a quick disk small, and new memory costs more than the copy into it.
+func (l *Log) FlushDue() bool {
+	return len(l.writes) >= maxEntries/2 || len(l.used) > 1 && int64(len(l.used))*segmentBytes > l.limit/8
 }
 
 // Oldest is the time of the first entry, which must exist.

@@ -49,7 +49,7 @@ func TestTheNextProcessReplaysEachBlocksNewestBytes(t *testing.T) {
 				t.Fatalf("seed %d: no room with %d bytes kept", seed, record.Log.Bytes())
 			}
 			kept = append(kept, w)
-			if record.Log.HalfFull() || random.IntN(20) == 0 {
+			if record.Log.FlushDue() || random.IntN(20) == 0 {
 				record.Log.Forget(record.Log.Len())
 				kept = nil
 			}

@@ -80,7 +80,7 @@ func TestLongOutage(t *testing.T) {
 		return strings.Count(Grep(KernelLog(), "nbd", "ublk"), "\n"), bytes.Count(log, []byte("\n"))
 	}
 
-	outage := Pick(8*time.Second, 5*time.Minute)
+	outage := Pick(12*time.Second, 5*time.Minute)
 	l.HoldsLong = outage > 2*time.Minute
 	l.Target("target off")
 	time.Sleep(outage / 2)

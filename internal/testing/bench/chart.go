@@ -1,44 +1,64 @@
 package main
 
 import (
+	"bufio"
+	"cmp"
+	"errors"
 	"fmt"
 	"html"
+	"os"
 	"slices"
 )
 
-// chart draws each contender's IOPS as a multiple of the kernel initiator's, with the quartiles.
-func chart(title string, races []race) []byte {
-	const width, left, top, bar, gap = 760, 170, 70, 14, 16
-	colours := []string{"#1f6feb", "#2da44e", "#57606a", "#d4a72c", "#9ecbff"}
-	races = slices.DeleteFunc(slices.Clone(races), func(r race) bool { return !slices.Contains(r.names, kernelName) })
-	ratio := func(r race, i int) spread { return r.ratio(i, r.base()) }
-	most := 1.0
-	for _, r := range races {
-		for i := range r.names {
-			most = max(most, ratio(r, i).high)
-		}
-	}
-	x := func(v float64) float64 { return left + v/most*(width-left-50) }
+// A chartRow is one kind of work under the default settings, as multiples of ib_srp's rate.
+type chartRow struct {
+	name      string
+	nbd, ublk float64
+}
 
-	var body []byte
-	put := func(format string, args ...any) { body = fmt.Appendf(body, format+"\n", args...) }
-	put(`<text x="10" y="22" font-size="15">%s</text>`, html.EscapeString(title))
-	y := top
-	for n, r := range races {
-		put(`<text x="10" y="%d">%s</text>`, y+len(r.names)*bar/2+4, html.EscapeString(r.name))
-		for i, name := range r.names {
-			if n == 0 {
-				put(`<rect x="%d" y="38" width="12" height="12" fill="%s"/><text x="%d" y="49">%s</text>`, 10+i*150, colours[i], 28+i*150, html.EscapeString(name))
-			}
-			s := ratio(r, i)
-			put(`<rect x="%d" y="%d" width="%.1f" height="%d" fill="%s"/>`, left, y, x(s.median)-left, bar-2, colours[i])
-			put(`<path d="M%.1f %dH%.1f" stroke="black"/><text x="%.1f" y="%d">%.2f</text>`, x(s.low), y+bar/2-1, x(s.high), x(s.high)+5, y+bar-3, s.median)
-			y += bar
+// runChart draws the table that "scripts/bench rows" prints, from its best row to its worst.
+func runChart(options) error {
+	var rows []chartRow
+	lines := bufio.NewScanner(os.Stdin)
+	for lines.Scan() {
+		var r chartRow
+		var exclusive float64
+		if _, err := fmt.Sscan(lines.Text(), &r.name, &r.nbd, &exclusive, &r.ublk); err == nil {
+			rows = append(rows, r)
 		}
-		y += gap
 	}
-	return fmt.Appendf(nil, `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 %d %d" width="%[1]d" font-family="sans-serif" font-size="12">
-<rect width="100%%" height="100%%" fill="white"/>
-%[3]s</svg>
-`, width, y, body)
+	if len(rows) == 0 {
+		return errors.Join(errors.New("the input has no row of scripts/bench rows"), lines.Err())
+	}
+	slices.SortStableFunc(rows, func(a, b chartRow) int { return cmp.Compare(b.nbd+b.ublk, a.nbd+a.ublk) })
+	_, err := os.Stdout.Write(chart(rows))
+	return err
+}
+
+func chart(rows []chartRow) (svg []byte) {
+	const width, left, top, bar, gap = 700, 150, 56, 8, 4
+	const nbdColour, ublkColour = "#1f6feb", "#2da44e"
+	height, most := top+len(rows)*(2*bar+gap), 1.0
+	for _, r := range rows {
+		most = max(most, r.nbd, r.ublk)
+	}
+	length := func(ratio float64) float64 { return ratio / most * (width - left - 10) }
+	put := func(format string, args ...any) { svg = fmt.Appendf(svg, format+"\n", args...) }
+
+	put(`<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 %d %d" width="%[1]d" font-family="sans-serif" font-size="12">`, width, height)
+	put(`<rect width="100%%" height="100%%" fill="white"/>`)
+	put(`<text x="10" y="20" font-size="14">Rate with default settings, by instructions in emulation: <tspan fill="%s">NBD</tspan> and <tspan fill="%s">ublk</tspan></text>`,
+		nbdColour, ublkColour)
+	for i, r := range rows {
+		y := top + i*(2*bar+gap)
+		put(`<text x="10" y="%d">%s</text>`, y+bar+4, html.EscapeString(r.name))
+		put(`<rect x="%d" y="%d" width="%.0f" height="%d" fill="%s"/>`, left, y, length(r.nbd), bar, nbdColour)
+		put(`<rect x="%d" y="%d" width="%.0f" height="%d" fill="%s"/>`, left, y+bar, length(r.ublk), bar, ublkColour)
+	}
+	for ratio, label := range []string{"0", "half", kernelName} {
+		put(`<path d="M%.0f %dV%d" stroke="black"/><text x="%.0[1]f" y="%[4]d" text-anchor="middle">%s</text>`,
+			left+length(float64(ratio)/2), top-4, height, top-8, label)
+	}
+	put(`</svg>`)
+	return svg
 }

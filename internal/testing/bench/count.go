@@ -20,8 +20,6 @@ import (
 // instructionsPerSecond is what LAB_ACCEL=icount sets.
 const instructionsPerSecond = 500e6
 
-const countTitle = "Requests for each guest instruction, as a multiple of ib_srp's, in software emulation"
-
 func runCount(o options) error {
 	o, err := inTheLab(o)
 	if err != nil {
@@ -44,9 +42,6 @@ func runCount(o options) error {
 	logout = sync.OnceFunc(logout)
 	defer logout()
 	races, err := runRounds(o, workloads, append(ours, throughFio(kernelName, disk, nil)))
-	if err == nil && o.chart != "" {
-		err = os.WriteFile(o.chart, chart(countTitle, races), 0o644)
-	}
 	if err = errors.Join(err, reportCounts(o, races)); err != nil || !o.work.MatchString("idle") {
 		return err
 	}

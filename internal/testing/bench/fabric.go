@@ -92,9 +92,6 @@ func runTarget(o options) error {
 		throughFio("ib_srp behind qemu-nbd", behind, &qemu),
 		contender{"srpd's initiator alone", direct.measure},
 	))
-	if err == nil && o.chart != "" {
-		err = os.WriteFile(o.chart, chart("IOPS as a multiple of ib_srp's, by the clock (median and quartiles)", races), 0o644)
-	}
 	return errors.Join(err, report("One target", o, races))
 }
 

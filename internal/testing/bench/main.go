@@ -15,7 +15,6 @@ type options struct {
 	rounds    int
 	time      time.Duration
 	work, who *regexp.Regexp
-	chart     string
 	plugin    string
 	spec      string
 	export    string
@@ -30,7 +29,7 @@ type options struct {
 
 var parts = map[string]func(options) error{
 	"lab": runLab, "icount": runCount, "target": runTarget, "scale": runScale, "native": runNative,
-	"threads": runThreads, "engine": runEngine, "serve": serveSimulator,
+	"threads": runThreads, "engine": runEngine, "chart": runChart, "serve": serveSimulator,
 }
 
 func main() {
@@ -50,7 +49,6 @@ func run(args []string) (err error) {
 	flags.DurationVar(&o.time, "time", 1500*time.Millisecond, "length of each")
 	flags.Func("work", "only the workloads that match", func(s string) (err error) { o.work, err = regexp.Compile(s); return })
 	flags.Func("who", "only the contenders that match", func(s string) (err error) { o.who, err = regexp.Compile(s); return })
-	flags.StringVar(&o.chart, "chart", "", "draw the chart into this file")
 	flags.StringVar(&o.plugin, "plugin", "memory", "nbdkit's memory plugin")
 	flags.StringVar(&o.spec, "spec", "", "the target, as an add_target string")
 	flags.StringVar(&o.export, "export", "device", "the kind of device, for scale and target")

@@ -344,3 +344,16 @@ func TestNamesOfTwoLUNsAreNeverMixed(t *testing.T) {
 	b.held(time.Minute, w)
 	untouched(t, stranger)
 }
+
+func TestAWriteOfUnknownOutcomeIsNotSampledBeforeItIsStored(t *testing.T) {
+	b := loggedIn(t, setup{lun: cached})
+	b.failNext(always, sim.Op.IsWrite, sim.Fault{Drop: true})
+	b.write(0, 4*mib, 1)
+	b.Run(10 * ms)
+	b.fault = nil
+	b.restart(nothing)
+	b.Run(5 * time.Second)
+	b.target.PowerOff()
+	b.target.Start()
+	b.succeed(10*time.Second, b.read(mib, 512))
+}

@@ -265,6 +265,9 @@ func (r *reset) Answered(ch *channel.Channel, m *srp.Message) {
 	ch.AbandonBefore(&r.task)
 	// Its unit attentions can hide one for a lost cache. The inspections clear them.
 	f.store.voidWrites()
+	if f.g.Info.WriteCache {
+		f.store.wantFlush() // What those writes have left in the cache must not be sampled.
+	}
 	for _, o := range f.g.Paths {
 		if o.Live() {
 			o.Revalidate()

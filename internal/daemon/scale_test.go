@@ -16,7 +16,7 @@ func cpuTime() time.Duration {
 	return time.Duration(use.Utime.Nano() + use.Stime.Nano())
 }
 
-func absentTargets(targets, paths int) string {
+func configOfAbsent(targets, paths int) string {
 	var toml strings.Builder
 	for t := range targets {
 		fmt.Fprintf(&toml, "[[target]]\nname = 't%d'\npaths = [", t)
@@ -32,7 +32,7 @@ func absentTargets(targets, paths int) string {
 func BenchmarkDownPaths(b *testing.B) {
 	for _, targets := range []int{config.MaxTargets / 8, config.MaxTargets} {
 		b.Run(fmt.Sprint(targets*config.MaxPaths), func(b *testing.B) {
-			s := newSite(b, absentTargets(targets, config.MaxPaths))
+			s := newSite(b, configOfAbsent(targets, config.MaxPaths))
 			for b.Loop() {
 				_, err := s.Reload(b.Context())
 				s.must(err)

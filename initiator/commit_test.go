@@ -304,3 +304,14 @@ func TestALUNThatHasFlushedIsNeverTakenToLackTheCommand(t *testing.T) {
 	b.ok(b.write(512, 512, 7))
 	b.wantMedium(512, 512, 7)
 }
+
+func TestALostAnswerMayHaveSaidThatTheCacheCameOn(t *testing.T) {
+	b := loggedIn(t, setup{target: scst, settings: initiator.Settings{CommandTimeout: 600 * ms}})
+	b.ok(b.read(2*mib, 512))
+	b.lun.Change(func(c *sim.LUNConfig) { c.WriteCache = true })
+	b.lun.Attention(sim.SensePowerOn)
+	b.fault = func(c sim.Command) sim.Fault { return sim.Fault{Drop: c.Refusal == sim.SensePowerOn} }
+	b.succeed(2*time.Second, b.read(2*mib, 512))
+	b.ok(b.write(0, 512, 7))
+	b.wantMedium(0, 512, 7)
+}

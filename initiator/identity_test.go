@@ -320,3 +320,13 @@ func TestAReadAfterAShortPauseWaitsForNoName(t *testing.T) {
 		b.succeed(ms, b.read(mib, 4*kib))
 	}
 }
+
+func TestTheDummyAtLUN0IsNeverSampled(t *testing.T) {
+	b := loggedIn(t, setup{lun: sim.LUNConfig{SizeBytes: 32 * kib}})
+	b.Run(2*time.Second - 2*tick)
+	b.ok(b.write(0, 32*kib, 7))
+	b.target.Map(0, nil)
+	b.awaitPath(0, initiator.PathMissing, 10*time.Second)
+	b.target.Map(0, b.lun)
+	b.succeed(5*time.Second, b.read(0, 512))
+}

@@ -139,7 +139,8 @@ func (s *Store) StartFlush() {
 		return
 	}
 	c.InOrder = f.delayed
-	if !c.Send(s.flushPath()) {
+	// Until the cache setting has been read again, no flush would be believed.
+	if p := s.flushPath(); p == nil || p.ModeStale() || !c.Send(p) {
 		s.uncover()
 		return
 	}

@@ -42,11 +42,33 @@ func (p *Path) PresentAfter(tag descriptors.Tag) bool {
 
 func (p *Path) hearPresence(data []byte, r scsi.Result) {
 	k := &p.presence
-	if r.Action() == scsi.Done && len(data) > 0 && !scsi.NotADisk(scsi.Inquiry(inquiryBytes), data) {
+	if showsDisk(data, r) {
 		k.upTo = k.asked
 	} else {
 		p.Revalidate()
 	}
 	k.asked = 0
 	p.Wake()
+}
+
+// ifPresent passes a sample on only after an INQUIRY has shown a disk.
+func (p *Path) ifPresent(done func(sample []byte, final bool)) func([]byte, bool) {
+	return func(sample []byte, final bool) {
+		if sample == nil {
+			done(nil, final)
+			return
+		}
+		p.Query(scsi.Inquiry(inquiryBytes), inquiryBytes, func(data []byte, r scsi.Result) {
+			if showsDisk(data, r) {
+				done(sample, final)
+			} else {
+				p.Revalidate()
+				done(nil, false)
+			}
+		})
+	}
+}
+
+func showsDisk(inquiry []byte, r scsi.Result) bool {
+	return r.Action() == scsi.Done && len(inquiry) > 0 && !scsi.NotADisk(scsi.Inquiry(inquiryBytes), inquiry)
 }

@@ -41,6 +41,9 @@ func (p *Path) MaySample() bool { return p.table.samples < maxSamples }
 func (p *Path) ReadSample(offset, length int64, done func(data []byte, final bool)) {
 	block := int64(p.group.Info.BlockBytes)
 	length = min(max(length, block), p.TransferBytes(), p.group.Info.SizeBytes-offset)
+	if p.DummyAnswers(offset + length) {
+		done = p.ifPresent(done)
+	}
 	p.table.samples++
 	p.Query(scsi.Read(scsi.LBA(offset/block), uint32(length/block)), int(length), func(data []byte, r scsi.Result) {
 		p.table.samples--
@@ -96,8 +99,16 @@ func (p *Path) MayEndConnection() bool {
 type unitEvents struct{ *Path }
 
 func (e unitEvents) ResponseLost() {
-	if e.group != nil {
-		e.group.owner.ResponseLost(e.Path)
+	if e.group == nil {
+		return
+	}
+	e.group.owner.ResponseLost(e.Path)
+	if !e.mayCache() { // It may have carried the notice of a reset, which on SCST turns the cache on.
+		e.modeStale = true
+		e.InspectSoon()
+		if e.inspection != nil {
+			e.inspection.Restart()
+		}
 	}
 }
 

@@ -32,7 +32,7 @@ func allocations(f func()) uint64 {
 func TestAReloadThatDropsMuchIsLinear(t *testing.T) {
 	for name, cost := range map[string]func(s *site, n int) uint64{
 		"targets": func(s *site, n int) uint64 {
-			s.reload(absentTargets(n, 2))
+			s.reload(configOfAbsent(n, 2))
 			return allocations(func() { s.reload("") })
 		},
 		"LUNs": func(s *site, n int) uint64 {
@@ -68,7 +68,7 @@ func TestAbsentTargetsCostAHealthyDiskLittle(t *testing.T) {
 		s.login(s.specs[0])
 		user := s.client(0)
 		costs = append(costs, allocations(func() {
-			s.reload(absentTargets(targets, paths))
+			s.reload(configOfAbsent(targets, paths))
 			s.eventually("every path to have dialled", func() bool { return s.dials() > targets*paths })
 		}))
 		for range 100 {
@@ -85,7 +85,7 @@ func TestAbsentTargetsCostAHealthyDiskLittle(t *testing.T) {
 
 func TestAReloadKeepsOnlyTheTargetsOfADeviceInUse(t *testing.T) {
 	s := loggedIn(t, "")
-	s.reload("[[target]]\nname = 'a'\npaths = ['PORT0']\nluns = [0]\n[[target]]\nname = 'b'\npaths = ['PORT1']\nluns = [1]\n" + absentTargets(1, 1))
+	s.reload("[[target]]\nname = 'a'\npaths = ['PORT0']\nluns = [0]\n[[target]]\nname = 'b'\npaths = ['PORT1']\nluns = [1]\n" + configOfAbsent(1, 1))
 	user, err := s.dial(s.login("a").Devices[0].Path)
 	s.must(err)
 	s.login("b")

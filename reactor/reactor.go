@@ -317,8 +317,12 @@ func (l *Loop) runDeferred() {
 
 // tick first takes in all that has come, since the process may have been stopped for longer than any deadline.
 func (l *Loop) tick() {
-	if l.unasked > 0 {
-		l.handle(l.events[:l.wait(0, true)])
+	// The turn's own wait will not do: a stop ends it with no events, and it takes only so many.
+	for range len(l.watches)/len(l.events) + 1 {
+		n := l.wait(0, true)
+		if l.handle(l.events[:n]); n < len(l.events) {
+			break
+		}
 	}
 	l.poll()
 	for _, t := range l.tickers {

@@ -1,6 +1,8 @@
 package reactor
 
 import (
+	"os"
+	"os/exec"
 	"slices"
 	"testing"
 	"time"
@@ -101,5 +103,55 @@ func TestTickerRunsUntilItIsStopped(t *testing.T) {
 	})
 	if <-done; ticks != 3 {
 		t.Fatalf("%d ticks", ticks)
+	}
+}
+
+// A stop makes epoll_pwait return no events, whatever has come by the time that the process goes on.
+func TestATickAfterAStopFollowsWhatCameMeanwhile(t *testing.T) {
+	r, w, err := os.Pipe()
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _, _ = r.Close(), w.Close() })
+	l, fd, heard := start(t), int(r.Fd()), make(chan struct{})
+	l.Call(func() {
+		stop := l.Every(20*time.Millisecond, func() {
+			n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+			if beganSinceStop := time.Since(l.began)-l.Now() < 100*time.Millisecond; n > 0 && beganSinceStop {
+				t.Error("the tick came first")
+			}
+		})
+		_ = l.Watch(fd, Readable, func(Events) { stop(); l.Forget(fd); close(heard) })
+	})
+	stopper := exec.Command("sh", "-c", "sleep 0.05; kill -STOP $PPID; sleep 0.3; echo; kill -CONT $PPID")
+	stopper.Stdout = w
+	if err := stopper.Run(); err != nil {
+		t.Fatal(err)
+	}
+	<-heard
+}
+
+func TestATickFollowsMoreEventsThanATurnTakes(t *testing.T) {
+	l, unheard := start(t), make(chan int)
+	var fds []int
+	for range 4 * len(l.events) {
+		fds = append(fds, readable(t))
+	}
+	l.Post(func() {
+		heard := map[int]bool{}
+		for _, fd := range fds {
+			_ = l.Watch(fd, Readable, func(Events) { heard[fd] = true })
+		}
+		var stop func()
+		stop = l.Every(time.Nanosecond, func() {
+			stop()
+			for _, fd := range fds {
+				l.Forget(fd)
+			}
+			unheard <- len(fds) - len(heard)
+		})
+	})
+	if n := <-unheard; n > 0 {
+		t.Errorf("the tick came before %d events", n)
 	}
 }

@@ -94,3 +94,18 @@ func TestBusyCountsWorkButNotSleep(t *testing.T) {
 	}
 	t.Error("sleep counts as work")
 }
+
+func TestCloseDeliversWhatWasSentBeforeIt(t *testing.T) {
+	loops, boxes := startWithMailbox(t, 1)
+	l, delivered := loops[0], false
+	l.Call(func() {
+		l.Post(func() { boxes[0].Send(&Message{Deliver: func() { delivered = true }}) })
+		go l.Close()
+		for closed := false; !closed; runtime.Gosched() { // So that one turn has both.
+			closed = !l.post(func() {}, false)
+		}
+	})
+	if <-l.ended; !delivered {
+		t.Error("the message was dropped")
+	}
+}

@@ -277,6 +277,7 @@ func (l *Loop) run() {
 			worked = true
 		}
 	}
+	l.poll() // For messages that were sent before Close.
 	_ = unix.Close(l.wake)
 	_ = unix.Close(l.epoll)
 }

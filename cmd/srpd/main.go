@@ -89,6 +89,12 @@ func main() {
 		return
 	case os.Args[0] == rootfs.SupervisorName:
 		rootfs.Supervise()
+	case len(os.Args) == 2 && os.Args[0] == rootfs.SwapOffName:
+		if err := rootfs.SwapOff(os.Args[1]); err != nil {
+			fmt.Fprint(os.Stderr, err)
+			os.Exit(exitFailed)
+		}
+		return
 	case len(os.Args) == 2 && os.Args[1] == rootfs.StartCommand:
 		if rootfs.Start() != nil {
 			os.Exit(exitFailed)

@@ -19,6 +19,8 @@ const (
 	// SupervisorName is the name under which srpd must call Supervise. With the "@", systemd's kill sweeps
 	// spare a process. Without "srpd", so does "pkill srpd".
 	SupervisorName = "@root-supervisor"
+	// SwapOffName is the name under which srpd must call SwapOff with its argument, and print any error.
+	SwapOffName = "@root-swapoff"
 	// InstanceName is the name under which "srpd daemon" is the root instance.
 	InstanceName = "@srpd"
 

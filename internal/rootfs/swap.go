@@ -1,8 +1,10 @@
 package rootfs
 
 import (
+	"cmp"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -65,13 +67,22 @@ func turnOff(areas []string) (done bool) {
 			continue
 		}
 		outcome := "turned it off"
-		name, _ := unix.BytePtrFromString(path)
-		if _, _, errno := unix.Syscall(unix.SYS_SWAPOFF, uintptr(unsafe.Pointer(name)), 0, 0); errno != 0 {
-			outcome, done = "cannot turn it off: "+errno.Error(), false
+		child := exec.Cmd{Path: supervisorProgram, Args: []string{SwapOffName, path}}
+		if said, err := child.CombinedOutput(); err != nil {
+			outcome, done = "cannot turn it off: "+cmp.Or(string(said), err.Error()), false
 		}
 		say(urgent, fmt.Sprintf("the swap area %s may be on the root's LUN, which could deadlock; %s", area, outcome))
 	}
 	return done
+}
+
+// SwapOff needs a process of its own: the OOM killer takes one that is in this call first, whatever its oom_score_adj.
+func SwapOff(path string) error {
+	name, _ := unix.BytePtrFromString(path)
+	if _, _, errno := unix.Syscall(unix.SYS_SWAPOFF, uintptr(unsafe.Pointer(name)), 0, 0); errno != 0 {
+		return errno
+	}
+	return nil
 }
 
 // mayBeOn is true too where the number does not show the disk: for a loop device, and for a file on Btrfs.

@@ -268,3 +268,19 @@ func TestAReopenedDiskIsFencedThroughTheHeadThatHadItsWrite(t *testing.T) {
 	b.ok(newer)
 	equal(t, "resets through the first head", b.path(0).Fences, 1)
 }
+
+func TestAFlushThatFailsAfterAFenceConcernsNoAnsweredWrite(t *testing.T) {
+	for _, sense := range []sim.Sense{sim.SenseBackendFailed, {Key: 3, ASC: 0x0c, Deferred: true}} {
+		t.Run(sense.String(), func(t *testing.T) {
+			b := loggedIn(t, setup{lun: cached})
+			w := b.strandWrite(0)
+			b.Run(time.Second)
+			flush := b.flush()
+			b.failNext(1, is(sim.OpSyncCache), sim.Fault{Sense: sense, Reply: 10 * ms})
+			b.target.Unstick()
+			b.ok(w, flush)
+			b.wantMedium(0, 512, 1)
+			equal(t, "lost", b.disk.Status().Lost, false)
+		})
+	}
+}

@@ -265,8 +265,8 @@ func (r *reset) Answered(ch *channel.Channel, m *srp.Message) {
 	ch.AbandonBefore(&r.task)
 	// Its unit attentions can hide one for a lost cache. The inspections clear them.
 	f.store.voidWrites()
-	if f.g.Info.WriteCache {
-		f.store.wantFlush() // What those writes have left in the cache must not be sampled.
+	if f.g.Info.WriteCache { // What those writes have left in the cache must not be sampled.
+		f.store.flush.wanted, f.store.flush.next.fenced = true, true
 	}
 	for _, o := range f.g.Paths {
 		if o.Live() {

@@ -34,13 +34,15 @@ const (
 	flushAnswered
 )
 
-// A backlog is what has been answered without a flush.
+// A backlog is what a flush is for, besides the writes that wait for it.
 type backlog struct {
 	entries int // Of the log.
 	// untracked writes are in the cache on trust, so a failed flush loses them.
 	untracked bool
 	// incidental ones lose nothing that was promised: trims, and writes to a cache that was said to be off.
 	incidental bool
+	// fenced ones had an unknown outcome. Nobody was told that they are stored, so no client's flush is for them.
+	fenced bool
 	// first is the tag of the oldest write, or zero if none is known.
 	first descriptors.Tag
 }
@@ -108,8 +110,10 @@ func (s *Store) noteUntracked() {
 	s.record.SetUntracked(true)
 }
 
+// hasBacklog reports whether something has been answered without a flush.
 func (s *Store) hasBacklog() bool {
-	return s.record.Log.Len() > 0 || s.flush.next != backlog{} || s.flush.covers != backlog{}
+	f := &s.flush
+	return s.record.Log.Len() > 0 || f.next.untracked || f.next.incidental || f.covers.untracked || f.covers.incidental
 }
 
 // backlogDue reports whether a flush is needed for more than the writes that wait.
@@ -162,6 +166,7 @@ func (s *Store) flushPath() *path.Path {
 func (s *Store) uncover() {
 	f := &s.flush
 	f.next.untracked, f.next.incidental = f.next.untracked || f.covers.untracked, f.next.incidental || f.covers.incidental
+	f.next.fenced = f.next.fenced || f.covers.fenced
 	f.next.note(f.covers.first)
 	f.covers = backlog{}
 	for f.waiting.Len() > 0 {

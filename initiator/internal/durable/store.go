@@ -153,7 +153,7 @@ func (s *Store) Sense(p *path.Path, sense scsi.Sense) {
 
 // Unstored reports whether a read of a range may show bytes that are not on the medium, or are about to change.
 func (s *Store) Unstored(start, end int64) bool {
-	return s.Fence.due == FenceAtOnce || s.record.Untracked() || s.flush.wanted || s.flush.covers.incidental ||
+	return s.Fence.due == FenceAtOnce || s.record.Untracked() || s.flush.wanted || s.flush.covers.incidental || s.flush.covers.fenced ||
 		s.record.Log.Overlaps(start, end) || s.q.WillChange(start, end) ||
 		slices.ContainsFunc(s.commits.waiting, func(c *queue.Command) bool { return c.Changes(start, end) })
 }

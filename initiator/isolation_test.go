@@ -71,3 +71,26 @@ func TestATargetThatIsSlowOverEveryCommandIsStillFenced(t *testing.T) {
 		equal(t, "resets", b.lun.Resets, 1)
 	}
 }
+
+func TestAHangingReadHoldsNoFlushThatHasNothingToWriteAgain(t *testing.T) {
+	hang := sim.Fault{Backend: 20 * time.Second}
+	t.Run("after a fence", func(t *testing.T) {
+		b := loggedIn(t, setup{lun: cached})
+		w := b.strandWrite(0)
+		b.Run(time.Second)
+		b.failNext(1, sim.Op.IsRead, hang)
+		hanging := b.read(2*mib, 512)
+		b.target.Unstick()
+		b.succeed(3*time.Second, w)
+		b.succeed(time.Minute, hanging)
+	})
+	t.Run("with the cache off", func(t *testing.T) {
+		b := loggedIn(t, setup{})
+		b.ok(b.write(0, 512, 1))
+		b.failNext(1, sim.Op.IsRead, hang)
+		hanging := b.read(2*mib, 512)
+		b.Run(ms)
+		b.ok(b.flush())
+		b.succeed(time.Minute, hanging)
+	})
+}

@@ -123,11 +123,11 @@ func (s *Store) coveredByFlush(c *queue.Command) bool {
 	return c.Cached.On == flush.Path && c.Cached.Last < flush.Tag() && !flush.Path.Voided(c.Cached.First)
 }
 
-// oldestCovered is the tag of the first write that the flush is for, or zero if that is not known.
+// oldestCovered is the tag of the first write that the flush promises to have stored, or zero if that is not known.
 func (s *Store) oldestCovered() descriptors.Tag {
-	oldest := s.flush.command.Tag()
-	if s.flush.covers != (backlog{}) {
-		oldest = s.flush.covers.first
+	oldest := s.flush.behind
+	if b := s.flush.covers; b.entries > 0 || b.untracked {
+		oldest = b.first
 	}
 	for _, c := range s.commits.waiting {
 		if s.coveredByFlush(c) {

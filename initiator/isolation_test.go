@@ -94,3 +94,18 @@ func TestAHangingReadHoldsNoFlushThatHasNothingToWriteAgain(t *testing.T) {
 		b.succeed(time.Minute, hanging)
 	})
 }
+
+func TestAFlushLeavesAPathThatHasStalledOverASample(t *testing.T) {
+	settings := initiator.Settings{Sharing: initiator.SharingExclusive, PathPolicy: initiator.Failover}
+	b := withLUNs(t, 2, setup{target: twoPorts, lun: cached, settings: settings}) // The second LUN keeps the connection up.
+	b.seen = nil
+	b.fault = func(c sim.Command) sim.Fault { return sim.Fault{Stuck: c.LUN == 0 && c.Op.IsRead()} }
+	for len(b.sent(sim.Op.IsRead)) == 0 {
+		b.ok(b.write(3*mib+64*kib, 512, 1))
+		b.Run(tick)
+	}
+	b.fault = nil
+	b.succeed(time.Minute, b.flush())
+	b.wantMedium(3*mib+64*kib, 512, 1)
+	b.target.Unstick()
+}

@@ -221,7 +221,7 @@ func (s *Store) endFlush() {
 	f := &s.flush
 	switch p, tag := f.command.Path, f.command.Tag(); {
 	case f.state != flushAnswered:
-	case s.kept.suspect || p.Group() != s.g || !s.Linked(p) || p.ModeStale() || p.Voided(tag):
+	case s.kept.suspect || p.Group() != s.g || !s.Linked(p) || p.Unit.Stalled() || p.ModeStale() || p.Voided(tag):
 		s.voidFlush()
 	case p.Channel().AnsweredBetween(p.Unit, s.oldestCovered(), f.behind):
 		// The log goes first: a replay after a kill must not land on a write that has been answered.

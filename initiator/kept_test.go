@@ -364,3 +364,25 @@ func TestDiskAdoptedWithNoPathStillFollowsTheSettings(t *testing.T) {
 	adopt("first")
 	b.fail(61*time.Second, start(adopt("second"), initiator.OpRead, 0, 512, 0, false), initiator.ErrHoldOver)
 }
+
+// Paths keep no order between them, so a read that is older than a write can reach the LUN after it.
+func TestKeptWriteOutlivesANoticeThatAnOlderReadTookOnAnotherPath(t *testing.T) {
+	b := loggedIn(t, setup{target: twoPorts, lun: cached, settings: exclusive})
+	b.port(1).SetWire(sim.Silent)
+	reads := []*io{b.read(2*mib, 512), b.read(2*mib, 512)}
+	b.Run(ms)
+	b.ok(b.write(0, 512, 1))
+	b.lun.PowerCycle()
+	b.fault = func(c sim.Command) (f sim.Fault) {
+		if c.Refusal == sim.SensePowerOn {
+			f.Reply = 100 * ms
+		}
+		return f
+	}
+	b.port(0).SetWire(sim.Unplugged)
+	b.port(0).Cut()
+	b.port(1).SetWire(sim.Open)
+	b.Run(ms)
+	b.ok(append(reads, b.flush())...)
+	b.wantMedium(0, 512, 1)
+}

@@ -127,6 +127,9 @@ func (s *Store) coveredByFlush(c *queue.Command) bool {
 func (s *Store) oldestCovered() descriptors.Tag {
 	oldest := s.flush.behind
 	if b := s.flush.covers; b.entries > 0 || b.untracked {
+		if len(s.g.Paths) > 1 { // An older command on this path may have arrived after a write on another.
+			return 0
+		}
 		oldest = b.first
 	}
 	for _, c := range s.commits.waiting {

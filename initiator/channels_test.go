@@ -221,3 +221,16 @@ func TestALongTrimKeepsSeveralUnmapsInFlight(t *testing.T) {
 	b.succeed(200*ms, b.do(initiator.OpTrim, 0, 512*mib))
 	equal(t, "commands", b.count(sim.OpUnmap), 128)
 }
+
+func TestWriteThatTheTargetHasYetToReadNeverLandsOnANewerOne(t *testing.T) {
+	b := withLUNs(t, 5, setup{lun: cached})
+	b.failNext(1, sim.Op.IsRead, sim.Fault{Stuck: true, HoldsChannel: true})
+	neighbour := start(b.in.Disks()[4], initiator.OpRead, 2*mib, 512, 0, false) // It shares the channel of LUN 0.
+	old := b.write(0, 512, 1)
+	b.held(10*ms, old)
+	b.port(0).Cut()
+	b.ok(old, neighbour)
+	b.ok(b.write(0, 512, 2))
+	b.target.Unstick()
+	b.wantRead(0, 512, 2)
+}

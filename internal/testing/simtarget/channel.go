@@ -56,6 +56,8 @@ type channel struct {
 
 	outbox queue[message]
 	parked []taskRef // Their RDMA waits for the wire.
+	heldBy *task
+	unread queue[[]byte]
 
 	loggedOut, closed bool
 	disconnected      bool // The host is to hear that the channel has closed.
@@ -134,6 +136,10 @@ func (ch *channel) ask(in CreditCarrier, lun initiator.LUN, s Sense) {
 
 func (ch *channel) receive(iu []byte) {
 	c := ch.conn
+	if ch.heldBy != nil {
+		ch.unread.push(slices.Clone(iu))
+		return
+	}
 	if len(iu) < 16 || len(iu) > ch.maxIU && !ch.lied {
 		c.violate("an IU of %d bytes, where the limit is %d", len(iu), ch.maxIU)
 		return
@@ -159,6 +165,12 @@ func (ch *channel) receive(iu []byte) {
 		}
 	default:
 		c.violate("unknown IU %#x", iu[0])
+	}
+}
+
+func (ch *channel) release() {
+	for ch.heldBy = nil; ch.heldBy == nil && ch.unread.len() > 0; {
+		ch.receive(ch.unread.pop())
 	}
 }
 
@@ -215,7 +227,7 @@ func (k *task) parseDescriptor(iu []byte) (problem string) {
 		}
 		k.buffer = descriptor{be.Uint64(rest), be.Uint32(rest[8:]), be.Uint32(rest[12:])}
 		k.out, k.Bytes = format == 0x10, int(k.buffer.length)
-		if k.Bytes == 0 || ch.conn.remote(k.buffer) == nil {
+		if k.Bytes == 0 || !ch.closed && ch.conn.remote(k.buffer) == nil {
 			return "the descriptor is empty, has a wrong key or leaves its region"
 		}
 	case 0x02, 0x20:

@@ -138,6 +138,9 @@ type Fault struct {
 	Fetch, Backend, Reply time.Duration
 	// Stuck holds the command in the backend until Target.Unstick.
 	Stuck bool
+	// HoldsChannel leaves the channel's later IUs unread while the command is in the backend, as a file LUN
+	// does to Linux's target. No reset sees them, and they are read even if the channel has closed since.
+	HoldsChannel bool
 	// Drop loses the response and its credit. Repeat sends it twice.
 	Drop, Repeat bool
 

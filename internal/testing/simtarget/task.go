@@ -173,6 +173,9 @@ func (k *task) fetch() {
 		}
 	}
 	k.stage = inBackend
+	if k.fault.HoldsChannel {
+		k.channel.heldBy = k
+	}
 	if k.Op == OpSyncCache {
 		k.lun.flush() // It promises nothing for writes that land from now on.
 		k.flushFailed = k.takeError()
@@ -227,6 +230,9 @@ func (k *task) finish(status Status, sense Sense) {
 
 func (k *task) leaveBackend() {
 	k.stage = replying
+	if k.channel.heldBy == k {
+		defer k.channel.release()
+	}
 	if k.aborted && !k.disowned {
 		k.channel.owed++
 		k.end()

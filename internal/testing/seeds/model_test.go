@@ -154,9 +154,18 @@ var opNames = [...]string{
 	initiator.OpTrim: "trim", initiator.OpZero: "zero",
 }
 
-// forget drops old history, so that a long run can tell the initiator's growth from the model's.
-func (m *model) forget() {
+// forget drops history from well before a moment, so that a long run can tell the initiator's growth from the model's.
+func (m *model) forget(before moment) {
+	kept := map[*change]bool{}
 	for i, history := range m.blocks {
-		m.blocks[i] = slices.Clone(history[max(0, len(history)-30):])
+		old := 0
+		for old < len(history) && history[old].end < before {
+			old++
+		}
+		m.blocks[i] = slices.Clone(history[max(0, old-30):])
+		for _, c := range m.blocks[i] {
+			kept[c] = true
+		}
 	}
+	m.volatile = slices.Clone(slices.DeleteFunc(m.volatile, func(c *change) bool { return !kept[c] }))
 }

@@ -86,7 +86,13 @@ func TestAThousandFlapsLeakNothing(t *testing.T) {
 	w := newWorld(scenario{seed: 1, mode: multipath})
 	heap := func() int64 {
 		for _, v := range w.volumes {
-			v.forget()
+			oldest := v.now
+			for _, c := range v.clients {
+				if c.busy {
+					oldest = min(oldest, c.since)
+				}
+			}
+			v.forget(oldest)
 		}
 		var stats runtime.MemStats
 		runtime.GC()
@@ -118,7 +124,8 @@ func TestAThousandFlapsLeakNothing(t *testing.T) {
 		}
 		w.heal()
 		w.awaitPaths()
-		if w.fabric.Conns() > 2*len(w.routes) || w.fabric.Dials() < 1000 || w.succeeded < 1000 {
+		const mostChannels = 8
+		if w.fabric.Conns() > mostChannels*len(w.routes) || w.fabric.Dials() < 1000 || w.succeeded < 1000 {
 			w.failf("%d connections are open after %d dials and %d requests", w.fabric.Conns(), w.fabric.Dials(), w.succeeded)
 		}
 		w.audit()

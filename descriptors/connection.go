@@ -33,11 +33,10 @@ const (
 // A Connection is a queue pair with its negotiated sizes and its send-queue account. Like its
 // transport.Conn, it belongs to one event loop.
 type Connection struct {
-	conn      transport.Conn
-	state     state
-	whenDead  []func()
-	iuBytes   int
-	immediate int // Where immediate data starts in an IU.
+	conn     transport.Conn
+	state    state
+	whenDead []func()
+	iuBytes  int
 
 	untilSignal int
 
@@ -55,9 +54,9 @@ func NewConnection(conn transport.Conn, sendDepth int) *Connection {
 }
 
 // Established records the outcome of the login, and allows posts.
-func (c *Connection) Established(iuBytes, immediateOffset int) {
+func (c *Connection) Established(iuBytes int) {
 	if c.state == connecting {
-		c.state, c.iuBytes, c.immediate = connected, iuBytes, immediateOffset
+		c.state, c.iuBytes = connected, iuBytes
 		c.untilSignal = c.signalInterval()
 	}
 }

@@ -64,7 +64,7 @@ type bench struct {
 func newBench(t *testing.T, iuBytes int) *bench {
 	b := &bench{fake: &fakeConn{}}
 	b.conn = NewConnection(b.fake, 64)
-	b.conn.Established(iuBytes, 68)
+	b.conn.Established(iuBytes)
 	if err := b.pool.SetUp(b.conn, 80); err != nil {
 		t.Fatal(err)
 	}
@@ -164,7 +164,7 @@ func TestBuildClearsAllButTheIU(t *testing.T) {
 	s, r := b.pool.Get(), &request{}
 	s.IU[100], s.Work = 0xaa, transport.Work{Length: 1, Signalled: true}
 	s.Build(9, r)
-	want := transport.Work{ID: 1, Addr: 0x10000 + 320 + 4, Length: 276, LKey: 7, Opcode: transport.OpSend}
+	want := transport.Work{ID: 1, Addr: 0x10000 + 320, Length: 276, LKey: 7, Opcode: transport.OpSend}
 	if s.Work != want || s.Tag != 9 || s.Request != r || s.IU[100] != 0xaa {
 		t.Fatalf("built %+v", s)
 	}
@@ -191,13 +191,13 @@ func TestPostLengths(t *testing.T) {
 		bytes map[int]byte
 		want  uint32 // 0 means too large.
 	}{
-		"no data":            {nil, 48},
-		"direct in":          {map[int]byte{5: 0x01}, 64},
-		"direct, long CDB":   {map[int]byte{5: 0x10, 31: 16}, 80},
-		"indirect":           {map[int]byte{5: 0x02, 7: 3}, 116},
-		"immediate":          {map[int]byte{5: 0x30, 51: 208}, 276},
-		"immediate too long": {map[int]byte{5: 0x30, 51: 209}, 0},
-		"task management":    {map[int]byte{0: 0x01, 5: 0x01}, 48},
+		"no data":          {nil, 48},
+		"direct in":        {map[int]byte{5: 0x01}, 64},
+		"direct, long CDB": {map[int]byte{5: 0x10, 31: 16}, 80},
+		"indirect":         {map[int]byte{5: 0x02, 7: 3}, 116},
+		"longest":          {map[int]byte{5: 0x02, 7: 13}, 276},
+		"too long":         {map[int]byte{5: 0x02, 7: 14}, 0},
+		"task management":  {map[int]byte{0: 0x01, 5: 0x01}, 48},
 	} {
 		b := newBench(t, 276)
 		s := b.command(1, 0)

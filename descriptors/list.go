@@ -75,7 +75,7 @@ func (l *List[R]) Post(c *Connection, batch ...*Send[R]) (int, error) {
 	}
 	c.batch = c.batch[:0]
 	for _, s := range batch {
-		n := s.length(c.immediate)
+		n := s.length()
 		if n > c.iuBytes {
 			return 0, fmt.Errorf("%w: %d bytes, limit %d", ErrTooLarge, n, c.iuBytes)
 		}

@@ -1,7 +1,6 @@
 package descriptors
 
 import (
-	"encoding/binary"
 	"fmt"
 
 	"srpd/transport"
@@ -48,14 +47,14 @@ func (s *Send[R]) Build(tag Tag, request R) {
 		IU: s.IU, pool: p, index: s.index, Tag: tag, Request: request,
 		Work: transport.Work{
 			ID: transport.WorkID(s.index), Opcode: transport.OpSend,
-			Addr: p.addr(s.index) + uint64(p.skew), Length: uint32(p.conn.iuBytes), LKey: p.region.LKey,
+			Addr: p.addr(s.index), Length: uint32(p.conn.iuBytes), LKey: p.region.LKey,
 			Signalled: p.conn.asksForSignal(),
 		},
 	}
 }
 
 // length is how much of the IU goes on the wire.
-func (s *Send[R]) length(immediateOffset int) int {
+func (s *Send[R]) length() int {
 	iu := s.IU
 	if len(iu) < commandBytes || iu[0] != opCommand {
 		return taskMgmtBytes
@@ -67,11 +66,6 @@ func (s *Send[R]) length(immediateOffset int) int {
 			n += 16
 		case 2: // Indirect.
 			n += 20 + 16*int(d.count)
-		case 3: // Immediate: a length here, and the data at the agreed offset.
-			if n+4 > len(iu) {
-				return n + 4
-			}
-			return immediateOffset + int(binary.BigEndian.Uint32(iu[n:]))
 		}
 	}
 	return n
@@ -98,21 +92,18 @@ func (s *Send[R]) Delivered() bool { return s.pool.conn.retired >= s.place }
 type Pool[R Request] struct {
 	array
 	free []*Send[R]
-	// skew starts each IU so far into its segment that immediate data is aligned, which is quicker to copy to.
-	skew int
 }
 
 // SetUp makes n descriptors of the negotiated IU size.
 func (p *Pool[R]) SetUp(c *Connection, n int) error {
 	const cacheLine = 64
-	p.skew = -c.immediate & 7
-	if err := p.setUp(c, n, (p.skew+c.iuBytes+cacheLine-1)/cacheLine*cacheLine); err != nil {
+	if err := p.setUp(c, n, (c.iuBytes+cacheLine-1)/cacheLine*cacheLine); err != nil {
 		return fmt.Errorf("set up send descriptors: %w", err)
 	}
 	all := make([]Send[R], n)
 	p.free = make([]*Send[R], n)
 	for i := range all {
-		all[i] = Send[R]{IU: p.bytes(i)[p.skew:][:c.iuBytes], pool: p, index: i}
+		all[i] = Send[R]{IU: p.bytes(i)[:c.iuBytes], pool: p, index: i}
 		p.free[n-1-i] = &all[i]
 	}
 	return nil

@@ -29,7 +29,7 @@ func TestLoginByIPAndByServiceID(t *testing.T) {
 		equal(t, "outcome", b.firstLogin(spec), nil)
 		login := b.port(port).LastLogin
 		equal(t, "initiator port", login.Initiator.String(), fmt.Sprint("110000eeffc000020200c0ffee00002", 1+port))
-		equal(t, "request", fmt.Sprint(login.IUBytes, login.ImmediateOffset, login.MultiChannel), "8260 68 false")
+		equal(t, "request", fmt.Sprint(login.IUBytes, login.ImmediateOffset, login.MultiChannel), "276 0 false")
 	}
 }
 
@@ -42,27 +42,21 @@ func TestPortIDsOfOldTargets(t *testing.T) {
 	equal(t, "initiator", topspin.InitiatorID(local).String(), "000000000000000000000000000000a0")
 }
 
-func TestIUSizeIsNegotiated(t *testing.T) {
+func TestIUSizeFitsEveryTarget(t *testing.T) {
 	for name, test := range map[string]struct {
 		setup
-		iuBytes   int
-		immediate int64 // The longest write that travels in its command.
+		iuBytes int
 	}{
-		"LIO":          {setup{}, 8260, 8192},
-		"no immediate": {setup{target: sim.TargetConfig{NoImmediate: true}}, 8260, 0},
-		"illumos":      {setup{target: sim.TargetConfig{Kind: sim.Illumos}}, 4160, 0},
-		"small":        {setup{target: sim.TargetConfig{MaxIUBytes: 996}}, 960, 512},
-		"tiny":         {setup{target: sim.TargetConfig{MaxIUBytes: 300}}, 276, 0},
-		"the user's":   {setup{spec: func(t *initiator.Target) { t.MaxIUBytes = 4148 }}, 4148, 3584},
+		"LIO":        {setup{}, 276},
+		"illumos":    {setup{target: sim.TargetConfig{Kind: sim.Illumos}}, 276},
+		"tiny":       {setup{target: sim.TargetConfig{MaxIUBytes: 300}}, 276},
+		"the user's": {setup{spec: func(t *initiator.Target) { t.MaxIUBytes = 64 }}, 64},
 	} {
 		t.Run(name, func(t *testing.T) {
 			b := loggedIn(t, test.setup)
 			equal(t, "IU", b.port(0).LastLogin.IUBytes, test.iuBytes)
-			for _, n := range []int64{max(test.immediate, 512), test.immediate + 512} {
-				b.ok(b.write(0, n, byte(n>>9)))
-				equal(t, "immediate", b.seen[len(b.seen)-1].Immediate, n <= test.immediate)
-				b.wantMedium(0, n, byte(n>>9))
-			}
+			b.ok(b.write(0, 512, 1))
+			b.wantMedium(0, 512, 1)
 		})
 	}
 }

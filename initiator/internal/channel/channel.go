@@ -90,12 +90,11 @@ type Channel struct {
 	sends   descriptors.Pool[*Task]
 	sent    descriptors.List[*Task]
 
-	forFlushes     bool
-	state          state
-	since          time.Duration   // When it was dialled, and then when it came up.
-	upAfter        descriptors.Tag // The last that any channel had sent by then.
-	local          transport.Endpoint
-	immediateBytes int
+	forFlushes bool
+	state      state
+	since      time.Duration   // When it was dialled, and then when it came up.
+	upAfter    descriptors.Tag // The last that any channel had sent by then.
+	local      transport.Endpoint
 
 	credits      int
 	mostCredits  int // The most that the target has shown it will give.
@@ -128,9 +127,6 @@ type reply struct {
 // dial starts a login. It sets the depths of req.
 func dial(g *Group, req transport.DialRequest, forFlushes bool) *Channel {
 	config := g.config
-	if forFlushes {
-		config.Request.IUBytes, config.Request.Immediate = srp.MinIUBytes, false
-	}
 	ch := &Channel{group: g, config: config, session: config.Session, forFlushes: forFlushes, since: config.Sched.Now(), maxInFlight: maxCommands}
 	if n := config.QueueSize; n > 0 {
 		ch.maxInFlight = min(n, maxCommands)
@@ -173,11 +169,7 @@ func (ch *Channel) Connected(local transport.Endpoint, privateData []byte) {
 		ch.Fail(err)
 		return
 	}
-	iuBytes := min(granted.IUBytes, ch.config.Request.IUBytes)
-	if granted.Immediate && ch.config.Request.Immediate {
-		ch.immediateBytes = iuBytes - srp.ImmediateOffset
-	}
-	ch.queues.Established(iuBytes, srp.ImmediateOffset)
+	ch.queues.Established(min(granted.IUBytes, ch.config.Request.IUBytes))
 	n := ch.maxInFlight + spareDescriptors
 	if err = ch.sends.SetUp(ch.queues, n); err == nil {
 		if err = ch.setUpScratch(); err == nil {

@@ -86,13 +86,8 @@ func (ch *Channel) Send(t *Task, o Owner, u *Unit, c *Command) error {
 	if c.Out {
 		kind = writing
 	}
-	// Linux's target leaves a command unread behind a slow one, where no reset sees it, and runs it even after
-	// the connection has died. So a write brings its data along only if nothing is ahead of it.
-	if c.Data.None() || c.Out && int(c.Data.Len()) <= ch.immediateBytes && ch.inFlight == 0 {
-		iu := ch.beginCommand(t, o, u, kind, &c.CDB, c.Timeout)
-		if !c.Data.None() {
-			srp.PutImmediate(iu, c.Data.Bytes())
-		}
+	if c.Data.None() {
+		ch.beginCommand(t, o, u, kind, &c.CDB, c.Timeout)
 		return nil
 	}
 	addr, key, err := c.Data.Expose(ch)

@@ -10,7 +10,7 @@ import (
 const (
 	// defaultChannels is the most of each kind.
 	defaultChannels = 4
-	// maxChannels bounds what a user may ask for. One for data takes over a MiB of pinned memory.
+	// maxChannels bounds what a user may ask for.
 	maxChannels = 16
 	// manySessions is the number from which each has one channel by default.
 	manySessions = 64

@@ -28,12 +28,10 @@ const (
 	spinUpLimit     = 10 * time.Second
 )
 
-// iuSizes are what Linux, illumos and old illumos take, and the least that Linux asks for. A target
-// does not say what its limit is, so we step down.
-var iuSizes = []int{8260, 4160, 960, 276}
+// usualIUBytes is the least that Linux asks for, so every target takes it.
+const usualIUBytes = 276
 
 type loginState struct {
-	step     int // Into iuSizes.
 	took     time.Duration
 	timeouts int
 	waiters  []loginWaiter
@@ -52,9 +50,9 @@ type loginWaiter struct {
 
 func (s *Session) iuBytes() int {
 	if limit := s.target.MaxIUBytes; limit > 0 {
-		return min(iuSizes[s.login.step], max(limit, srp.MinIUBytes))
+		return min(usualIUBytes, max(limit, srp.MinIUBytes))
 	}
-	return iuSizes[s.login.step]
+	return usualIUBytes
 }
 
 // dialIfDue runs at each tick with no channel.
@@ -83,7 +81,6 @@ func (s *Session) portUnused() bool {
 
 func (s *Session) dial() {
 	s.login.target, s.login.request = s.target, srp.LoginRequest{IUBytes: s.iuBytes(), Target: s.target.TargetID()}
-	s.login.request.Immediate = s.login.request.IUBytes >= srp.ImmediateOffset+512
 
 	target, shared, spared := s.target, s.set.Shared, s.siblingsToSpare()
 	timeout := min(max(quickLogin, 3*s.login.took), patientLogin)
@@ -117,7 +114,7 @@ func (s *Session) dialRequest(timeout time.Duration, evictsNone func(transport.E
 	}
 }
 
-// loginFailed asks for less if that may help, and otherwise records the failure in words.
+// loginFailed records the failure in words.
 func (s *Session) loginFailed(err error) {
 	if errors.Is(err, transport.ErrTimeout) {
 		s.login.timeouts++
@@ -132,12 +129,6 @@ func (s *Session) loginFailed(err error) {
 	reason, _ := srp.ParseLoginReject(reject.PrivateData)
 	if reject.Reason != transport.RejectByConsumer {
 		reason = 0
-	}
-	if reason == srp.RejectIUTooLarge {
-		if next := slices.IndexFunc(iuSizes, func(n int) bool { return n < s.iuBytes() }); next >= 0 {
-			s.login.step = next
-			return
-		}
 	}
 	s.attemptFailed(&refusal{reject, fmt.Sprintf("%s (initiator port %s, target port %s)",
 		s.explain(reject.Reason, reason), s.target.InitiatorID(s.local), s.target.TargetID())})

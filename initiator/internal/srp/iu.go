@@ -22,7 +22,7 @@ func header(iu []byte, op byte, tag descriptors.Tag, lun descriptors.LUN) {
 	be.PutUint64(iu[20:], uint64(lun))
 }
 
-// PutCommand encodes an SRP_CMD with no data. PutDirect or PutImmediate may follow.
+// PutCommand encodes an SRP_CMD with no data. PutDirect may follow.
 func PutCommand(iu []byte, tag descriptors.Tag, lun descriptors.LUN, cdb *[16]byte) {
 	header(iu, opCommand, tag, lun)
 	copy(iu[32:], cdb[:])
@@ -37,14 +37,6 @@ func PutDirect(iu []byte, out bool, addr uint64, key transport.RKey, length int)
 	be.PutUint64(iu[48:], addr)
 	be.PutUint32(iu[56:], uint32(key))
 	be.PutUint32(iu[60:], uint32(length))
-}
-
-// PutImmediate copies a command's outgoing data into the IU itself.
-func PutImmediate(iu, data []byte) {
-	iu[5] = 0x30
-	be.PutUint32(iu[48:], uint32(len(data)))
-	clear(iu[52:ImmediateOffset])
-	copy(iu[ImmediateOffset:][:len(data)], data)
 }
 
 // A Function is a task-management function.

@@ -20,41 +20,34 @@ const (
 	formatsDirectAndIndirect = 0x0006 // We only send direct ones, but every target expects both.
 	formatDirect             = 0x0002
 	flagMultiChannel         = 0x01
-	flagImmediate            = 0x80
 
-	// ImmediateOffset is where immediate data starts in a command, as in Linux's initiator.
-	ImmediateOffset = 68
 	// MinIUBytes holds a command with one direct descriptor.
 	MinIUBytes = 64
 )
 
-// A LoginRequest is SRP_LOGIN_REQ.
+// A LoginRequest is SRP_LOGIN_REQ. It never asks for immediate data. Linux's target leaves a command unread
+// behind a slow one, where no LUN RESET sees it, and runs it even after the connection has died. A write
+// that brought its data along would then land on a newer one; one whose data must be fetched fails.
 type LoginRequest struct {
 	IUBytes           int
 	Initiator, Target [16]byte
 	// MultiChannel leaves other channels between the same two ports open.
 	MultiChannel bool
-	Immediate    bool
 }
 
-func (r LoginRequest) flags() (flags byte, immediateOffset uint16) {
+func (r LoginRequest) flags() byte {
 	if r.MultiChannel {
-		flags = flagMultiChannel
+		return flagMultiChannel
 	}
-	if r.Immediate {
-		return flags | flagImmediate, ImmediateOffset
-	}
-	return flags, 0
+	return 0
 }
 
 // Native gives the 64 bytes that travel in an InfiniBand CM request.
 func (r LoginRequest) Native() []byte {
 	b := make([]byte, 64)
-	flags, offset := r.flags()
 	be.PutUint32(b[16:], uint32(r.IUBytes))
 	be.PutUint16(b[24:], formatsDirectAndIndirect)
-	b[26] = flags
-	be.PutUint16(b[28:], offset)
+	b[26] = r.flags()
 	copy(b[32:], r.Initiator[:])
 	copy(b[48:], r.Target[:])
 	return b
@@ -63,21 +56,18 @@ func (r LoginRequest) Native() []byte {
 // OverIP gives the 56 bytes that fit beside the RDMA CM's own header.
 func (r LoginRequest) OverIP() []byte {
 	b := make([]byte, 56)
-	flags, offset := r.flags()
 	be.PutUint16(b[8:], formatsDirectAndIndirect)
-	b[10] = flags
+	b[10] = r.flags()
 	be.PutUint32(b[12:], uint32(r.IUBytes))
 	copy(b[16:], r.Initiator[:])
 	copy(b[32:], r.Target[:])
-	be.PutUint16(b[48:], offset)
 	return b
 }
 
 // A LoginResponse is SRP_LOGIN_RSP.
 type LoginResponse struct {
-	Credits   int32
-	IUBytes   int // The most the target takes.
-	Immediate bool
+	Credits int32
+	IUBytes int // The most the target takes.
 }
 
 // ParseLoginResponse decodes the private data of an accepted connection.
@@ -86,9 +76,8 @@ func ParseLoginResponse(b []byte) (LoginResponse, error) {
 		return LoginResponse{}, fmt.Errorf("%w: the peer accepted the connection without an SRP login response", ErrMalformed)
 	}
 	r := LoginResponse{
-		Credits:   int32(be.Uint32(b[4:])),
-		IUBytes:   int(min(be.Uint32(b[16:]), 1<<20)),
-		Immediate: b[26]&flagImmediate != 0,
+		Credits: int32(be.Uint32(b[4:])),
+		IUBytes: int(min(be.Uint32(b[16:]), 1<<20)),
 	}
 	switch {
 	case r.Credits < 0:

@@ -30,11 +30,11 @@ const (
 )
 
 func TestLoginRequestBytes(t *testing.T) {
-	r := LoginRequest{IUBytes: 8260, Initiator: [16]byte(unhex(initiatorID)), Target: [16]byte(unhex(targetID)), Immediate: true}
-	wantBytes(t, "native", r.Native(), "0000000000000000 0000000000000000 00002044 00000000 0006 80 00 0044 0000"+initiatorID+targetID)
-	wantBytes(t, "over IP", r.OverIP(), "0000000000000000 0006 80 00 00002044"+initiatorID+targetID+"0044 000000000000")
+	r := LoginRequest{IUBytes: 8260, Initiator: [16]byte(unhex(initiatorID)), Target: [16]byte(unhex(targetID))}
+	wantBytes(t, "native", r.Native(), "0000000000000000 0000000000000000 00002044 00000000 0006 00 00 0000 0000"+initiatorID+targetID)
+	wantBytes(t, "over IP", r.OverIP(), "0000000000000000 0006 00 00 00002044"+initiatorID+targetID+"0000 000000000000")
 
-	r.IUBytes, r.Immediate, r.MultiChannel = 276, false, true
+	r.IUBytes, r.MultiChannel = 276, true
 	wantBytes(t, "native", r.Native(), "0000000000000000 0000000000000000 00000114 00000000 0006 01 00 0000 0000"+initiatorID+targetID)
 	wantBytes(t, "over IP", r.OverIP(), "0000000000000000 0006 01 00 00000114"+initiatorID+targetID+"0000 000000000000")
 }
@@ -45,7 +45,7 @@ const lioLogin = "c0000000 00000080 0000000000000000 00002054 00002044 0006 81"
 
 func TestParseLoginResponse(t *testing.T) {
 	for head, want := range map[string]LoginResponse{
-		lioLogin: {Credits: 128, IUBytes: 8276, Immediate: true},
+		lioLogin: {Credits: 128, IUBytes: 8276},
 		"c0000000 00000000 0000000000000000 000003c0 000003c0 0002 02": {IUBytes: 960},
 		"c0000000 7fffffff 0000000000000000 ffffffff 00000000 0006 00": {Credits: 1<<31 - 1, IUBytes: 1 << 20},
 	} {
@@ -95,9 +95,6 @@ func TestRequestBytes(t *testing.T) {
 	command()
 	PutDirect(iu, true, 1, 2, 3)
 	wantBytes(t, "data out", iu[:64], "0200000000100000"+address+"00000000"+cdb+"0000000000000001 00000002 00000003")
-	command()
-	PutImmediate(iu, []byte{0xde, 0xad})
-	wantBytes(t, "immediate", iu[:70], "0200000000300000"+address+"00000000"+cdb+"00000002"+strings.Repeat("00", 16)+"dead")
 
 	dirty()
 	PutTaskManagement(iu, tag, lun, AbortTask, 0x99)

@@ -173,12 +173,11 @@ func (w *world) describe() (s string) {
 
 func (w *world) build() {
 	w.config = sim.TargetConfig{
-		Kind:        pick(w, sim.LIO, sim.LIO, sim.SCST, sim.Illumos),
-		Ports:       1,
-		Credits:     pick(w, 4, 8, 32, 128),
-		CreditsIn:   pick(w, sim.InResponse, sim.InResponse, sim.InResponse, sim.InResponse, sim.InCredReq, sim.InAERReq),
-		MaxIUBytes:  pick(w, 0, 0, 0, 996),
-		NoImmediate: w.oneIn(4),
+		Kind:       pick(w, sim.LIO, sim.LIO, sim.SCST, sim.Illumos),
+		Ports:      1,
+		Credits:    pick(w, 4, 8, 32, 128),
+		CreditsIn:  pick(w, sim.InResponse, sim.InResponse, sim.InResponse, sim.InResponse, sim.InCredReq, sim.InAERReq),
+		MaxIUBytes: pick(w, 0, 0, 0, 996),
 	}
 	w.hosts = []*host{{name: "srpd"}}
 	switch w.mode {

@@ -178,7 +178,7 @@ func (p *Port) admit(c *conn) ([]byte, error) {
 	}
 	if t.config.Kind == Illumos {
 		ch.maxIU = l.IUBytes
-	} else if l.ImmediateOffset >= 48 && !t.config.NoImmediate {
+	} else if l.ImmediateOffset >= 48 {
 		ch.immediateAt = l.ImmediateOffset
 		flags |= 0x80
 	}

@@ -36,13 +36,12 @@ const (
 
 // TargetConfig describes a target. The zero value is LIO with one port.
 type TargetConfig struct {
-	Kind        Kind
-	Ports       int
-	Credits     int // 0 means 128, or 64 for SCST.
-	CreditsIn   CreditCarrier
-	MaxIUBytes  int // 0 means 8276, or 4160 for illumos.
-	NoImmediate bool
-	ALUA        bool // Each port is a group of its own.
+	Kind       Kind
+	Ports      int
+	Credits    int // 0 means 128, or 64 for SCST.
+	CreditsIn  CreditCarrier
+	MaxIUBytes int  // 0 means 8276, or 4160 for illumos.
+	ALUA       bool // Each port is a group of its own.
 	// ExplicitALUA lets a host make a group active, which makes the others standby.
 	ExplicitALUA bool
 }

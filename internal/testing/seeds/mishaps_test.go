@@ -23,6 +23,7 @@ var mishaps = []func(*world, sim.Command, *sim.Fault){
 	func(_ *world, _ sim.Command, f *sim.Fault) { f.Drop = true },
 	func(_ *world, _ sim.Command, f *sim.Fault) { f.Repeat = true },
 	func(_ *world, _ sim.Command, f *sim.Fault) { f.Sense = sim.SenseRecovered },
+	(*world).holdChannel,
 	(*world).stick,
 	(*world).refuseForNow,
 	(*world).loseConnection,
@@ -70,6 +71,11 @@ func (w *world) delay() time.Duration {
 	d := w.upTo(w.settings.CommandTimeout << w.rand.IntN(3))
 	w.weather.lingersUntil = max(w.weather.lingersUntil, w.clock.Now()+d)
 	return d
+}
+
+// holdChannel is a slow command to a file LUN of Linux's target.
+func (w *world) holdChannel(c sim.Command, f *sim.Fault) {
+	f.Backend, f.HoldsChannel = w.delay(), w.config.Kind == sim.LIO && c.Op.IsMedia()
 }
 
 // stick holds a write in the backend, and often breaks the connection under it.

@@ -384,3 +384,28 @@ func TestConnectionWhoseCreditsAreAllStuckIsEndedInTime(t *testing.T) {
 	b.target.Start()
 	b.succeed(8*time.Minute, w)
 }
+
+// The daemon looks at a disk only when told, and makes a device only of one that serves.
+func TestTheEndOfAShortHoldIsReported(t *testing.T) {
+	var seen initiator.DiskState
+	var b *bed
+	b = newBed(t, setup{options: initiator.Options{DiskChanged: func(initiator.DiskID) {
+		if b.disk != nil {
+			seen, _ = b.disk.State()
+		}
+	}}})
+	b.login()
+	_, other := b.addDisk(1, sim.LUNConfig{SizeBytes: mib})
+	b.lun.Stall()
+	stuck := b.read(0, 512)
+	for state := initiator.DiskServing; state == initiator.DiskServing; state, _ = b.disk.State() {
+		b.Run(tick)
+		b.ok(start(other, initiator.OpRead, 0, 512, 0, false)) // So that the connection is kept.
+	}
+	b.Run(2 * tick)
+	seen, _ = b.disk.State() // As after a change of something else.
+	b.target.Unstick()
+	b.ok(stuck)
+	b.Run(2 * tick)
+	equal(t, "the state last seen", seen, initiator.DiskServing)
+}

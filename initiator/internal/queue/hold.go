@@ -55,6 +55,8 @@ func (q *Queue) WatchHold(now time.Duration) {
 	case !q.Held():
 		if h.state != holdQuiet {
 			q.g.Logf(env.Info, "serving again after %v", heldFor.Round(100*time.Millisecond))
+		}
+		if h.since != 0 {
 			q.g.Changed.Soon()
 		}
 		*h = hold{}

@@ -72,7 +72,12 @@ func (dr *Driver) Orphans(known []initiator.DiskID) map[initiator.DiskID][]expor
 // Attach implements export.Driver.
 func (dr *Driver) Attach(disk *engine.Disk, r export.Request) (export.Export, error) {
 	var info initiator.Info
-	disk.Loop().Call(func() { info = disk.Info() })
+	disk.Loop().Call(func() {
+		info = disk.Info()
+		if dr.Root && len(r.Orphans) == 0 { // Before there is a device, which a successor would take for fenced.
+			disk.Fence()
+		}
+	})
 	var orphans []nbd.Device
 	for _, o := range r.Orphans {
 		if o.Err != nil {
@@ -98,7 +103,7 @@ func (dr *Driver) Attach(disk *engine.Disk, r export.Request) (export.Export, er
 	d.supervisor = newSupervisor(d, l)
 	d.loop.Call(func() {
 		disk.Bind(d)
-		if r.FenceOnTakeover && !l.fresh || dr.Root && l.fresh {
+		if r.FenceOnTakeover && !l.fresh {
 			disk.Fence()
 		}
 	})

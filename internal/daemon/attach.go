@@ -48,60 +48,55 @@ func (m *model) planAttempts(due []unexported) (all []*attempt) {
 // attachAll takes devices over all at once, since each has I/O waiting. New exports wait for their
 // keys, and follow one by one, so that their numbers are in LUN order.
 func (r *reconciler) attachAll(all []*attempt, awaitKeys func()) {
-	var takeovers sync.WaitGroup
+	var takeovers, fresh []*attempt
 	for _, a := range all {
 		if a.left.exist() {
-			takeovers.Go(func() { r.attach(a) })
+			takeovers = append(takeovers, a)
+		} else {
+			fresh = append(fresh, a)
 		}
 	}
-	takeovers.Wait()
+	r.attach(takeovers...)
 	awaitKeys()
-	for _, a := range all {
-		if !a.left.exist() {
-			r.attach(a)
-		}
+	for _, a := range fresh {
+		r.attach(a)
 	}
 }
 
-// attach calls the driver outside the gate, under a lock on that disk alone.
-func (r *reconciler) attach(a *attempt) {
-	m, id := r.model, a.info.ID
-	holder := newLockHolder(func() {})
-	defer m.locks.unlock(holder)
-	var disk *engine.Disk
-	var request export.Request
-	var reenter func(func())
+// attach enters the gate once for all its disks, so that none waits for another's turn. It calls the
+// drivers outside it, each under a lock on that disk alone.
+func (r *reconciler) attach(all ...*attempt) {
+	m := r.model
+	var running sync.WaitGroup
 	_ = m.gate.do(m.gate.life, func() error {
-		if disk = r.beginAttach(a, holder); disk != nil {
-			request, reenter = m.requestOf(a), m.gate.reserve()
+		for _, a := range all {
+			holder := newLockHolder(func() {})
+			if !r.beginAttach(a, holder) {
+				m.locks.unlock(holder)
+				continue
+			}
+			request, reenter := m.requestOf(a), m.gate.reserve()
+			running.Go(func() {
+				defer m.locks.unlock(holder)
+				r.callDriver(a, request)
+				reenter(func() { m.endAttach(a, request) })
+			})
 		}
 		return nil
 	})
-	if disk == nil {
-		return
-	}
-	a.export, a.err = m.drivers[cmp.Or(a.kind, config.ExportDevice)].Attach(disk, request)
-	if a.err == nil {
-		r.log.Info("serving "+a.export.Path(), zap.String("disk", string(id)), zap.Bool("takeover", a.left.exist()))
-	}
-	reenter(func() {
-		m.update(func(e *edit) { e.setAttachment(id, a.attachment) })
-		if now := m.exportSettingsWith(a.alias); a.err == nil && now != request.Settings { // There has been a reload.
-			a.err = a.export.Configure(now)
-		}
-	})
+	running.Wait()
 }
 
-// beginAttach belongs inside the gate. It gives nil if the disk is not to be exported after all.
-func (r *reconciler) beginAttach(a *attempt, holder *lockHolder) (disk *engine.Disk) {
+// beginAttach belongs inside the gate. It reports whether the disk is still to be exported.
+func (r *reconciler) beginAttach(a *attempt, holder *lockHolder) bool {
 	m, id := r.model, a.info.ID
 	if !m.remembers(id) {
 		a.err = nil
-		return nil
+		return false
 	}
 	if other := m.locks.tryLock(id, holder); other != nil {
 		r.pokeAfter(other)
-		return nil
+		return false
 	}
 	if a.config != m.config { // A reload may have given it to another disk. The next round knows.
 		a.alias = ""
@@ -109,13 +104,28 @@ func (r *reconciler) beginAttach(a *attempt, holder *lockHolder) (disk *engine.D
 	if reason := m.withheld(a.info); reason != "" { // It was remembered before.
 		a.err = errors.New(reason)
 	}
-	if a.err == nil {
-		disk, a.err = m.engine.Disk(id)
-	}
 	pending := a.attachment
-	pending.changing = disk != nil
+	pending.changing = a.err == nil
 	m.update(func(e *edit) { e.setAttachment(id, pending) })
-	return disk
+	return pending.changing
+}
+
+func (r *reconciler) callDriver(a *attempt, request export.Request) {
+	var disk *engine.Disk
+	if disk, a.err = r.model.engine.Disk(a.info.ID); a.err != nil {
+		return
+	}
+	if a.export, a.err = r.model.drivers[cmp.Or(a.kind, config.ExportDevice)].Attach(disk, request); a.err == nil {
+		r.log.Info("serving "+a.export.Path(), zap.String("disk", string(a.info.ID)), zap.Bool("takeover", a.left.exist()))
+	}
+}
+
+// endAttach belongs inside the gate.
+func (m *model) endAttach(a *attempt, request export.Request) {
+	m.update(func(e *edit) { e.setAttachment(a.info.ID, a.attachment) })
+	if now := m.exportSettingsWith(a.alias); a.err == nil && now != request.Settings { // There has been a reload.
+		a.err = a.export.Configure(now)
+	}
 }
 
 // pokeAfter is for a disk that another operation has locked, and may yet leave as it is.

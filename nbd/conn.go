@@ -37,6 +37,7 @@ type Conn struct {
 	heldLimit int64
 	ended     func(Ending)
 	terms     Terms
+	clients   *Clients // Nil for a device's only one.
 
 	slots []*slot
 	free  []*slot
@@ -53,6 +54,7 @@ type Conn struct {
 	watching reactor.Events
 	movedAt  time.Duration // When the client last took or gave a byte that was due.
 	draining bool
+	hungUp   bool // As far as clients has seen.
 	closed   bool
 	ending   Ending
 	advance  func() // Bound once, so that deferring it does not allocate.
@@ -141,6 +143,7 @@ func (c *Conn) step() {
 	if c.relay.move(); !c.relay.away() {
 		c.write()
 	}
+	c.clients.resume()
 	c.due = false
 	c.parse()
 	idle := len(c.free) == len(c.slots) && !c.relay.away()
@@ -150,6 +153,7 @@ func (c *Conn) step() {
 	if c.closed {
 		if ended := c.ended; idle && ended != nil {
 			c.ended = nil
+			c.clients.remove(c)
 			ended(c.ending)
 		}
 		return

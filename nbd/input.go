@@ -37,7 +37,7 @@ func (c *Conn) wantsInput() bool {
 	case c.incoming != nil:
 		return c.incoming.stage != waiting
 	}
-	return len(c.slots)-len(c.free) < maxRequests && c.held < c.heldLimit
+	return len(c.slots)-len(c.free) < maxRequests && c.held < c.heldLimit && !c.clients.pauses(c)
 }
 
 // read makes one system call, so that a busy client cannot keep the loop from the others.
@@ -81,6 +81,7 @@ func (c *Conn) arrived(n, direct int) {
 		c.movedAt = c.loop.Now()
 	}
 	c.end += n - direct
+	c.clients.received()
 	c.parse()
 }
 

@@ -96,6 +96,7 @@ type server struct {
 	admission admission
 	admitted  int // Clients, and those in the handshake.
 	clients   map[*nbdbackend.Conn]bool
+	order     nbd.Clients
 	stopWatch func()
 	whenIdle  []chan struct{}
 }
@@ -214,6 +215,7 @@ func (s *server) serve(fd int, terms nbd.Terms) {
 		s.leave()
 	})
 	c.Honor(terms)
+	s.order.Add(c.Conn)
 	if s.clients[c] = true; len(s.clients) == 1 {
 		s.stopWatch = s.loop.Every(stuckAfter/4, s.dropStuck)
 	}

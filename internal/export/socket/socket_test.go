@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -32,6 +33,7 @@ type site struct {
 	export.Export
 	driver Driver
 	disk   *engine.Disk
+	target *sim.Target
 	socket string
 }
 
@@ -50,12 +52,11 @@ func newSite(t *testing.T) *site {
 	s.driver = Driver{Dir: filepath.Join(dir, "a b+c"), Log: zap.NewNop()}
 
 	var fabric *sim.Fabric
-	var target *sim.Target
 	e, err := engine.Start(engine.Options{Log: zap.NewNop(), Threads: 1, NewDialer: func(loop *reactor.Loop) transport.Dialer {
 		fabric = sim.NewFabric(loop)
 		loop.Call(func() {
-			target = fabric.AddTarget(sim.TargetConfig{})
-			target.AddLUN(0, sim.LUNConfig{BlockBytes: blockBytes})
+			s.target = fabric.AddTarget(sim.TargetConfig{})
+			s.target.AddLUN(0, sim.LUNConfig{BlockBytes: blockBytes, WriteCache: true})
 		})
 		return fabric
 	}})
@@ -64,7 +65,7 @@ func newSite(t *testing.T) *site {
 		e.Close(func(map[initiator.DiskID]engine.Remains) {})
 		s.must(fabric.Finish())
 	})
-	s.must(e.Do(engine.Connect(1, "target", target.Spec(0), initiator.Settings{})))
+	s.must(e.Do(engine.Connect(1, "target", s.target.Spec(0), initiator.Settings{})))
 	s.must((<-e.AwaitLogins([]engine.SessionID{1})).Err)
 	s.disk, err = e.Disk(e.Snapshot().Disks[0].ID)
 	s.must(err)
@@ -110,6 +111,21 @@ func (s *site) connect() net.Conn {
 // do reads or writes the first block.
 func (s *site) do(conn net.Conn, op nbd.Op, block []byte) {
 	s.Helper()
+	s.send(conn, op, block)
+	reply := make([]byte, 16)
+	_, err := io.ReadFull(conn, reply)
+	s.must(err)
+	if errno := binary.BigEndian.Uint32(reply[4:]); errno != 0 {
+		s.Fatalf("errno %d", errno)
+	}
+	if op == nbd.OpRead {
+		_, err = io.ReadFull(conn, block)
+		s.must(err)
+	}
+}
+
+func (s *site) send(conn net.Conn, op nbd.Op, block []byte) {
+	s.Helper()
 	be := binary.BigEndian
 	request := be.AppendUint32(be.AppendUint32(nil, 0x25609513), uint32(op))
 	request = be.AppendUint32(append(request, make([]byte, 16)...), blockBytes)
@@ -118,16 +134,6 @@ func (s *site) do(conn net.Conn, op nbd.Op, block []byte) {
 	}
 	_, err := conn.Write(request)
 	s.must(err)
-	reply := make([]byte, 16)
-	_, err = io.ReadFull(conn, reply)
-	s.must(err)
-	if errno := be.Uint32(reply[4:]); errno != 0 {
-		s.Fatalf("errno %d", errno)
-	}
-	if op == nbd.OpRead {
-		_, err = io.ReadFull(conn, block)
-		s.must(err)
-	}
 }
 
 func (s *site) inUse() bool {
@@ -162,6 +168,32 @@ func TestClientsShareTheDisk(t *testing.T) {
 	s.do(s.connect(), nbd.OpRead, read)
 	if !bytes.Equal(read, written) {
 		t.Errorf("the second client read %.8q", read)
+	}
+}
+
+// A failed flush has every write that waits for it sent again, in any order.
+func TestWriteOfAKilledClientNeverLandsOnANewerOne(t *testing.T) {
+	s := newSite(t)
+	var flushes atomic.Int32
+	s.disk.Loop().Call(func() {
+		s.target.Intercept = func(c sim.Command) (f sim.Fault) {
+			if c.Op == sim.OpSyncCache && flushes.Add(1) == 1 {
+				f.Reply, f.Sense = time.Second, sim.SenseWriteError
+			}
+			return f
+		}
+	})
+	killed := s.connect()
+	s.send(killed, nbd.OpWrite, bytes.Repeat([]byte{1}, blockBytes))
+	s.await("the flush", func() bool { return flushes.Load() == 1 })
+	s.must(killed.Close())
+
+	next, block := s.connect(), bytes.Repeat([]byte{2}, blockBytes)
+	s.do(next, nbd.OpWrite, block)
+	s.must(next.Close())
+	s.await("all requests to end", func() bool { return !s.inUse() })
+	if s.do(s.connect(), nbd.OpRead, block); block[0] != 2 {
+		t.Errorf("WRONG BYTES: wrote 2, and read %d", block[0])
 	}
 }
 

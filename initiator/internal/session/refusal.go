@@ -32,7 +32,7 @@ func (s *Session) explain(cm transport.RejectReason, reason srp.RejectReason) st
 	case srp.RejectWrongTarget:
 		return refused + "it has no port with this ID, or that port is offline; check id_ext and ioc_guid"
 	case srp.RejectIUTooLarge:
-		return refused + fmt.Sprintf("it will not take commands of even %d bytes; raise its limit, or lower max_it_iu_size", s.iuBytes())
+		return refused + fmt.Sprintf("it will not take commands of %d bytes; raise its limit, or lower max_it_iu_size", s.iuBytes())
 	case srp.RejectFormat:
 		return refused + "it does not support the standard data descriptors; check that it is an SRP disk target"
 	case srp.RejectMultiChannel:

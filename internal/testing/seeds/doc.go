@@ -11,7 +11,7 @@
 //
 // The gaps that docs/faults.md lists are left out:
 //   - a target that lies: about a flush, or as SCST's reset does about a LUN that has been unmapped;
-//   - a failed write-back that is reported to another host's flush, or to one of a dead connection;
+//   - a failed write-back that is reported to another host's flush, or that or a lost cache to a dead connection;
 //   - a clone in the disk's own place, or a disk of its name there whose samples cannot be read;
 //   - a swap under a busy connection, with no notice;
 //   - the open writes of a host that is not fenced.

@@ -202,10 +202,13 @@ func (n *nexus) raise(lun *LUN, s Sense) {
 	}
 }
 
-func (n *nexus) take(lun *LUN) Sense {
+// take lets a dead channel use up any attention but a power-on. Only Linux's target reads on from one, and it raises none.
+func (n *nexus) take(lun *LUN, dead bool) Sense {
 	for i, a := range n.attentions {
 		if a.lun == lun {
-			n.attentions = slices.Delete(n.attentions, i, i+1)
+			if !dead || a.sense != SensePowerOn {
+				n.attentions = slices.Delete(n.attentions, i, i+1)
+			}
 			return a.sense
 		}
 	}

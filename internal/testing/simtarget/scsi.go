@@ -34,7 +34,7 @@ func (k *task) check() Sense {
 	if k.lun == nil {
 		return SenseNoLUN
 	}
-	if s := k.channel.nexus.take(k.lun); s != (Sense{}) {
+	if s := k.channel.nexus.take(k.lun, k.channel.closed); s != (Sense{}) {
 		return s
 	}
 	if s := k.checkAccess(); s != (Sense{}) {

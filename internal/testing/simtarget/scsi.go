@@ -16,9 +16,9 @@ func (k *task) decode() {
 	k.FUA = k.Op.IsWrite() && cdb[1]&0x08 != 0
 }
 
-// misuse refuses a command that no correct initiator sends.
+// misuse refuses a command that no correct initiator sends. One that a dead channel left unread may be for a LUN that has changed since.
 func (k *task) misuse(problem string) Sense {
-	if !k.channel.lied {
+	if !k.channel.lied && !k.channel.closed {
 		k.channel.conn.violate("command % x with %d bytes: %s", k.CDB, k.Bytes, problem)
 	}
 	return SenseBadField

@@ -311,6 +311,20 @@ func TestTheDummyAtLUN0IsNeverRead(t *testing.T) {
 	}
 }
 
+func TestTheDummysAnswerIsNotBelievedOnceTheDiskIsBack(t *testing.T) {
+	b := loggedIn(t, setup{})
+	b.ok(b.write(0, 8*kib, 7))
+	b.target.Map(0, nil)
+	b.failNext(1, is(sim.OpRead10), sim.Fault{Reply: 500 * ms})
+	r := b.read(4*kib, 4*kib)
+	b.Run(400 * ms)
+	b.target.Map(0, b.lun)
+	b.succeed(10*time.Second, r)
+	if !bytes.Equal(r.data, fill(4*kib, 7)) {
+		t.Errorf("read % x", r.data[:8])
+	}
+}
+
 func TestAReadAfterAShortPauseWaitsForNoName(t *testing.T) {
 	b := loggedIn(t, setup{})
 	b.ok(b.read(mib, 4*kib))

@@ -19,6 +19,7 @@ type presence struct {
 	question *channel.Question
 	// asked is the last tag that was sent before the INQUIRY under way, and upTo before one that found a disk.
 	asked, upTo descriptors.Tag
+	wanted      descriptors.Tag // The latest that anybody waits for.
 }
 
 // DummyAnswers reports whether the dummy would answer a read that ends at an offset.
@@ -30,7 +31,7 @@ func (p *Path) DummyAnswers(end int64) bool {
 // will be woken.
 func (p *Path) PresentAfter(tag descriptors.Tag) bool {
 	k := &p.presence
-	if tag > k.upTo && k.asked == 0 {
+	if k.wanted = max(k.wanted, tag); tag > k.upTo && k.asked == 0 {
 		if k.question == nil {
 			k.question = channel.NewQuestion(p.Unit, scsi.Inquiry(inquiryBytes), inquiryBytes, p.hearPresence)
 		}
@@ -42,12 +43,13 @@ func (p *Path) PresentAfter(tag descriptors.Tag) bool {
 
 func (p *Path) hearPresence(data []byte, r scsi.Result) {
 	k := &p.presence
-	if showsDisk(data, r) {
-		k.upTo = k.asked
+	asked := k.asked
+	if k.asked = 0; showsDisk(data, r) {
+		k.upTo = asked
+		p.PresentAfter(k.wanted)
 	} else {
 		p.Revalidate()
 	}
-	k.asked = 0
 	p.Wake()
 }
 

@@ -149,6 +149,9 @@ func (c *Command) Send(p *path.Path) bool {
 		q.alone = c
 	}
 	p.Sent()
+	if c.mayBeDummy() { // Right behind it, or the disk might be back by then.
+		p.PresentAfter(c.Tag())
+	}
 	return true
 }
 

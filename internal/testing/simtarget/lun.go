@@ -58,6 +58,7 @@ type LUN struct {
 	Reservations Reservations
 
 	config          LUNConfig
+	dummy           bool // It stands at an unmapped LUN 0.
 	backend         backend
 	store           store
 	targets         []*Target

@@ -267,5 +267,6 @@ func (t *Target) dummy(k *task) *LUN {
 	junk(data)
 	dummy := t.fabric.NewLUN(LUNConfig{SizeBytes: int64(len(data)), BlockBytes: t.blockBytesAtZero})
 	dummy.Poke(data, 0)
+	dummy.dummy = true
 	return dummy
 }

@@ -173,7 +173,7 @@ func (k *task) fetch() {
 		}
 	}
 	k.stage = inBackend
-	if k.fault.HoldsChannel {
+	if k.fault.HoldsChannel && !k.lun.dummy { // That is in memory.
 		k.channel.heldBy = k
 	}
 	if k.Op == OpSyncCache {

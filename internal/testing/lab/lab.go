@@ -180,7 +180,7 @@ func evidence() string {
 	chatter := regexp.MustCompile(`(?m)^.*(speed is unknown|ib_srpt receiving failed|callbacks suppressed).*\n`)
 	kernel := chatter.ReplaceAllString(KernelLog(), "")
 	return fmt.Sprintf("srpd list:\n%s\nqueue pairs:\n%s\ndaemon log:\n%s\nkernel log:\n%s\npeer console:\n%s",
-		list, tail(queuePairs, 20), tail(string(log), 40), tail(kernel, 20), tail(string(peer), 15))
+		list, tail(queuePairs, 20), tail(string(log), 40), tail(kernel, 20), tail(string(peer), 100)) // A whole oops.
 }
 
 func tail(text string, lines int) string {

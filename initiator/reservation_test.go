@@ -374,6 +374,18 @@ func TestAPortThatLostItsRegistrationWaitsToBeAsked(t *testing.T) {
 	b.ok(b.write(0, 4*kib, 2))
 }
 
+func TestAPortStaysAskedWhenItsConnectionIsCut(t *testing.T) {
+	b := registered(t, setup{})
+	b.seize()
+	b.lun.Keys = []uint64{uint64(ourKey)}
+	b.held(time.Minute, b.write(0, 4*kib, 1))
+	b.ask(initiator.ErrPreempted, func(done initiator.ReservationDone) {
+		b.disk.Register(ourKey, done)
+		b.Run(10 * ms)
+		b.port(0).Cut()
+	})
+}
+
 func TestATwinIsNeitherRegisteredNorTakenForAPreemption(t *testing.T) {
 	b := registered(t, setup{})
 	other, twin := b.fabric.AddTarget(sim.TargetConfig{}), b.fabric.Clone(b.lun)

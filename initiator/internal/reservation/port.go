@@ -31,7 +31,6 @@ var (
 type port struct {
 	registered bool
 	admitted   bool  // No reservation of this host's own keeps the path out.
-	asked      bool  // Register lets it be registered again, once.
 	problem    error // Why the latest try did not admit it.
 	retryAt    time.Duration
 	quietUntil time.Duration // No transaction begins before.
@@ -141,7 +140,7 @@ func (e *registering) join(now Reservations) {
 		othersUnsure--
 	}
 	switch {
-	case known && !h.port(e.path).asked:
+	case known && !slices.Contains(h.asked, e.ports):
 		e.putOff(errPortLost, false)
 		return
 	case h.claiming, h.pending().restoring():
@@ -150,7 +149,7 @@ func (e *registering) join(now Reservations) {
 		return
 	}
 	sure := h.Ports
-	h.Ports, h.port(e.path).asked = env.Without(h.Ports, e.ports), false
+	h.Ports, h.asked = env.Without(h.Ports, e.ports), env.Without(h.asked, e.ports)
 	h.pending().setUnsure(e.ports, true)
 	e.register(0, e.key, func(result scsi.Result) {
 		switch {
@@ -221,7 +220,7 @@ func (e *registering) askSurePort() {
 }
 
 func (h *Host) notePorts(ports string) {
-	h.claiming, h.neverListed = false, false
+	h.claiming, h.neverListed, h.asked = false, false, env.Without(h.asked, ports)
 	h.pending().setUnsure(ports, false)
 	h.pending().setRestoring(false)
 	if !slices.Contains(h.Ports, ports) {

@@ -78,7 +78,7 @@ func (c *call) awaitPaths(x *transaction) error {
 	for _, p := range h.g.Paths {
 		if errors.Is(h.port(p).problem, errPortLost) && !slices.Contains(c.served, p) {
 			h.Recheck(p)
-			c.served, h.port(p).asked = append(c.served, p), true
+			c.served, h.asked = append(c.served, p), append(h.asked, portsOf(p))
 		}
 	}
 	if h.g.Any(h.awaitsFirstTry) ||

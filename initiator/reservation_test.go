@@ -386,6 +386,41 @@ func TestAPortStaysAskedWhenItsConnectionIsCut(t *testing.T) {
 	})
 }
 
+// withALostPort has two paths, of which the second has lost its registration and waits to be asked.
+func withALostPort(t *testing.T) *bed {
+	b := registered(t, setup{target: sim.TargetConfig{Ports: 2}})
+	b.lun.Reservations.Forget(b.port(1))
+	b.port(1).Cut()
+	b.Run(10 * time.Second)
+	mentions(t, b.path(1).Reason, "srpd reservation register")
+	return b
+}
+
+func TestRegisterTriesALostPortUntilItAnswers(t *testing.T) {
+	b := withALostPort(t)
+	b.failNext(1, is(sim.OpReserveOut), sim.Fault{Status: sim.StatusTaskAborted})
+	b.register(nil)
+	b.wantPorts(2)
+}
+
+func TestARegisterThatHasEndedCausesNoPreemption(t *testing.T) {
+	b := withALostPort(t)
+	b.fault = func(c sim.Command) sim.Fault {
+		if c.Op == sim.OpReserveOut && c.Port.Index() == 1 {
+			b.unplug(1)
+		}
+		return sim.Fault{}
+	}
+	b.register(nil)
+	b.fault = nil
+	b.unplug(0)
+	b.port(1).SetWire(sim.Open)
+	b.Run(time.Minute)
+	equal(t, "state", b.disk.Status().Reservation.State, initiator.KeyRegistered)
+	b.port(0).SetWire(sim.Open)
+	b.succeed(time.Minute, b.write(0, 4*kib, 1))
+}
+
 func TestATwinIsNeitherRegisteredNorTakenForAPreemption(t *testing.T) {
 	b := registered(t, setup{})
 	other, twin := b.fabric.AddTarget(sim.TargetConfig{}), b.fabric.Clone(b.lun)

@@ -78,8 +78,6 @@ type Host struct {
 	neverListed bool
 	// volatile says that the target cannot keep keys through a restart.
 	volatile bool
-	// asked lists the ports that Register lets be registered again, once. That outlasts a reset or a reconnection.
-	asked []string
 
 	seen Reservations
 	// generation counts the changes of keys since the target started, as last read.

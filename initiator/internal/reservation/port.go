@@ -72,7 +72,11 @@ func (h *Host) registerNext() bool {
 		return false
 	}
 	e := &registering{transaction: x, key: h.Key, ports: portsOf(x.path), record: h.port(x.path)}
-	x.failed = e.putOff
+	x.failed = func(err error, final bool) {
+		if final || !h.asked(x.path) { // The call that has asked waits for a try that gets an answer.
+			e.putOff(err, final)
+		}
+	}
 	e.probe()
 	return true
 }
@@ -140,7 +144,7 @@ func (e *registering) join(now Reservations) {
 		othersUnsure--
 	}
 	switch {
-	case known && !slices.Contains(h.asked, e.ports):
+	case known && !h.asked(e.path):
 		e.putOff(errPortLost, false)
 		return
 	case h.claiming, h.pending().restoring():
@@ -149,7 +153,7 @@ func (e *registering) join(now Reservations) {
 		return
 	}
 	sure := h.Ports
-	h.Ports, h.asked = env.Without(h.Ports, e.ports), env.Without(h.asked, e.ports)
+	h.Ports = env.Without(h.Ports, e.ports)
 	h.pending().setUnsure(e.ports, true)
 	e.register(0, e.key, func(result scsi.Result) {
 		switch {
@@ -220,7 +224,7 @@ func (e *registering) askSurePort() {
 }
 
 func (h *Host) notePorts(ports string) {
-	h.claiming, h.neverListed, h.asked = false, false, env.Without(h.asked, ports)
+	h.claiming, h.neverListed = false, false
 	h.pending().setUnsure(ports, false)
 	h.pending().setRestoring(false)
 	if !slices.Contains(h.Ports, ports) {

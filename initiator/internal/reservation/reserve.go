@@ -78,7 +78,7 @@ func (c *call) awaitPaths(x *transaction) error {
 	for _, p := range h.g.Paths {
 		if errors.Is(h.port(p).problem, errPortLost) && !slices.Contains(c.served, p) {
 			h.Recheck(p)
-			c.served, h.asked = append(c.served, p), append(h.asked, portsOf(p))
+			c.served = append(c.served, p)
 		}
 	}
 	if h.g.Any(h.awaitsFirstTry) ||
@@ -86,6 +86,12 @@ func (c *call) awaitPaths(x *transaction) error {
 		return c.wait(x, cmp.Or(h.port(x.path).problem, errRegistering))
 	}
 	return errSucceeded
+}
+
+// asked reports whether a Register lets the path's port be registered again. That ends with the call:
+// a later try may find no other path up, and would then take the host for preempted.
+func (h *Host) asked(p *path.Path) bool {
+	return len(h.calls) > 0 && h.calls[0].registers != 0 && slices.Contains(h.calls[0].served, p)
 }
 
 // claimRefused takes back a REGISTER that has failed, since on LIO it may have taken effect all the same.

@@ -82,6 +82,11 @@ func (l *LUN) Seize(key, victim uint64, kind byte) {
 	}
 }
 
+// Forget silently removes the registrations on one target port.
+func (r *Reservations) Forget(p *Port) {
+	r.registrants = slices.DeleteFunc(r.registrants, func(g *registrant) bool { return g.port == p })
+}
+
 func (r *Reservations) heldByAll() bool { return r.kind >= 7 }
 
 func (r *Reservations) holds(g *registrant) bool {

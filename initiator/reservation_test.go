@@ -398,7 +398,7 @@ func withALostPort(t *testing.T) *bed {
 
 func TestRegisterTriesALostPortUntilItAnswers(t *testing.T) {
 	b := withALostPort(t)
-	b.failNext(1, is(sim.OpReserveOut), sim.Fault{Status: sim.StatusTaskAborted})
+	b.failNext(3, is(sim.OpReserveOut), sim.Fault{Status: sim.StatusTaskAborted})
 	b.register(nil)
 	b.wantPorts(2)
 }

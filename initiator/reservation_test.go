@@ -403,6 +403,28 @@ func TestRegisterTriesALostPortUntilItAnswers(t *testing.T) {
 	b.wantPorts(2)
 }
 
+func TestReleaseDoesNotLetAPortBeRegisteredAgain(t *testing.T) {
+	b := registered(t, setup{target: sim.TargetConfig{Ports: 2}})
+	b.unplug(0)
+	b.reserve(registrantsOnly, nil)
+	b.port(0).SetWire(sim.Open)
+	b.awaitPath(0, initiator.PathUp, time.Minute)
+	b.fault = func(c sim.Command) sim.Fault {
+		if c.Op == sim.OpReserveOut && c.Port.Index() == 1 {
+			return sim.Fault{Status: sim.StatusTaskAborted} // The call goes on, with the first port tried.
+		}
+		return sim.Fault{}
+	}
+	var o outcome
+	b.disk.Release(o.hear)
+	b.Run(time.Second)
+	b.lun.Reservations.Forget(b.port(0))
+	b.port(0).Cut()
+	b.Run(10 * time.Second)
+	equal(t, "the call has ended", o.ended, false)
+	b.wantPorts(1)
+}
+
 func TestARegisterThatHasEndedCausesNoPreemption(t *testing.T) {
 	b := withALostPort(t)
 	b.fault = func(c sim.Command) sim.Fault {

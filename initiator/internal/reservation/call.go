@@ -41,6 +41,7 @@ type call struct {
 	// round returns nil if it has sent a command, or has to wait.
 	round func(c *call, x *transaction, now Reservations) (outcome error)
 	// served lists the paths that have answered a command which goes by each.
+	// For a Register, it lists those whose lost ports may be registered again.
 	served []*path.Path
 
 	refusal   error // It ends the call when it would send again.
